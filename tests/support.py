@@ -1,0 +1,66 @@
+"""Inputs with known answers, and references that share no code with torchcal."""
+
+import contextlib
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import brentq
+
+from torchcal import CalibrationWarning
+
+ROOT = Path(__file__).resolve().parents[1]
+D4_TEMPERATURE = 3.640957
+
+
+def d(margin, dtype=torch.float32):
+    """Four rows (margin, 0), three of them right: T = margin / ln 3."""
+    return torch.tensor([[margin, 0.0]] * 4, dtype=dtype), torch.tensor([0, 0, 0, 1])
+
+
+def simulated(n=600, k=5, temperature=2.0, seed=0, bias=0.0):
+    """Labels drawn from softmax(z), with logits that report z at the given temperature and class bias."""
+    generator = torch.Generator().manual_seed(seed)
+    truth = 2 * torch.randn(n, k, generator=generator)
+    labels = torch.multinomial(truth.softmax(1), 1, generator=generator)[:, 0]
+    return temperature * (truth + bias * torch.linspace(-1, 1, k)), labels
+
+
+def simulated_binary(*shape, temperature=2.0, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    truth = 2 * torch.randn(*shape, generator=generator)
+    return temperature * truth, torch.bernoulli(truth.sigmoid(), generator=generator).long()
+
+
+def reference_temperature(logits, labels):
+    """The root of the NLL's derivative, in float64."""
+    z = logits.double()
+    true = z.gather(1, labels[:, None])[:, 0]
+    finite = z.nan_to_num(neginf=0.0)
+
+    def slope(log_scale):
+        return float((((z * np.exp(log_scale)).softmax(1) * finite).sum(1) - true).mean())
+
+    return float(np.exp(-brentq(slope, -25, 25, xtol=1e-12)))
+
+
+def shared_file(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the real model outputs are not beside the checkout: {name}")
+    return path
+
+
+def shared_outputs(name):
+    with np.load(shared_file(f"{name}.npz")) as file:
+        scores = file["logits" if "logits" in file else "scores"]
+        return torch.tensor(scores), torch.tensor(file["labels"]).long()
+
+
+@contextlib.contextmanager
+def ignoring(pattern):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", f".*({pattern})", CalibrationWarning)
+        yield

@@ -1,0 +1,103 @@
+"""Fast, checked probability calibration for PyTorch and Lightning.
+
+Names are imported on first use, so that nobody pays for Lightning, torchmetrics or matplotlib unasked.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+_MODULES = ("decisions", "functional", "metrics", "plot")
+_HOMES = {
+    "BetaCalibrator": "_calibrators.beta",
+    "CalibrationCallback": "_lightning.callback",
+    "CalibrationWarning": "_errors",
+    "Calibrator": "_calibrators.base",
+    "Comparison": "_compare",
+    "FitResult": "_fitting.solution",
+    "HistogramCalibrator": "_calibrators.histogram",
+    "IsotonicCalibrator": "_calibrators.isotonic",
+    "MatrixScaler": "_calibrators.matrix",
+    "NotFittedError": "_errors",
+    "PlattScaler": "_calibrators.platt",
+    "PriorShift": "_calibrators.prior_shift",
+    "Report": "_report",
+    "Shards": "_storage.shards",
+    "TemperatureScaler": "_calibrators.temperature",
+    "VectorScaler": "_calibrators.vector",
+    "apply_to_shards": "_shard_jobs",
+    "causal_lm_step": "_data.batches",
+    "compare": "_compare",
+    "fold_into_linear": "_fold",
+    "load": "_calibrators.loading",
+    "load_calibrated": "_lightning.checkpoints",
+    "report": "_report",
+    "write_shards": "_shard_jobs",
+}
+
+__all__ = [
+    "BetaCalibrator",
+    "CalibrationCallback",
+    "CalibrationWarning",
+    "Calibrator",
+    "Comparison",
+    "FitResult",
+    "HistogramCalibrator",
+    "IsotonicCalibrator",
+    "MatrixScaler",
+    "NotFittedError",
+    "PlattScaler",
+    "PriorShift",
+    "Report",
+    "Shards",
+    "TemperatureScaler",
+    "VectorScaler",
+    "apply_to_shards",
+    "causal_lm_step",
+    "compare",
+    "decisions",
+    "fold_into_linear",
+    "functional",
+    "load",
+    "load_calibrated",
+    "metrics",
+    "plot",
+    "report",
+    "write_shards",
+]
+
+if TYPE_CHECKING:
+    from torchcal import decisions, functional, metrics, plot
+    from torchcal._calibrators.base import Calibrator
+    from torchcal._calibrators.beta import BetaCalibrator
+    from torchcal._calibrators.histogram import HistogramCalibrator
+    from torchcal._calibrators.isotonic import IsotonicCalibrator
+    from torchcal._calibrators.loading import load
+    from torchcal._calibrators.matrix import MatrixScaler
+    from torchcal._calibrators.platt import PlattScaler
+    from torchcal._calibrators.prior_shift import PriorShift
+    from torchcal._calibrators.temperature import TemperatureScaler
+    from torchcal._calibrators.vector import VectorScaler
+    from torchcal._compare import Comparison, compare
+    from torchcal._data.batches import causal_lm_step
+    from torchcal._errors import CalibrationWarning, NotFittedError
+    from torchcal._fitting.solution import FitResult
+    from torchcal._fold import fold_into_linear
+    from torchcal._lightning.callback import CalibrationCallback
+    from torchcal._lightning.checkpoints import load_calibrated
+    from torchcal._report import Report, report
+    from torchcal._shard_jobs import apply_to_shards, write_shards
+    from torchcal._storage.shards import Shards
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in _MODULES:
+            return importlib.import_module(f"torchcal.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'torchcal' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"torchcal.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""The maps from raw to calibrated logits, a file each."""

@@ -1,0 +1,258 @@
+"""What all calibrators share: wrapping a model, fitting, and applying the map."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from torchcal._calibrators.state import FittedMap
+from torchcal._data.batches import Step, logits_of, undisturbed
+from torchcal._data.collector import collect
+from torchcal._data.feed import Feed
+from torchcal._data.layout import Contract, Inputs, Layout, Task, find_layout, holds_single_scores
+from torchcal._data.progress import Progress
+from torchcal._data.reader import Reader, check_floating
+from torchcal._data.source import Source
+from torchcal._errors import warn
+from torchcal._fitting.solution import FitResult, Solution
+from torchcal._kernels.block import PROBABILITY_FLOOR, log_odds, log_probabilities
+from torchcal._kernels.precision import upcast
+from torchcal._primitives.ranks import Ranks
+from torchcal._storage.arrays import to_tensor
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+Parameters = Mapping[str, Tensor]
+
+
+class Calibrator(FittedMap):
+    """A map from a model's outputs to calibrated logits, round a trained model or as a bare layer.
+
+    Args:
+        model: The trained network. Without one, the calibrator takes its outputs.
+        task: "multiclass", "binary" or "multilabel". Left out, one score a row is binary, more multiclass.
+        inputs: Whether the model gives "logits" or "probs". This is never guessed.
+        class_dim: The class axis of outputs with more than two axes, where the labels cannot show it.
+        ignore_index: The label of rows that count for nothing.
+    """
+
+    _needs_labels: ClassVar[bool] = True
+    _fits_on_logits: ClassVar[bool] = True
+    _any_width: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        *,
+        task: Task | None = None,
+        inputs: Inputs = "logits",
+        class_dim: int | None = None,
+        ignore_index: int | None = -100,
+    ) -> None:
+        if model is not None and not isinstance(model, nn.Module):
+            raise TypeError(f"model must be an nn.Module or None, but is a {type(model).__name__}.")
+        super().__init__(Contract(task, inputs, class_dim, ignore_index))
+        self.model = model
+
+    def fit(
+        self,
+        data: Any,
+        labels: Any = None,
+        *,
+        weights: Any = None,
+        step: Step | None = None,
+        batch_size: int = 256,
+        device: torch.device | str | None = None,
+        max_memory: int | str | None = None,
+        process_group: "ProcessGroup | None" = None,
+        progress: bool | None = None,
+    ) -> Self:
+        """Fit the map on held-out data. A failed or interrupted fit leaves the calibrator as it was.
+
+        Args:
+            data: A tensor, array or memory map, an iterable of batches, or a path to stored outputs.
+                With a wrapped model these are its inputs, otherwise its outputs.
+            labels: With a tensor, array or memory map: class indices or soft labels.
+            weights: With a tensor, array or memory map: how many times each sample counts.
+            step: `step(model, batch)` returns `(logits, labels)` or `(logits, labels, weights)`.
+            batch_size: How many rows of a tensor of inputs the model is given at once.
+            device: Where the fit works. By default, where the outputs are.
+            max_memory: The most that the fit keeps, in bytes or as "2GB". By default half of what is free.
+            process_group: Fit on the rows of all these ranks together. Every rank must call.
+            progress: Show a bar. By default only on a terminal, and on long work.
+        """
+        options = {"step": step, "batch_size": batch_size, "device": device, "max_memory": max_memory}
+        return self._fit(self.model, data, labels, process_group, progress, weights=weights, **options)
+
+    def fit_logits(
+        self,
+        data: Any,
+        labels: Any = None,
+        *,
+        weights: Any = None,
+        step: Step | None = None,
+        batch_size: int = 256,
+        device: torch.device | str | None = None,
+        max_memory: int | str | None = None,
+        process_group: "ProcessGroup | None" = None,
+        progress: bool | None = None,
+    ) -> Self:
+        """As `fit`, on stored outputs of the model, which is not run."""
+        options = {"step": step, "batch_size": batch_size, "device": device, "max_memory": max_memory}
+        return self._fit(None, data, labels, process_group, progress, weights=weights, **options)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Calibrated logits, inside whatever structure the model returns its own."""
+        output = self._run_model(args, kwargs)
+        return _with_logits(output, self.calibrate(logits_of(output)))
+
+    def predict_proba(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Calibrated probabilities, in the shape of the model's outputs."""
+        logits = self.calibrate(logits_of(self._run_model(args, kwargs)))
+        layout, axis = self._locate(logits)
+        return logits.sigmoid() if axis is None or layout.independent else logits.softmax(axis)
+
+    def calibrate(self, logits: Tensor) -> Tensor:
+        """Apply the map to the model's outputs (probabilities, with `inputs="probs"`), and return logits."""
+        parameters = self._fitted_values()
+        outputs = _as_outputs(logits)
+        layout, axis = self._locate(outputs)
+        columns = outputs[..., None] if axis is None else outputs.movedim(axis, -1)
+        calibrated = self._map(columns, layout, parameters)
+        return calibrated[..., 0] if axis is None else calibrated.movedim(-1, axis)
+
+    def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
+        """Calibrated logits, in float32 or better, of outputs as declared with their classes last."""
+        raise NotImplementedError
+
+    def _solve(self, source: Source) -> Solution:
+        raise NotImplementedError
+
+    def _admit(self, layout: Layout, feed: Feed, ranks: Ranks) -> None:
+        """Raise if this calibrator cannot take such data. Called after the first batch."""
+
+    def _collect_and_solve(self, feed: Feed, ranks: Ranks, progress: Progress) -> tuple[Source, Solution]:
+        source = collect(
+            feed, ranks, progress, as_logits=self._fits_on_logits, admit=lambda found: self._admit(found, feed, ranks)
+        )
+        return source, self._solve(source)
+
+    def _missing_class_caveat(self, source: Source) -> str | None:
+        missing = missing_classes(source, self._contract)
+        if not missing:
+            return None
+        listed = ", ".join(map(str, missing[:8])) + ", ..." * (len(missing) > 8)
+        what = "have only one outcome" if source.layout.independent else "are missing"
+        return (
+            f"{len(missing)} of {source.layout.n_classes} classes {what} in the calibration data ({listed}). "
+            "They keep a usable probability, but nothing was learnt about them. Use data with every class."
+        )
+
+    def _as_logits(self, outputs: Tensor, layout: Layout) -> Tensor:
+        if self._contract.inputs == "logits":
+            return upcast(outputs)
+        return log_odds(outputs) if layout.independent else log_probabilities(outputs, -1)
+
+    def _locate(self, outputs: Tensor) -> tuple[Layout, int | None]:
+        shape = tuple(outputs.shape)
+        layout = self._layout or find_layout(self._contract, shape, None)
+        if layout.n_classes == 1 and not holds_single_scores(self._contract, shape, None):
+            if self._contract.task != "binary" or len(shape) == 2:
+                raise ValueError(
+                    f"This calibrator was fitted on one score a row, but the outputs have shape {shape}. "
+                    "Pass the positive class's score alone; flatten the outputs if each value is one."
+                )
+        return layout, layout.axis_in(shape, self._any_width)
+
+    def _run_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._fitted_values()
+        if self.model is not None:
+            return self.model(*args, **kwargs)
+        if len(args) != 1 or kwargs:
+            raise TypeError("A calibrator with no model takes one argument, the model's outputs.")
+        has_logits = isinstance(args[0], Tensor | Mapping) or hasattr(args[0], "logits")
+        return args[0] if has_logits else _as_outputs(args[0])
+
+    def _fit(
+        self, model: nn.Module | None, data: Any, labels: Any, group: Any, show: bool | None, **options: Any
+    ) -> Self:
+        ranks, reader = Ranks(group), Reader(self._contract, self._needs_labels)
+        error = None
+        try:
+            feed = Feed(reader, data, labels, model=model, **options)
+        except Exception as caught:
+            error = caught
+        ranks.raise_together(error)
+        with undisturbed(model), Progress(show, ranks.is_first) as progress:
+            source, solution = self._collect_and_solve(feed, ranks, progress)
+        solution = ranks.from_first(solution)
+
+        reader.warn_if_probabilities()
+        caveats = (_floor_caveat(source) if self._needs_labels else None, self._missing_class_caveat(source))
+        for message in (solution.problem, *solution.caveats, *caveats):
+            if message is not None:
+                warn(message)
+        result = FitResult(
+            converged=solution.problem is None,
+            reason=solution.problem or "converged",
+            nll_before=solution.nll_before,
+            nll_after=solution.nll_after,
+            n_samples=source.census.n_samples,
+            passes=source.passes,
+            mode=source.mode,
+            changed_predictions=solution.changed_predictions,
+        )
+        self._adopt(solution.parameters, source.device)
+        self._layout, self._result = source.layout, result
+        return self
+
+
+def missing_classes(source: Source, contract: Contract) -> list[int]:
+    census, independent = source.census, source.layout.independent
+    absent = (census.positives == 0) | ((census.negatives == 0) & independent)
+    return [k for k in absent.nonzero()[:, 0].tolist() if independent or k != contract.ignore_index]
+
+
+def _floor_caveat(source: Source) -> str | None:
+    count = source.census.impossible_outcomes
+    if count == 0:
+        return None
+    return (
+        f"{count} of the true outcomes were given a probability of 0. It was raised to {PROBABILITY_FLOOR:g} "
+        f"(a loss of {-math.log(PROBABILITY_FLOOR):.0f} each), which can dominate a fit on logits. Pass the "
+        "model's logits if it has them; IsotonicCalibrator does not depend on the amount."
+    )
+
+
+def _as_outputs(values: Any) -> Tensor:
+    outputs = values if isinstance(values, Tensor) else to_tensor("The outputs", values)
+    check_floating(outputs)
+    return outputs
+
+
+def _with_logits(output: Any, logits: Tensor) -> Any:
+    """A shallow copy of a model's output with other logits."""
+    if isinstance(output, Tensor):
+        return logits
+    if hasattr(output, "_replace"):
+        return output._replace(logits=logits)
+    if dataclasses.is_dataclass(output) and not isinstance(output, type):
+        return dataclasses.replace(output, logits=logits)
+    if isinstance(output, Mapping) and (type(output) is dict or not isinstance(output, MutableMapping)):
+        return {**output, "logits": logits}
+    changed = copy.copy(output)
+    if isinstance(changed, MutableMapping):
+        changed["logits"] = logits
+    else:
+        changed.logits = logits
+    return changed
+
+
+def like(parameter: Tensor, logits: Tensor) -> Tensor:
+    """A fitted value in the dtype and on the device of the logits that it acts on."""
+    return parameter.to(logits.dtype).to(logits.device)

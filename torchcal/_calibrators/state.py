@@ -1,0 +1,120 @@
+"""A module whose fitted values survive `state_dict`, `.to()` and a file without knowing their shapes first."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from torchcal._data.layout import Contract, Layout
+from torchcal._errors import NotFittedError
+from torchcal._fitting.solution import FitResult
+from torchcal._kernels.precision import HOST, keeping_precision, widest_dtype
+from torchcal._storage.atomic import PathLike
+from torchcal._storage.calibrator_file import FORMAT_VERSION, check_version, write_calibrator
+
+_EXTRA_STATE = "_extra_state"
+
+
+class FittedMap(nn.Module):
+    _kind: ClassVar[str]
+    """The name under which the map is stored."""
+    _parameter_names: ClassVar[tuple[str, ...]]
+    _setting_names: ClassVar[tuple[str, ...]] = ()
+    """Constructor arguments beyond the contract, kept as attributes of plain values."""
+
+    def __init__(self, contract: Contract) -> None:
+        super().__init__()
+        self._contract = contract
+        self._layout: Layout | None = None
+        self._result: FitResult | None = None
+        with torch.inference_mode(False):
+            for name in self._parameter_names:
+                self.register_buffer(name, torch.empty(0, dtype=torch.float64, device=HOST))
+
+    @property
+    def is_fitted(self) -> bool:
+        return all(values.numel() > 0 for values in self._parameter_values().values())
+
+    @property
+    def result(self) -> FitResult:
+        """How the last fit went."""
+        if self._result is None:
+            raise NotFittedError(f"This {type(self).__name__} has no result: call fit first.")
+        return self._result
+
+    def save(self, path: PathLike) -> None:
+        """Write the map, without the wrapped model, to a file that `torchcal.load` opens."""
+        write_calibrator(path, self._description(), self._fitted_values())
+
+    def extra_repr(self) -> str:
+        changed = {k: v for k, v in asdict(self._contract).items() if v != getattr(Contract, k)}
+        shown = [f"{name}={value!r}" for name, value in (self._settings() | changed).items()]
+        return ", ".join(shown if self.is_fitted else [*shown, "not fitted"])
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._setting_names}
+
+    def _parameter_values(self) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in self._parameter_names}
+
+    def _fitted_values(self) -> dict[str, Tensor]:
+        if not self.is_fitted:
+            raise NotFittedError(f"This {type(self).__name__} is not fitted: call fit, or load a saved one.")
+        return self._parameter_values()
+
+    def _adopt(self, parameters: Mapping[str, Tensor], device: torch.device | None = None) -> None:
+        device = device or getattr(self, self._parameter_names[0]).device
+        device = HOST if device.type == "meta" else device
+        # Tensors made under inference mode would break a later backward pass.
+        with torch.inference_mode(False):
+            copies = {
+                name: parameters[name].detach().cpu().to(widest_dtype(device), copy=True).to(device)
+                for name in self._parameter_names
+            }
+        self._buffers.update(copies)
+
+    def _description(self) -> dict[str, Any]:
+        return {
+            "version": FORMAT_VERSION,
+            "kind": self._kind,
+            "contract": asdict(self._contract),
+            "settings": self._settings(),
+            "layout": None if self._layout is None else asdict(self._layout),
+            "result": None if self._result is None else asdict(self._result),
+        }
+
+    def _restore(self, description: Mapping[str, Any]) -> None:
+        check_version(description["version"])
+        if description["kind"] != self._kind:
+            raise ValueError(f"This state is of a {description['kind']} calibrator, not a {type(self).__name__}.")
+        contract = Contract(**description["contract"])
+        layout = description["layout"] and Layout(**description["layout"])
+        result = description["result"] and FitResult(**description["result"])
+        settings = {name: description["settings"][name] for name in self._setting_names}
+        self.__dict__.update(settings, _contract=contract, _layout=layout, _result=result)
+
+    def get_extra_state(self) -> Tensor:
+        # As bytes in a tensor, because safetensors and weight averagers take only tensors.
+        return torch.tensor(list(json.dumps(self._description()).encode()), dtype=torch.uint8, device=HOST)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self._restore(json.loads(bytes(state.to(torch.uint8).tolist())))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        keys = [prefix + name for name in (*self._parameter_names, _EXTRA_STATE)]
+        if all(key in state_dict for key in keys):
+            self.set_extra_state(state_dict[prefix + _EXTRA_STATE])
+            self._adopt({name: state_dict[prefix + name] for name in self._parameter_names})
+        elif any(key in state_dict for key in keys):
+            absent = [key for key in keys if key not in state_dict]
+            raise ValueError(f"The state dict lacks {absent}, so it is not that of a {type(self).__name__}.")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        super()._apply(keeping_precision(fn), recurse=False)
+        return self

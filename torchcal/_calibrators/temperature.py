@@ -1,0 +1,98 @@
+"""Temperature scaling."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from torchcal._calibrators.base import Calibrator, Parameters, like
+from torchcal._data.collector import collect
+from torchcal._data.feed import Feed
+from torchcal._data.layout import Inputs, Layout, Task
+from torchcal._data.progress import Progress
+from torchcal._data.reader import check_floating
+from torchcal._data.source import Source
+from torchcal._errors import check_number
+from torchcal._fitting.grid import GridSums
+from torchcal._fitting.solution import Solution
+from torchcal._fitting.temperature import fit_temperature
+from torchcal._kernels.precision import HOST, upcast
+from torchcal._primitives.ranks import Ranks
+
+
+class TemperatureScaler(Calibrator):
+    """z / T, with the T that minimises the NLL. It never changes a prediction.
+
+    Args:
+        temperature: A known T. The scaler can then be used without a fit, and a fit starts from it.
+
+    The other arguments are `Calibrator`'s.
+
+    >>> logits, labels = torch.tensor([[4.0, 0.0]] * 4), torch.tensor([0, 0, 0, 1])
+    >>> round(TemperatureScaler().fit(logits, labels).temperature, 4)
+    3.641
+    """
+
+    _kind = "temperature"
+    _parameter_names = ("divisor",)
+    _any_width = True
+    divisor: Tensor
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        *,
+        temperature: float | None = None,
+        task: Task | None = None,
+        inputs: Inputs = "logits",
+        class_dim: int | None = None,
+        ignore_index: int | None = -100,
+    ) -> None:
+        super().__init__(model, task=task, inputs=inputs, class_dim=class_dim, ignore_index=ignore_index)
+        self._start = 1.0
+        if temperature is not None:
+            self._start = check_number("temperature", temperature)
+            self._adopt({"divisor": torch.tensor(self._start, dtype=torch.float64, device=HOST)})
+
+    @property
+    def temperature(self) -> float:
+        """T, never 1/T. Above 1, the model was overconfident."""
+        return float(self._fitted_values()["divisor"])
+
+    def extra_repr(self) -> str:
+        shown = [f"temperature={self.temperature:.6g}"] if self.is_fitted and not self.divisor.is_meta else []
+        return ", ".join(filter(None, [*shown, super().extra_repr()]))
+
+    def calibrate(self, logits: Tensor) -> Tensor:
+        class_dim = self._contract.class_dim if self._layout is None else self._layout.class_dim
+        if isinstance(logits, Tensor) and logits.ndim > 2 and self._contract.inputs == "logits" and class_dim is None:
+            # Dividing needs no class axis, so an unknown one is no reason to refuse.
+            check_floating(logits)
+            return upcast(logits) / like(self._fitted_values()["divisor"], upcast(logits[:0]))
+        return super().calibrate(logits)
+
+    def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
+        logits = self._as_logits(outputs, layout)
+        scaled = logits / like(parameters["divisor"], logits)
+        return scaled if layout.independent else _keep_winner(outputs.detach(), scaled)
+
+    def _collect_and_solve(self, feed: Feed, ranks: Ranks, progress: Progress) -> tuple[Source, Solution]:
+        grid = GridSums()
+        source = collect(feed, ranks, progress, as_logits=True, spill=grid.add)
+        fit = grid.fit(source) if source.mode == "one_pass" else fit_temperature(source, self._start)
+        return source, fit.solution()
+
+    def _missing_class_caveat(self, source: Source) -> str | None:
+        # One T serves all classes, so an absence matters only where chance cannot explain it.
+        n_classes = max(source.layout.n_classes, 2)
+        surprising = source.census.n_samples > n_classes * math.log(20 * n_classes)
+        return super()._missing_class_caveat(source) if surprising else None
+
+
+def _keep_winner(outputs: Tensor, scaled: Tensor) -> Tensor:
+    """Rounding can merge a runner-up with the top class; such a one is put back just below it."""
+    values = scaled.detach()
+    top = values.amax(-1, keepdim=True)
+    merged = (values == top) & (outputs < outputs.amax(-1, keepdim=True))
+    info = torch.finfo(scaled.dtype)
+    return torch.where(merged, scaled - (top.abs() * info.eps + info.tiny), scaled)

@@ -1,0 +1,1 @@
+"""Turn anything a user brings into validated blocks of rows."""

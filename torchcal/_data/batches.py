@@ -1,0 +1,174 @@
+"""Gets outputs and labels out of one batch of a user's loader, running the model if there is one."""
+
+import contextlib
+import itertools
+import random
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchcal._data.reader import Batch
+from torchcal._storage.arrays import to_tensor
+from torchcal._storage.shards import LABEL_KEYS, SCORE_KEYS
+
+Step = Callable[[Any, Any], tuple[Any, ...]]
+
+_STEP_HINT = "Pass step=, a function (model, batch) -> (logits, labels)."
+
+
+def named_logits(output: Any) -> Any:
+    """The `logits` key or attribute of a model's output; None if it has neither."""
+    return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+
+
+def logits_of(output: Any) -> Tensor:
+    logits = output if isinstance(output, Tensor) else named_logits(output)
+    if not isinstance(logits, Tensor):
+        raise TypeError(
+            f"The model must return a tensor, or something with a `logits` key or attribute, but returned a "
+            f"{type(output).__name__}. Wrap it in a module that returns the logits."
+        )
+    return logits
+
+
+def only_key(batch: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:
+    present = [key for key in keys if key in batch]
+    if len(present) > 1:
+        raise ValueError(f"The batch has both {present[0]!r} and {present[1]!r}: which is meant is unclear.")
+    return present[0] if present else None
+
+
+def causal_lm_step(model: Callable[..., Any], batch: Any) -> tuple[Tensor, Tensor]:
+    """A `step=` for causal language models: pairs each position's logits with the next token.
+
+    The batch is a tensor of token ids, or a dict with `input_ids` and optionally `attention_mask` and
+    unshifted `labels`. Padding is ignored, by the label -100. Rows come back flat, as (tokens, vocabulary).
+    """
+    inputs = dict(batch) if isinstance(batch, Mapping) else {"input_ids": batch}
+    labels = inputs.pop("labels", inputs["input_ids"])
+    logits = logits_of(model(**inputs) if isinstance(batch, Mapping) else model(batch))
+    counted = labels[:, 1:] != -100
+    if "attention_mask" in inputs:
+        attended = inputs["attention_mask"] != 0
+        counted &= attended[:, 1:] & attended[:, :-1]
+    return logits[:, :-1][counted], labels[:, 1:][counted]
+
+
+def refuse_unshifted(token_ids: Any, labels: Any, logits: Tensor, remedy: str) -> None:
+    """Labels that repeat the input tokens belong to a causal model that shifts them inside its loss."""
+    if not (isinstance(token_ids, Tensor) and isinstance(labels, Tensor)) or token_ids.is_floating_point():
+        return
+    if logits.ndim != 3 or labels.ndim != 2 or labels.shape != token_ids.shape:
+        return
+    counted = labels >= 0
+    if int(counted.sum()) >= 3 and bool((labels == token_ids.to(labels.device))[counted].all()):
+        raise ValueError(
+            "The labels equal the input tokens, as for a causal language model before shifting: position t "
+            f"predicts token t + 1. {remedy}"
+        )
+
+
+def unpack(raw: Any, model: nn.Module | None, step: Step | None, needs_labels: bool, name: str) -> Batch:
+    if model is not None:
+        raw = _moved(raw, device_of(model))
+    if step is not None:
+        parts = step(model, raw)
+        if not isinstance(parts, tuple | list) or len(parts) not in (2, 3):
+            raise TypeError(
+                f"step must return (logits, labels) or (logits, labels, weights), but returned {_form(parts)}."
+            )
+    else:
+        parts = _stored_parts(raw) if model is None else _run(model, raw, needs_labels)
+    outputs, labels, weights = (*parts, None, None)[:3]
+    if labels is None and needs_labels:
+        raise ValueError(
+            f"Each batch must be a pair, or a dict with one of the keys {LABEL_KEYS}, but {name} is "
+            f"{_form(raw)}. For a list of rows, pass the labels as the second argument. {_STEP_HINT}"
+        )
+    found = named_logits(outputs)
+    return Batch(
+        to_tensor("The outputs", outputs if found is None else found),
+        None if labels is None else to_tensor("labels", labels),
+        None if weights is None else to_tensor("weights", weights),
+        name,
+    )
+
+
+def _stored_parts(raw: Any) -> tuple[Any, ...]:
+    if isinstance(raw, Mapping):
+        if (key := only_key(raw, SCORE_KEYS)) is None:
+            raise ValueError(f"With no model, a dict batch needs a 'logits' key, but is {_form(raw)}.")
+        return raw[key], raw.get(only_key(raw, LABEL_KEYS)), raw.get("weights")
+    if not isinstance(raw, tuple | list):
+        return (raw,)
+    if not 1 <= len(raw) <= 3 or isinstance(raw[0], int | float):
+        raise ValueError(
+            f"With no model, a batch must be (logits, labels) or (logits, labels, weights), but is {_form(raw)}. "
+            "For a list of rows, pass the labels as the second argument."
+        )
+    return tuple(raw)
+
+
+def _run(model: nn.Module, raw: Any, needs_labels: bool) -> tuple[Any, ...]:
+    if isinstance(raw, Mapping):
+        label_key = only_key(raw, LABEL_KEYS)
+        inputs, labels = raw.get("input_ids"), raw.get(label_key)
+    elif isinstance(raw, tuple | list) and len(raw) not in (1, 2):
+        raise ValueError(f"A tuple batch must be (inputs, labels), but is {_form(raw)}. {_STEP_HINT}")
+    else:
+        inputs, labels = (*raw, None)[:2] if isinstance(raw, tuple | list) else (raw, None)
+    if labels is None and needs_labels:
+        return (None,)
+    if isinstance(raw, Mapping):
+        logits = logits_of(model(**{key: value for key, value in raw.items() if key != label_key}))
+    else:
+        logits = logits_of(model(inputs))
+    refuse_unshifted(inputs, labels, logits, "Pass step=torchcal.causal_lm_step, or a step of your own.")
+    return logits, labels
+
+
+def _form(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"a dict with the keys {list(value)}"
+    length = f" of {len(value)}" if isinstance(value, tuple | list) else ""
+    return f"a {type(value).__name__}{length}"
+
+
+def device_of(model: nn.Module) -> torch.device | None:
+    return next((tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())), None)
+
+
+def _moved(value: Any, device: torch.device | None) -> Any:
+    """The batch on the model's device. Containers that need no change are passed on as they are."""
+    if isinstance(value, Tensor):
+        return value if device is None else value.to(device)
+    if isinstance(value, Mapping):
+        items = {key: _moved(item, device) for key, item in value.items()}
+        return value if all(items[key] is value[key] for key in items) else items
+    if isinstance(value, tuple | list):
+        parts = [_moved(item, device) for item in value]
+        if any(new is not old for new, old in zip(parts, value, strict=True)):
+            return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    return value
+
+
+@contextlib.contextmanager
+def undisturbed(model: nn.Module | None) -> Iterator[None]:
+    """Evaluate without gradients, then put back every submodule's mode and the global random state."""
+    modes = [] if model is None else [(module, module.training) for module in model.modules()]
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    device = None if model is None else device_of(model)
+    gpus = [device.index] if device is not None and device.type == "cuda" else []
+    try:
+        with torch.random.fork_rng(devices=gpus, device_type="cuda"), torch.no_grad():
+            if model is not None:
+                model.eval()
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

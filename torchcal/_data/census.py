@@ -1,0 +1,68 @@
+"""How many rows there are, and of which classes."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchcal._kernels.block import PROBABILITY_FLOOR, Block
+from torchcal._kernels.precision import wide
+
+
+@dataclass(frozen=True)
+class Census:
+    n_samples: int
+    """Labels that count: rows, or for multilabel their entries."""
+    weight: float
+    impossible_outcomes: int
+    """Labels to which the model gave a probability of 0."""
+    positives: Tensor
+    """(K,) weight of each class."""
+    negatives: Tensor
+    """(K,) weight of the rows that are not of that class."""
+
+    @staticmethod
+    def size(n_classes: int) -> int:
+        return 3 + 2 * n_classes
+
+    @staticmethod
+    def from_sums(sums: Tensor) -> "Census":
+        n_samples, weight, impossible = sums[:3].tolist()
+        positives, negatives = sums[3:].view(2, -1)
+        return Census(int(n_samples), weight, int(impossible), positives, negatives)
+
+
+def census_sums(block: Block) -> Tensor:
+    weights = None if block.weights is None else wide(block.weights)
+    if block.independent:
+        positives, negatives = (
+            (wide(part) if weights is None else wide(part) * weights).sum(0)
+            for part in (block.labels, 1 - block.labels)
+        )
+        weight = positives.sum() + negatives.sum()
+    else:
+        if block.soft:
+            positives = block.weighted_sum(block.labels.T)
+        else:
+            labels = block.labels.cpu() if block.labels.device.type == "mps" else block.labels
+            amounts = labels.new_ones((), dtype=torch.float64).expand(len(block)) if weights is None else weights
+            positives = amounts.new_zeros(block.width).scatter_add_(0, labels, amounts)
+        weight = positives.sum()
+        negatives = weight - positives
+    if weights is None:
+        count = weight.new_tensor(block.scores.numel() if block.independent else len(block))
+        weight = count
+    else:
+        count = wide((weights > 0).sum())
+    impossible = _impossible_outcomes(block) if block.probs else torch.zeros_like(count)
+    return torch.cat([torch.stack([count, weight, impossible]), positives, negatives])
+
+
+def _impossible_outcomes(block: Block) -> Tensor:
+    probs, labels = block.scores, block.labels
+    if block.independent:
+        probs = probs.to(labels.dtype)
+        hit = ((probs < PROBABILITY_FLOOR) & (labels > 0)) | ((1 - probs < PROBABILITY_FLOOR) & (labels < 1))
+    else:
+        hit = ((probs == 0) & (labels > 0)).any(1) if block.soft else probs.gather(1, labels[:, None])[:, 0] == 0
+    return wide((hit & (block.all_weights() > 0)).sum())

@@ -1,0 +1,132 @@
+"""Whatever a user passes as `data`, as a sequence of batches of model outputs."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from torchcal._data.batches import Step, undisturbed, unpack
+from torchcal._data.checks import RowError
+from torchcal._data.pages import column_array, is_stored, pages_of, stored_shards
+from torchcal._data.reader import Batch, Reader, add_fault
+from torchcal._data.transfer import on_device, usable_device
+from torchcal._errors import check_integer
+from torchcal._kernels.block import Block
+from torchcal._primitives.memory import parse_bytes
+from torchcal._storage.arrays import as_array, to_tensor
+
+
+class Feed:
+    """Reads `data` through a reader. With a model, `data` holds its inputs, and is read only once."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        data: Any,
+        labels: Any = None,
+        *,
+        weights: Any = None,
+        model: nn.Module | None = None,
+        step: Step | None = None,
+        batch_size: int = 256,
+        device: torch.device | str | None = None,
+        max_memory: int | str | None = None,
+    ) -> None:
+        self.reader = reader
+        self.device = usable_device(device)
+        self.max_memory = None if max_memory is None else parse_bytes("max_memory", max_memory)
+        self._batch_size = check_integer("batch_size", batch_size, 1)
+        # DistributedDataParallel's forward is a collective, which ranks with uneven data would not all reach.
+        self._model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+        self._step, self._data, self._labels, self._weights = step, data, labels, weights
+
+        runs_code = model is not None or step is not None
+        self._arrays = is_stored(data, labels)
+        if not self._arrays:
+            _check_iterable(data, labels, weights)
+        self._shards = stored_shards(data, labels, weights) if self._arrays and not runs_code else None
+        self.can_resume = not runs_code and (self._arrays or isinstance(data, list | tuple))
+        """Reading can start again from any batch."""
+        self.can_restart = self.can_resume or (not runs_code and _is_repeatable_loader(data))
+
+    def batches(self, start: int = 0) -> Iterator[Batch]:
+        return on_device(self._stored(start) if self._shards else self._unpacked(start), self.device)
+
+    def read(self, start: int = 0) -> Iterator[tuple[Batch, list[Block]]]:
+        """Each batch with its blocks. For stored data, an error counts the bad rows of all of it."""
+        error = None
+        for batch in self.batches(start):
+            try:
+                blocks = self.reader.read(batch)
+            except RowError as fault:
+                error = add_fault(error, fault)
+                if not self.can_resume:
+                    break
+            if error is None:
+                yield batch, blocks
+        if error is not None:
+            raise error
+
+    def blocks(self, start: int = 0) -> Iterator[Block]:
+        return (block for _, blocks in self.read(start) for block in blocks)
+
+    def _stored(self, start: int) -> Iterator[Batch]:
+        assert self._shards is not None
+        pages = (page for shard in self._shards() for page in pages_of(shard, self.reader, self.max_memory))
+        return (page() for page in itertools.islice(pages, start, None))
+
+    def _unpacked(self, start: int) -> Iterator[Batch]:
+        raws = self._split_inputs() if self._arrays else ((raw, None) for raw in self._iterate())
+        for number, (raw, weights) in itertools.islice(enumerate(raws), start, None):
+            batch = unpack(raw, self._model, self._step, self.reader.needs_labels, f"batch {number}")
+            if weights is not None:
+                if batch.weights is not None:
+                    raise ValueError("weights were both passed and returned by step. Give them only once.")
+                batch = replace(batch, weights=weights)
+            yield replace(batch, memory="lent") if self.can_resume else batch
+
+    def _iterate(self) -> Iterator[Any]:
+        if not self.can_restart or self.can_resume:
+            yield from self._data
+            return
+        # From the same random state, a shuffling loader gives the same rows on every pass.
+        with undisturbed(None):
+            yield from self._data
+
+    def _split_inputs(self) -> Iterator[tuple[Any, torch.Tensor | None]]:
+        if isinstance(self._data, str) or not (hasattr(self._data, "shape") or isinstance(self._data, list | tuple)):
+            raise TypeError("A path holds stored outputs, not the model's inputs. Use fit_logits for it.")
+        inputs = as_array("data", self._data)
+        labels, weights = column_array("labels", self._labels), column_array("weights", self._weights)
+        for role, column in (("data", inputs), ("labels", labels), ("weights", weights)):
+            if column is not None and (not column.shape or column.shape[0] != inputs.shape[0]):
+                raise ValueError(f"{role} must have a row for each sample of {inputs.shape}, but has {column.shape}.")
+        for start in range(0, inputs.shape[0], self._batch_size):
+            rows = (slice(start, start + self._batch_size),)
+            # Copied, since a model may work in place on its input.
+            part = to_tensor("data", inputs.read(rows)).clone()
+            raw = part if labels is None else (part, labels.read(rows))
+            yield raw, None if weights is None else weights.read(rows)
+
+
+def _check_iterable(data: Any, labels: Any, weights: Any) -> None:
+    single_samples = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
+    if single_samples or isinstance(data, Mapping) or not isinstance(data, Iterable):
+        raise TypeError(
+            f"data must be a tensor, an array, a path or an iterable of batches, but is a {type(data).__name__}. "
+            "Put a Dataset in a DataLoader, and a single batch in a list."
+        )
+    for name, value in (("labels", labels), ("weights", weights)):
+        if value is not None:
+            raise ValueError(
+                f"{name}= cannot be matched to an iterable of batches. Put them in the batches, or have "
+                "step= return (logits, labels, weights)."
+            )
+
+
+def _is_repeatable_loader(data: Any) -> bool:
+    return isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)

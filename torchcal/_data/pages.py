@@ -1,0 +1,116 @@
+"""Reads tensors, memory maps and shards a page at a time."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchcal._data.layout import Shape, mismatch
+from torchcal._data.reader import Batch, Reader
+from torchcal._storage.arrays import Array, Index, as_array
+from torchcal._storage.shards import Shard, Shards, open_column
+
+Page = Callable[[], Batch]
+
+_HOST_PAGE = 2**23
+_DEVICE_PAGE = 2**27
+_SMALLEST_PAGE = 2**12
+
+
+def stored_shards(data: Any, labels: Any, weights: Any) -> Callable[[], Iterator[Shard]]:
+    """One array or many files as shards, with labels and weights that were passed apart shared out."""
+    if isinstance(data, str | os.PathLike):
+        data = Shards(data)
+    columns = {"labels": column_array("labels", labels), "weights": column_array("weights", weights)}
+    if not isinstance(data, Shards):
+        if isinstance(data, list | tuple):  # Python's 4 and 4.0 are the same logit.
+            data = as_array("data", data).read(()).double()
+        shard = Shard("", as_array("data", data), columns["labels"], columns["weights"])
+        return lambda: iter([shard])
+    return partial(_with_columns, data, {role: array for role, array in columns.items() if array is not None})
+
+
+def column_array(role: str, values: Any) -> Array | None:
+    if isinstance(values, str | os.PathLike):
+        return open_column(Path(values), role)
+    return None if values is None else as_array(role, values)
+
+
+def _with_columns(shards: Shards, columns: dict[str, Array]) -> Iterator[Shard]:
+    start = 0
+    for shard in shards:
+        count = shard.scores.shape[0] if shard.scores.shape else 0
+        yield shard._replace(**{role: _rows(array, start, count) for role, array in columns.items()})  # type: ignore[arg-type]
+        start += count
+    for role, array in columns.items():
+        if array.shape[:1] != (start,):
+            raise ValueError(f"{role} must have the {start} rows of {shards.path}, but have shape {array.shape}.")
+
+
+def _rows(array: Array, start: int, count: int) -> Array:
+    count = max(0, min(count, (array.shape or (0,))[0] - start))
+
+    def read(index: Index) -> Tensor:
+        first, last, _ = index[0].indices(count)
+        return array.read((slice(start + first, start + last), *index[1:]))
+
+    return Array((count, *array.shape[1:]), read, array.device, array.on_disk)
+
+
+def pages_of(shard: Shard, reader: Reader, max_memory: int | None) -> Iterator[Page]:
+    shape = shard.scores.shape
+    label_shape = None if shard.labels is None else shard.labels.shape
+    try:
+        axis = reader.settle(shape, label_shape).axis_in(shape)
+        if label_shape is not None and label_shape[:1] != shape[:1]:
+            raise mismatch(shape, label_shape)
+        if shard.weights is not None and shard.weights.shape[:1] != shape[:1]:
+            raise ValueError(f"weights must have {shape[0]} rows, but have shape {shard.weights.shape}.")
+    except ValueError as error:
+        raise ValueError(f"{shard.name}: {error}" if shard.name else str(error)) from None
+
+    elements = _HOST_PAGE if shard.scores.device.type == "cpu" else _DEVICE_PAGE
+    if max_memory is not None:
+        elements = max(_SMALLEST_PAGE, min(elements, max_memory // 16))
+    for index in _page_indices(shape, axis, elements):
+        yield partial(_read_page, shard, index)
+
+
+def _page_indices(shape: Shape, axis: int | None, elements: int) -> Iterator[Index]:
+    per_sample = math.prod(shape[1:])
+    if per_sample <= elements or axis != len(shape) - 1 or len(shape) == 2:
+        step = max(1, elements // per_sample)
+        yield from ((slice(start, min(start + step, shape[0])),) for start in range(0, shape[0], step))
+        return
+    # One sequence of a language model can be gigabytes, so it is split along its length.
+    step = max(1, elements * shape[1] // per_sample)
+    for sample in range(shape[0]):
+        for start in range(0, shape[1], step):
+            yield slice(sample, sample + 1), slice(start, min(start + step, shape[1]))
+
+
+def _read_page(shard: Shard, index: Index) -> Batch:
+    def column(array: Array | None) -> Tensor | None:
+        if array is None:
+            return None
+        if len(index) > 1 and len(array.shape) > 1 and array.shape[1] != shard.scores.shape[1]:
+            raise mismatch(shard.scores.shape, array.shape)
+        return array.read(index[: len(array.shape)])
+
+    outputs = shard.scores.read(index)
+    memory = "ours" if shard.scores.on_disk else "lent"
+    return Batch(outputs, column(shard.labels), column(shard.weights), shard.name, memory)  # type: ignore[arg-type]
+
+
+def is_stored(data: Any, labels: Any) -> bool:
+    """Whether `data` is arrays or files, and not an iterable of batches."""
+    if isinstance(data, str | os.PathLike | Shards | Array | torch.Tensor) or hasattr(data, "__array__"):
+        return True
+    if not isinstance(data, list | tuple):
+        return False
+    return labels is not None or (len(data) > 0 and isinstance(data[0], int | float))

@@ -1,0 +1,55 @@
+"""Brings batches to the device that does the work."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from torchcal._data.reader import Batch
+
+
+def usable_device(device: torch.device | str | int | None) -> torch.device | None:
+    """The device with its index filled in."""
+    if device is None:
+        return None
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).splitlines()[0]
+        raise ValueError(f"device must be one that torch can use here, but is {device!r}: {cause}") from error
+
+
+def on_device(batches: Iterator[Batch], device: torch.device | None) -> Iterator[Batch]:
+    """From the host to a GPU, each batch travels while the one before it is worked on."""
+    stream = torch.cuda.Stream(device) if device is not None and device.type == "cuda" else None
+    in_flight: list[tuple[Batch, torch.cuda.Event]] = []
+    for batch in batches:
+        if stream is not None and batch.outputs.device.type == "cpu":
+            in_flight.append(_send(batch, stream))
+            if len(in_flight) > 1:
+                yield _receive(*in_flight.pop(0))
+            continue
+        if in_flight:
+            yield _receive(*in_flight.pop())
+        if device is not None and batch.outputs.device != device:
+            batch = replace(batch, outputs=batch.outputs.to(device), memory="ours")
+        yield batch
+    if in_flight:
+        yield _receive(*in_flight.pop())
+
+
+def _send(batch: Batch, stream: torch.cuda.Stream) -> tuple[Batch, torch.cuda.Event]:
+    # torch's pinned allocator reuses these buffers, each only once its copy has finished.
+    pinned = torch.empty_like(batch.outputs, pin_memory=True).copy_(batch.outputs)
+    with torch.cuda.stream(stream):
+        outputs = pinned.to(stream.device, non_blocking=True)
+    # The producer runs again before this batch is used, and may reuse its tensors.
+    labels, weights = (None if part is None else part.clone() for part in (batch.labels, batch.weights))
+    return Batch(outputs, labels, weights, batch.name, "ours"), stream.record_event()
+
+
+def _receive(batch: Batch, copied: torch.cuda.Event) -> Batch:
+    stream = torch.cuda.current_stream(batch.outputs.device)
+    stream.wait_event(copied)
+    batch.outputs.record_stream(stream)
+    return batch

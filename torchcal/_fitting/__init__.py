@@ -1,0 +1,1 @@
+"""Turn sums into parameters."""

@@ -1,0 +1,142 @@
+"""Fits vector and matrix scaling: temperature first, then L-BFGS on what the data justify adding to it."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchcal._data.source import Source
+from torchcal._fitting.affine_objective import AffineObjective, Groups
+from torchcal._fitting.lbfgs import Point, descend
+from torchcal._fitting.penalty import choose_ridge
+from torchcal._fitting.solution import Solution
+from torchcal._fitting.temperature import WORSE_THAN_CHANCE, fit_temperature
+from torchcal._kernels.precision import HOST
+
+BYTES_PER_MATRIX_ENTRY = 8 * 48
+"""The solver's float64 copies of the matrix: its history, gradients, curvature and centres."""
+
+_ROUNDS = 3
+_ROUGH_TOLERANCE = 1e-5
+_TOLERANCE = 1e-8
+_FIXED_PENALTY_TOLERANCE = 1e-11
+_MOST_ITERATIONS = 2000
+_SEPARATED_NLL = 1e-6
+_WIDEST_SPREAD = 1e5
+
+_SEPARATED = (
+    "The map separates the calibration rows perfectly, so the NLL has no finite optimum and the result is "
+    'overconfident. Use penalty="auto", or more data.'
+)
+_UNFINISHED = 'L-BFGS stopped before it converged. Use penalty="auto" or a larger penalty, or TemperatureScaler.'
+
+
+class _State(NamedTuple):
+    groups: Groups
+    nll: float
+    problem: str | None
+
+
+def fit_affine(source: Source, penalty: float | None, center: bool, matrix: bool) -> Solution:
+    """`penalty=None` chooses a ridge weight for each group of parameters from the data."""
+    width = source.layout.n_classes
+    base = fit_temperature(source)
+    # A class bias can hide a good model, and more parameters can mend that. No errors at all, they cannot.
+    hopeful = base.problem in (None, WORSE_THAN_CHANCE)
+    scale = base.scale * (1e3 if base.problem == WORSE_THAN_CHANCE else 1)
+    weight = torch.full((width,), base.scale, dtype=torch.float64, device=HOST)
+    bias, mixing, nll, problem = torch.zeros_like(weight), None, base.nll_after, base.problem
+
+    if hopeful:
+        if not source.layout.independent and source.spread * scale > _WIDEST_SPREAD:
+            raise ValueError(
+                f"Logits within a row differ by up to {source.spread:g}, which looks like a finite mask. Vector "
+                "and matrix scaling would treat it as a score: mask with -inf, or use TemperatureScaler."
+            )
+        objective = AffineObjective(source, scale, center, matrix and width > 1)
+        state = _fit_automatic(objective) if penalty is None else _fit_fixed(objective, penalty)
+        candidate = objective.coefficients(state.groups)
+        flipped = base.problem is not None and float(candidate[0].mean()) <= 0
+        if state.nll < nll and not flipped:
+            (weight, bias, mixing), nll, problem = candidate, state.nll, state.problem
+    if matrix:
+        weight = torch.diag(weight) + (0 if mixing is None else mixing)
+    caveats = base.caveats if nll > 0.99 * base.nll_after else ()
+    return Solution({"weight": weight, "bias": bias}, base.nll_before, nll, problem, caveats)
+
+
+def _zeros(objective: AffineObjective, names: list[str]) -> Groups:
+    return {name: torch.zeros_like(objective.curvature[name]) for name in names}
+
+
+def _fit_fixed(objective: AffineObjective, penalty: float) -> _State:
+    groups = _zeros(objective, list(objective.curvature))
+    return _solve(objective, groups, dict.fromkeys(groups, 0.0), _FIXED_PENALTY_TOLERANCE, penalty)
+
+
+def _fit_automatic(objective: AffineObjective) -> _State:
+    width = objective.width
+    # Without this floor, noise in K^2 gradients passes for evidence when rows are few.
+    lowest = {"mixing": width * (width - 1) / 4}
+    groups, ridges = _zeros(objective, ["scale"]), {"scale": 0.0}
+    for round_number in range(_ROUNDS):
+        # Mixing waits a round, so that it is not credited with what a bias explains.
+        names = [name for name in objective.curvature if name != "mixing" or round_number > 0]
+        groups = _zeros(objective, names) | groups
+        _, _, gradients = objective(groups)
+        previous, ridges = ridges, {"scale": 0.0}
+        for name in names[1:]:
+            free, curvature = objective.free[name], objective.curvature[name]
+            pull = curvature * groups[name] - gradients[name]
+            ridge = choose_ridge(pull[free], curvature[free], lowest.get(name, 0.0))
+            if ridge < math.inf:
+                ridges[name] = ridge
+        groups = {name: groups[name] for name in ridges}
+        settled = ridges == previous and len(names) == len(objective.curvature)
+        if settled or round_number == _ROUNDS - 1:
+            break
+        groups = _solve(objective, groups, ridges, _ROUGH_TOLERANCE).groups
+    return _solve(objective, groups, ridges, _TOLERANCE)
+
+
+def _solve(
+    objective: AffineObjective, start: Groups, ridges: dict[str, float], tolerance: float, plain_ridge: float = 0.0
+) -> _State:
+    """Minimise the mean penalised NLL until the decrease still expected is `tolerance` times its value."""
+    weight = objective.source.census.weight
+    sizes = [values.numel() for values in start.values()]
+
+    def pack(groups: Groups) -> Tensor:
+        return torch.cat([groups[name].flatten() for name in start])
+
+    def unpack(x: Tensor) -> Groups:
+        return {name: part.view_as(start[name]) for name, part in zip(start, x.split(sizes), strict=True)}
+
+    def filled(values: dict[str, float]) -> Tensor:
+        return pack({name: torch.full_like(start[name], values[name]) for name in start})
+
+    ridge, nll_at = filled(ridges), {}
+
+    def evaluate(x: Tensor) -> Point:
+        nll, value, gradients = objective(unpack(x), plain_ridge)
+        shrink = ridge * x
+        point = Point(x, (value + float(shrink @ x) / 2) / weight, (pack(gradients) + shrink) / weight)
+        nll_at[point.value] = nll / weight
+        return point
+
+    units = {"scale": 0.0, "bias": 1.0, "diagonal": objective.base_scale**2, "mixing": objective.base_scale**2}
+    curvature = pack(objective.curvature) + ridge + plain_ridge * filled(units)
+    inverse_curvature = weight / (curvature + 1e-6 * weight / objective.width)
+    history = 10 if len(ridge) > 20_000 else 40
+    steps = descend(evaluate, evaluate(pack(start)), inverse_curvature, history)
+    problem: str | None = _UNFINISHED
+    for point, expected_decrease in itertools.islice(steps, _MOST_ITERATIONS):
+        if point.value < _SEPARATED_NLL:
+            return _State(unpack(point.x), nll_at[point.value], _SEPARATED)
+        # Where rounding ends the descent early, a decrease too small to matter is still convergence.
+        problem = None if expected_decrease <= max(tolerance, _TOLERANCE) * point.value else _UNFINISHED
+        if expected_decrease <= tolerance * point.value:
+            break
+    return _State(unpack(point.x), nll_at[point.value], problem)

@@ -1,0 +1,89 @@
+"""The temperature in one pass: sums at fixed temperatures, and an interpolant between them.
+
+The state is a few dozen sums that add across batches and ranks.
+"""
+
+import math
+
+import numpy as np
+import torch
+from numpy.polynomial import Polynomial
+from torch import Tensor
+
+from torchcal._data.source import Source, add_over_ranks
+from torchcal._fitting.lbfgs import bisect
+from torchcal._fitting.temperature import SEPARABLE, TemperatureFit, converged, most_confidence
+from torchcal._kernels.block import Block
+from torchcal._kernels.choice import backend_for
+from torchcal._kernels.interface import N_TEMPERATURE_SUMS, TemperatureSums
+
+SCALES = tuple(2 ** (power / 2) for power in range(-12, 9))
+"""b = 1/T at the nodes, rising: T runs from 64 down to 1/16."""
+
+GRID_SIZE = len(SCALES) * N_TEMPERATURE_SUMS
+
+
+def grid_sums(block: Block) -> Tensor:
+    return backend_for(block).temperature_sums(block.as_softmax(), SCALES, False)
+
+
+class GridSums:
+    """Takes the blocks that a collector cannot keep."""
+
+    def __init__(self) -> None:
+        self._sums: Tensor | None = None
+
+    def add(self, block: Block) -> None:
+        sums = grid_sums(block)
+        self._sums = sums if self._sums is None else self._sums + sums.to(self._sums.device)
+
+    def fit(self, source: Source) -> TemperatureFit:
+        """From what was added, and what the source still holds on ranks that had room."""
+        total = source.total(grid_sums, GRID_SIZE) + add_over_ranks(source.ranks, self._sums, GRID_SIZE)
+        return fit_on_grid(total, source.census.weight)
+
+
+def fit_on_grid(sums: Tensor, weight: float) -> TemperatureFit:
+    if not torch.isfinite(sums).all():
+        raise ValueError("The logits or weights are so large that the NLL overflows. Rescale them.")
+    nodes = [TemperatureSums(*row) for row in (sums.view(len(SCALES), -1) / weight).tolist()]
+    nll_before = nodes[SCALES.index(1.0)].nll
+
+    def at_node(index: int, problem: str) -> TemperatureFit:
+        return TemperatureFit(SCALES[index], nll_before, nodes[index].nll, problem)
+
+    if nodes[-1].shortfall == 0:
+        modest = [index for index, node in enumerate(nodes) if node.confidence <= most_confidence(weight)]
+        return at_node(max(modest, default=0), SEPARABLE)
+    above = next((index for index, node in enumerate(nodes) if node.slope > 0), None)
+    if above is None or above == 0:
+        end = -1 if above is None else 0
+        return at_node(
+            end,
+            f"The best temperature lies {'below' if end else 'above'} the one-pass grid, whose end, "
+            f"T = {1 / SCALES[end]:g}, was returned. Check that the labels are not misaligned; to fit any T, "
+            "raise max_memory or store the logits with torchcal.write_shards.",
+        )
+
+    low, high = SCALES[above - 1], SCALES[above]
+    slope = _hermite(_derivatives(nodes[above - 1], low, high - low), _derivatives(nodes[above], high, high - low))
+    root = bisect(lambda position: bool(slope(position) < 0), 0.0, 1.0, steps=50)
+    nll_after = nodes[above - 1].nll + float(slope.integ()(root))
+    return converged(low + root * (high - low), nll_before, nll_after, nodes[above], weight)
+
+
+def _derivatives(node: TemperatureSums, scale: float, width: float) -> list[float]:
+    """The NLL's first four derivatives in the position between two nodes."""
+    relative = (node.slope, node.curvature, node.third, node.fourth)
+    return [value * (width / scale) ** order for order, value in enumerate(relative, start=1)]
+
+
+def _hermite(at_zero: list[float], at_one: list[float]) -> Polynomial:
+    """The polynomial with this value and these derivatives at 0 and at 1."""
+    count = len(at_zero)
+    conditions = [
+        [math.perm(power, order) * end ** max(power - order, 0) for power in range(2 * count)]
+        for end in (0, 1)
+        for order in range(count)
+    ]
+    return Polynomial(np.linalg.solve(np.array(conditions, dtype=float), np.array(at_zero + at_one)))

@@ -1,0 +1,37 @@
+"""What a fit hands back."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Solution:
+    parameters: dict[str, Tensor]
+    """Float64, on the host."""
+    nll_before: float
+    nll_after: float
+    problem: str | None = None
+    """Why there is no optimum or it was not reached, and what to do."""
+    caveats: tuple[str, ...] = ()
+    """Reasons for care, though the fit converged."""
+    changed_predictions: int | None = None
+
+
+@dataclass(frozen=True)
+class FitResult:
+    """How a fit went. NLLs are weighted means over the calibration data, in nats."""
+
+    converged: bool
+    reason: str
+    """"converged", or what stood in the way and what to do about it."""
+    nll_before: float
+    nll_after: float
+    n_samples: int
+    """Labels that counted."""
+    passes: float
+    """Evaluations of the objective, in whole passes over the data. The read that validates it is not one."""
+    mode: str
+    """"resident", "streamed" (read again on each pass) or "one_pass" (only sums were kept)."""
+    changed_predictions: int | None = None
+    """Rows whose top class changed, for the methods that count them."""

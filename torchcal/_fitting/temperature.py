@@ -1,0 +1,199 @@
+"""The temperature that minimises the NLL, or the reason why there is none.
+
+The search is over log b, with b = 1/T. Each pass also gives the third and fourth derivatives, so the last
+step is taken on a Taylor polynomial with a bounded error, and needs no pass to confirm it.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchcal._data.source import Source
+from torchcal._fitting.lbfgs import Point, bisect, descend
+from torchcal._fitting.solution import Solution
+from torchcal._kernels.block import Block
+from torchcal._kernels.choice import backend_for
+from torchcal._kernels.interface import N_TEMPERATURE_SUMS, TemperatureSums
+from torchcal._kernels.precision import HOST
+
+SEPARABLE = (
+    "Every calibration row is predicted correctly, so the NLL has no finite optimum. T was set to claim a mean "
+    "confidence of at most (n + 1) / (n + 2). Calibrate on more data that the model was not trained on."
+)
+WORSE_THAN_CHANCE = (
+    "The outputs are no better than chance, so the NLL falls without end as T grows; T was set to a large "
+    "value. The labels may be misaligned with the outputs (shuffled, shifted or in another class order)."
+)
+_CONSTANT = "The logits do not differ between classes, so every temperature is as good as 1. Check the model."
+_STALLED = "The search for T stalled before it converged. Check the logits for extreme values."
+_NEAR_CHANCE = (
+    "The outputs are barely better than chance, so T is large and poorly determined. The labels may be "
+    "misaligned with the outputs (shuffled, shifted or in another class order)."
+)
+
+_TOLERANCE = 1e-6
+_CHEAP_TOLERANCE = 1e-9
+_SAMPLE_TOLERANCE = 3e-3
+_CHEAP_SCORES = 2**20
+_MOST_ITERATIONS = 60
+_SMALLEST_SCALE, _LARGEST_SCALE = 1e-36, 1e36
+
+
+@dataclass(frozen=True)
+class TemperatureFit:
+    scale: float
+    nll_before: float
+    nll_after: float
+    problem: str | None = None
+    caveats: tuple[str, ...] = ()
+
+    @property
+    def temperature(self) -> float:
+        return 1 / self.scale
+
+    def solution(self) -> Solution:
+        parameters = {"divisor": torch.tensor(self.temperature, dtype=torch.float64, device=HOST)}
+        return Solution(parameters, self.nll_before, self.nll_after, self.problem, self.caveats, 0)
+
+
+def converged(
+    scale: float, nll_before: float, nll_after: float, near: TemperatureSums, weight: float
+) -> TemperatureFit:
+    """The record of an optimum, given the mean sums at a scale close to it."""
+    # Twice the log-likelihood ratio against uniform outputs is about weight * curvature.
+    near_chance = weight >= 100 and weight * near.curvature < 9 and near.nll > 0.5
+    # The NLL is convex, so any excess over the unscaled one is rounding.
+    return TemperatureFit(scale, nll_before, min(nll_after, nll_before), None, (_NEAR_CHANCE,) * near_chance)
+
+
+def most_confidence(weight: float) -> float:
+    """Laplace's rule of succession: what n right answers out of n can justify."""
+    return 1 - 1 / (max(weight, 1) + 2)
+
+
+class _Profile:
+    """The mean `TemperatureSums` of a source at any scale. The first pass can also give the unscaled NLL."""
+
+    def __init__(self, source: Source, baseline: bool) -> None:
+        self.source = source
+        self.nll_before = math.nan
+        self._wants_baseline = baseline
+        self._known: dict[float, TemperatureSums] = {}
+
+    def __call__(self, scale: float) -> TemperatureSums:
+        if scale not in self._known:
+            baseline = self._wants_baseline and scale != 1
+
+            def kernel(block: Block) -> Tensor:
+                return backend_for(block).temperature_sums(block.as_softmax(), [scale], baseline)
+
+            total = self.source.total(kernel, N_TEMPERATURE_SUMS + baseline)
+            means = [value / self.source.census.weight for value in total.tolist()]
+            if not all(map(math.isfinite, means)):
+                raise ValueError("The logits or weights are so large that the NLL overflows. Rescale them.")
+            self._known[scale] = TemperatureSums(*means[:N_TEMPERATURE_SUMS])
+            if self._wants_baseline:
+                self.nll_before, self._wants_baseline = means[-1 if baseline else 0], False
+        return self._known[scale]
+
+    def unfinished(self, scale: float, problem: str) -> TemperatureFit:
+        nll = self(scale).nll
+        return TemperatureFit(scale, self.nll_before, nll, problem)
+
+
+def fit_temperature(source: Source, start: float = 1.0) -> TemperatureFit:
+    """`start` is a guess at T; it affects only the number of passes."""
+    scale = _bounded(1 / start)
+    if (sample := source.sample()) is not None:
+        # A sample can mislead, so it only chooses where the search on all rows begins.
+        on_sample = _Profile(sample, baseline=False)
+        if on_sample(scale).shortfall > 0:
+            guess = _search(on_sample, scale, _SAMPLE_TOLERANCE)
+            scale = guess.scale if guess.problem is None else scale
+    profile = _Profile(source, baseline=True)
+    if profile(scale).shortfall == 0:
+        return _most_confident(profile)
+    return _search(profile, scale, _CHEAP_TOLERANCE if source.n_scores <= _CHEAP_SCORES else _TOLERANCE)
+
+
+def _bounded(scale: float) -> float:
+    return min(max(scale, _SMALLEST_SCALE), _LARGEST_SCALE)
+
+
+def _search(profile: _Profile, scale: float, tolerance: float) -> TemperatureFit:
+    mean_gap = profile(scale).shortfall / scale
+    if not 1e-4 < scale * mean_gap < 20:  # Far from any likely optimum: start from the logits' own scale.
+        scale = _bounded(0.5 / mean_gap)
+    origin = scale
+
+    def scale_at(x: Tensor) -> float:
+        return _bounded(origin * math.exp(min(float(x), 200)))
+
+    def objective(x: Tensor) -> Point:
+        sums = profile(scale_at(x))
+        return Point(x, sums.nll, x.new_tensor([sums.slope]))
+
+    start = objective(torch.zeros(1, dtype=torch.float64, device=HOST))
+    inverse_curvature = start.x.new_tensor([_first_inverse_curvature(profile(origin))])
+    steps = descend(objective, start, inverse_curvature, history=1, longest_step=1.5)
+    for point, _ in itertools.islice(steps, _MOST_ITERATIONS):
+        scale = scale_at(point.x)
+        sums = profile(scale)
+        step, error = _taylor_step(sums)
+        if error < tolerance:
+            change = step * (
+                sums.slope + step * (sums.curvature / 2 + step * (sums.third + step * sums.fourth / 4) / 6)
+            )
+            weight = profile.source.census.weight
+            return converged(scale * (1 + step), profile.nll_before, sums.nll + change, sums, weight)
+        if sums.slope > sums.curvature / 2 and _rises_from_zero(profile, min(origin, 1 / mean_gap)):
+            return profile.unfinished(_bounded(1e-3 / mean_gap), WORSE_THAN_CHANCE)
+    return profile.unfinished(scale, _STALLED)
+
+
+def _first_inverse_curvature(sums: TemperatureSums) -> float:
+    """Exact at the optimum; near it, chosen so that the first step lands on the Taylor polynomial's minimum."""
+    step, error = _taylor_step(sums)
+    if error < 0.1 and step != 0:
+        return -math.log1p(step) / sums.slope
+    return 1 / max(sums.curvature, abs(sums.slope) / 2, 1e-300)
+
+
+def _taylor_step(sums: TemperatureSums) -> tuple[float, float]:
+    """The relative change in b that minimises the Taylor polynomial, and an estimate of its error."""
+    if not abs(sums.slope) < 0.4 * sums.curvature:
+        return 0.0, math.inf
+    slope, third, fourth = (value / sums.curvature for value in (sums.slope, sums.third, sums.fourth))
+    # Successive derivatives grow by about this factor, which sizes the first term left out.
+    growth = max(2.0, abs(third), math.sqrt(abs(fourth)))
+    if abs(slope) * growth > 0.8:
+        return 0.0, math.inf
+    step = -slope
+    for _ in range(8):
+        residual = slope + step * (1 + step * (third / 2 + step * fourth / 6))
+        step -= residual / max(1 + step * (third + step * fourth / 2), 0.2)
+    if abs(step) > 0.5:
+        return 0.0, math.inf
+    return step, growth**3 * step**4 / 12 + abs(residual)
+
+
+def _rises_from_zero(profile: _Profile, scale: float) -> bool:
+    """By convexity there is no optimum at any b > 0 if the NLL does not fall as b leaves 0."""
+    sums = profile(_bounded(scale * 1e-9))
+    return sums.slope >= -1e-6 * sums.shortfall
+
+
+def _most_confident(profile: _Profile) -> TemperatureFit:
+    target = most_confidence(profile.source.census.weight)
+    low, high = math.log(1e-20), math.log(1e20)
+    floor, ceiling = profile(math.exp(low)).confidence, profile(math.exp(high)).confidence
+    if ceiling - floor < 1e-7:
+        return profile.unfinished(1.0, _CONSTANT)
+    if not floor < target < ceiling:  # Ties for the top class put the target out of reach.
+        return profile.unfinished(1.0, SEPARABLE)
+    # The margin covers float32's rounding of each confidence.
+    log_scale = bisect(lambda x: profile(math.exp(x)).confidence <= target - 2e-7, low, high, steps=28)
+    return profile.unfinished(math.exp(log_scale), SEPARABLE)

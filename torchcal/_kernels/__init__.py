@@ -1,0 +1,1 @@
+"""Turn a block of rows into a few sums."""

@@ -1,0 +1,1 @@
+"""What calibrators and metrics both need."""

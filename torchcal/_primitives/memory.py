@@ -1,0 +1,51 @@
+"""How much memory there is, and how users write an amount of it."""
+
+import contextlib
+import numbers
+import os
+import re
+from pathlib import Path
+
+import torch
+
+_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_ASSUMED_FREE = 4 * 2**30
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def parse_bytes(name: str, amount: int | str) -> int:
+    """Bytes from a number, or from text such as "2GB" (powers of 1000) or "512 MiB" (of 1024)."""
+    size = 0.0
+    if isinstance(amount, str):
+        if match := re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]?)(i?)b?\s*", amount.lower(), re.ASCII):
+            size = float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]]
+    elif isinstance(amount, numbers.Real) and not isinstance(amount, bool):
+        size = float(amount)
+    if not 1 <= size < 2**63:
+        raise ValueError(f'{name} must be a positive number of bytes or text like "2GB", but is {amount!r}.')
+    return int(size)
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    limits = []
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    with contextlib.suppress(OSError):
+        if match := re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text()):
+            limits.append(int(match[1]) * 1024)
+    # In a container, /proc/meminfo describes the host.
+    for path in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits, default=_ASSUMED_FREE)

@@ -1,0 +1,187 @@
+"""Arrays in memory or in files, behind one way of reading a part of them. Nothing is unpickled."""
+
+import contextlib
+import math
+import mmap
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcal._kernels.precision import HOST
+from torchcal._primitives.memory import format_bytes, free_memory
+
+Index = tuple[slice, ...]
+
+ARRAY_SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
+UNNAMED = ""
+"""The name of the only array of a file that has no names."""
+
+
+@dataclass(frozen=True)
+class Array:
+    shape: tuple[int, ...]
+    read: Callable[[Index], Tensor]
+    device: torch.device = HOST
+    on_disk: bool = False
+    """Reading makes a copy, which takes memory; otherwise it makes a view."""
+
+
+def to_tensor(name: str, values: Any) -> Tensor:
+    """A detached tensor that shares the values' memory where it can."""
+    if isinstance(values, Tensor):
+        if values.layout != torch.strided or values.is_nested or values.is_complex():
+            raise TypeError(f"{name} must be a dense tensor of real numbers. Convert or pad it first.")
+        return values.detach()
+    try:
+        array = np.asarray(values)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a tensor or a rectangular array of numbers: {error}") from error
+    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
+        raise TypeError(f"{name} must hold real numbers, but is a {type(values).__name__} of {array.dtype}.")
+    if not array.dtype.isnative or any(stride < 0 or stride % array.itemsize for stride in array.strides):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # Never written to.
+        return torch.from_numpy(array)
+
+
+def as_array(name: str, values: Any) -> Array:
+    if isinstance(values, Array):
+        return values
+    if isinstance(values, np.memmap):
+        return Array(values.shape, lambda index: _read_mapped(name, values, index), on_disk=True)
+    tensor = to_tensor(name, values)
+    return Array(tuple(tensor.shape), tensor.__getitem__, tensor.device)
+
+
+def _read_mapped(name: str, values: "np.memmap[Any, Any]", index: Index) -> Tensor:
+    part = to_tensor(name, np.array(values[index]))
+    # Hand the pages back, or they count as resident. A copy-on-write map would lose its changes.
+    mapping = getattr(values, "_mmap", None)
+    if mapping is not None and values.mode != "c" and hasattr(mmap, "MADV_DONTNEED"):
+        mapping.madvise(mmap.MADV_DONTNEED)
+    return part
+
+
+def open_arrays(path: Path) -> dict[str, Array]:
+    """The arrays of a file by name. Headers are checked against the file's size; data is read on demand."""
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} does not exist or is not a file.")
+    suffix = path.suffix.lower()
+    if suffix not in ARRAY_SUFFIXES:
+        raise ValueError(f"{path} must be one of {', '.join(ARRAY_SUFFIXES)}, or a folder of such files.")
+    shapes, read = _FORMATS[suffix]
+
+    def array(name: str, shape: tuple[int, ...]) -> Array:
+        def read_part(index: Index) -> Tensor:
+            # Opened anew for each part, so that neither mapped pages nor descriptors pile up.
+            with naming_damage(path):
+                return read(path, name, index)
+
+        if suffix == ".npz":  # Compressed members can only be read whole.
+            return as_array(name, read_part(()))
+        return Array(shape, read_part, on_disk=True)
+
+    with naming_damage(path):
+        found = shapes(path)
+    return {name: array(name, tuple(shape)) for name, shape in found.items()}
+
+
+@contextlib.contextmanager
+def naming_damage(path: Path) -> Iterator[None]:
+    """Turn whatever a reader raises on a bad file into one error that names the file."""
+    try:
+        yield
+    except (FileNotFoundError, PermissionError):
+        raise
+    except Exception as error:
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        if "weights_only" in str(error):
+            cause = "it holds more than tensors, and is never unpickled; save a plain dict of tensors"
+        raise ValueError(f"Cannot read {path}: it is truncated, damaged or unsupported ({cause}).") from error
+
+
+def _map_npy(path: Path) -> Any:
+    with np.errstate(over="raise"):
+        return np.lib.format.open_memmap(path, mode="r")
+
+
+def _npz_shapes(path: Path) -> dict[str, Any]:
+    shapes = {}
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            with archive.open(member) as stream:
+                old = np.lib.format.read_magic(stream) == (1, 0)
+                header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+                shape, _, dtype = header(stream)
+            if dtype.kind not in "biuf":
+                continue
+            size = math.prod(shape) * dtype.itemsize
+            if size > min(member.file_size, free_memory(HOST)):
+                raise ValueError(f"{member.filename} claims {format_bytes(size)}, more than it or memory holds")
+            shapes[member.filename.removesuffix(".npy")] = shape
+    return shapes
+
+
+def _read_npz(path: Path, name: str, index: Index) -> Tensor:
+    with np.load(path, allow_pickle=False) as archive:
+        return to_tensor(name, archive[name])[index]
+
+
+def _safetensors_shapes(path: Path) -> dict[str, Any]:
+    from safetensors import safe_open
+
+    with safe_open(path, "pt") as file:
+        return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+
+
+def _read_safetensors(path: Path, name: str, index: Index) -> Tensor:
+    from safetensors import safe_open
+
+    with safe_open(path, "pt") as file:
+        part: Tensor = file.get_slice(name)[index] if index else file.get_tensor(name)
+        return part.clone()
+
+
+def _map_pt(path: Path) -> dict[str, Tensor]:
+    content = torch.load(path, map_location=HOST, weights_only=True, mmap=zipfile.is_zipfile(path))
+    if isinstance(content, Tensor):
+        content = {UNNAMED: content}
+    if not isinstance(content, Mapping):
+        raise ValueError(f"it holds a {type(content).__name__}, not a tensor or a dict with named tensors")
+    tensors = {str(name): value for name, value in content.items() if isinstance(value, Tensor)}
+    if any(tensor.numel() > path.stat().st_size + 2**24 for tensor in tensors.values()):
+        raise ValueError("it claims far more elements than it has bytes")
+    return tensors
+
+
+_PT = (
+    lambda path: {name: tensor.shape for name, tensor in _map_pt(path).items()},
+    lambda path, name, index: to_tensor(name, _map_pt(path)[name])[index].clone(),
+)
+_FORMATS: dict[str, tuple[Callable[[Path], dict[str, Any]], Callable[[Path, str, Index], Tensor]]] = {
+    ".npy": (
+        lambda path: {UNNAMED: _map_npy(path).shape},
+        lambda path, _, index: to_tensor("it", np.array(_map_npy(path)[index])),
+    ),
+    ".npz": (_npz_shapes, _read_npz),
+    ".safetensors": (_safetensors_shapes, _read_safetensors),
+    ".pt": _PT,
+    ".pth": _PT,
+}
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    from safetensors.torch import save
+
+    # Python does the writing, so that a full disk is an OSError and the file has the usual permissions.
+    path.write_bytes(save({name: value.cpu().contiguous() for name, value in tensors.items()}, metadata))

@@ -1,0 +1,50 @@
+"""The saved calibrator: a safetensors file with a JSON description and a checksum."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from torchcal._storage.arrays import naming_damage, write_safetensors
+from torchcal._storage.atomic import PathLike, atomic_path
+
+FORMAT_VERSION = 1
+
+
+def write_calibrator(path: PathLike, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    text = json.dumps(description)
+    with atomic_path(path) as temporary:
+        write_safetensors(temporary, tensors, {"torchcal": text, "sha256": _checksum(text, tensors)})
+
+
+def read_calibrator(path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    from safetensors import safe_open
+
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"{path} does not exist or is not a file.")
+    with naming_damage(Path(path)), safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        if "torchcal" not in metadata:
+            raise ValueError("it is not a saved calibrator")
+        description: dict[str, Any] = json.loads(metadata["torchcal"])
+        check_version(description["version"])
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        if metadata.get("sha256") != _checksum(metadata["torchcal"], tensors):
+            raise ValueError("its checksum does not match")
+    return description, tensors
+
+
+def check_version(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise ValueError(f"format version {version} is newer than {FORMAT_VERSION}; upgrade torchcal")
+
+
+def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name in sorted(tensors):
+        values = tensors[name].cpu().numpy()
+        digest.update(f"{name}{list(values.shape)}".encode() + values.astype("<f8").tobytes())
+    return digest.hexdigest()

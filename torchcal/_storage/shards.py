@@ -1,0 +1,166 @@
+"""Folders of stored model outputs: finding their parts, checking that they are whole, and writing them."""
+
+import copy
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from torchcal._errors import check_integer
+from torchcal._storage.arrays import (
+    ARRAY_SUFFIXES,
+    UNNAMED,
+    Array,
+    naming_damage,
+    open_arrays,
+    write_safetensors,
+)
+from torchcal._storage.atomic import PARTIAL_SUFFIX, PathLike, atomic_path
+
+SCORE_KEYS = ("logits", "scores", "probs")
+LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+WEIGHT_KEYS = ("weights",)
+
+_MANIFEST = "manifest.json"
+_FORMAT = "torchcal-shards"
+_VERSION = 1
+
+
+class Shard(NamedTuple):
+    name: str
+    scores: Array
+    labels: Array | None
+    weights: Array | None
+
+
+class Shards:
+    """Stored model outputs: one array file, or a folder of them, read in blocks.
+
+    A path can be passed wherever these can; the class is for giving each rank a part.
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        self.files = _list_folder(self.path) if self.path.is_dir() else [self.path]
+
+    def split(self, rank: int, world_size: int) -> Self:
+        """Every `world_size`-th shard, starting at `rank`. It may be empty."""
+        if not 0 <= check_integer("rank", rank) < check_integer("world_size", world_size, 1):
+            raise ValueError(f"rank must lie in 0..{world_size - 1}, but is {rank}.")
+        part = copy.copy(self)
+        part.files = self.files[rank::world_size]
+        return part
+
+    def __iter__(self) -> Iterator[Shard]:
+        return (_open_shard(file, with_siblings=self.path.is_dir()) for file in self.files)
+
+    def __repr__(self) -> str:
+        return f"Shards({str(self.path)!r}, {len(self.files)} files)"
+
+
+def _list_folder(folder: Path) -> list[Path]:
+    if folder.name.endswith(PARTIAL_SUFFIX):
+        raise ValueError(f"{folder} is an unfinished set of shards: its writer stopped early. Write it again.")
+    found = [f for f in folder.iterdir() if f.suffix.lower() in ARRAY_SUFFIXES and not f.name.startswith(".")]
+    if (folder / _MANIFEST).exists() and (listed := _check_manifest(folder, found)) is not None:
+        return listed
+    if any(re.fullmatch(r"torchcal-\d+\.safetensors", file.name) for file in found):
+        raise ValueError(f"{folder} is an unfinished set of shards: it has no {_MANIFEST}. Write it again.")
+    files = [file for file in found if not re.search("label|weight", file.name) or "logit" in file.name]
+    if not files:
+        raise ValueError(f"{folder} holds no shards: no {', '.join(ARRAY_SUFFIXES)} file of model outputs.")
+    return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))
+
+
+def _check_manifest(folder: Path, found: list[Path]) -> list[Path] | None:
+    """The files that the manifest lists, all whole; None if the manifest is some other program's."""
+    with naming_damage(folder / _MANIFEST):
+        manifest = json.loads((folder / _MANIFEST).read_text(encoding="utf-8"))
+        if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
+            return None
+        if manifest["version"] > _VERSION:
+            raise ValueError(f"its version {manifest['version']} is newer than {_VERSION}; upgrade torchcal")
+        sizes = {folder / entry["file"]: int(entry["bytes"]) for entry in manifest["shards"]}
+    for file in sorted(set(sizes) ^ set(found)):
+        problem = "is missing" if file in sizes else f"is not listed in {_MANIFEST}"
+        raise ValueError(f"The shard {file} {problem}. Write the set again.")
+    for file, size in sizes.items():
+        if (actual := file.stat().st_size) != size:
+            raise ValueError(f"The shard {file} is truncated or altered: it has {actual} bytes, not {size}.")
+    return list(sizes)
+
+
+def _open_shard(file: Path, with_siblings: bool) -> Shard:
+    arrays = open_arrays(file)
+    if UNNAMED in arrays and with_siblings:
+        arrays |= {key: open_column(path, key) for key, path in _siblings(file).items()}
+    scores = _pick(file, arrays, (UNNAMED, *SCORE_KEYS) if len(arrays) != 1 else tuple(arrays))
+    if scores is None:
+        raise ValueError(f"{file} has no array named {' or '.join(SCORE_KEYS)}; it has {sorted(arrays)}.")
+    labels = _pick(file, arrays, LABEL_KEYS) if len(arrays) > 1 else None
+    return Shard(str(file), scores, labels, _pick(file, arrays, WEIGHT_KEYS))
+
+
+def _siblings(file: Path) -> dict[str, Path]:
+    """For logits_3.npy, whichever of labels_3.npy and weights_3.npy exist."""
+    names = {key: re.sub("|".join(SCORE_KEYS), key, file.name) for key in ("labels", "weights")}
+    return {k: file.with_name(n) for k, n in names.items() if n != file.name and file.with_name(n).exists()}
+
+
+def open_column(file: Path, role: str) -> Array:
+    """The "labels" or the "weights" that a file of their own holds."""
+    arrays = open_arrays(file)
+    keys = LABEL_KEYS if role == "labels" else WEIGHT_KEYS
+    column = _pick(file, arrays, keys if len(arrays) != 1 else tuple(arrays))
+    if column is None:
+        raise ValueError(f"{file} has no array named {role}; it has {sorted(arrays)}.")
+    return column
+
+
+def _pick(file: Path, arrays: Mapping[str, Array], keys: tuple[str, ...]) -> Array | None:
+    present = [key for key in keys if key in arrays]
+    if len(present) > 1:
+        raise ValueError(f"{file} has both {present[0]!r} and {present[1]!r}. Keep one of them.")
+    return arrays[present[0]] if present else None
+
+
+def write_folder(path: PathLike, parts: Iterable[dict[str, Tensor]], shard_bytes: int) -> Shards:
+    """Store parts as shards. The folder appears, with its manifest, only when all are written."""
+    if Path(path).exists() and (not Path(path).is_dir() or any(Path(path).iterdir())):
+        raise FileExistsError(f"{path} already exists. Shards are never overwritten: name a new folder.")
+    with atomic_path(path) as folder:
+        folder.mkdir()
+        entries = []
+        for number, tensors in enumerate(_grouped(parts, shard_bytes)):
+            file = folder / f"torchcal-{number:05d}.safetensors"
+            write_safetensors(file, tensors)
+            entries.append({"file": file.name, "bytes": file.stat().st_size})
+        if not entries:
+            raise ValueError(f"data has no rows, so there is nothing to write to {path}.")
+        manifest = {"format": _FORMAT, "version": _VERSION, "shards": entries}
+        (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+    return Shards(path)
+
+
+def _grouped(parts: Iterable[dict[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
+    """Join neighbouring parts of one form, up to about `limit` bytes."""
+    group: list[dict[str, Tensor]] = []
+    group_form, size = None, 0
+    for part in parts:
+        form = {name: (value.shape[1:], value.dtype) for name, value in part.items()}
+        part_size = sum(value.nbytes for value in part.values())
+        if group and (form != group_form or size + part_size > limit):
+            yield _joined(group)
+            group, size = [], 0
+        group.append({name: value.to("cpu", copy=True) for name, value in part.items()})
+        group_form, size = form, size + part_size
+    if group:
+        yield _joined(group)
+
+
+def _joined(group: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: torch.cat([part.pop(name) for part in group]) for name in list(group[0])}
