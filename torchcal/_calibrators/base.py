@@ -113,9 +113,7 @@ class Calibrator(FittedMap):
 
     def predict_proba(self, *args: Any, **kwargs: Any) -> Tensor:
         """Calibrated probabilities, in the shape of the model's outputs."""
-        logits = self.calibrate(logits_of(self._run_model(args, kwargs)))
-        layout, axis = self._locate(logits)
-        return logits.sigmoid() if axis is None or layout.independent else logits.softmax(axis)
+        return self._probabilities(self.calibrate(logits_of(self._run_model(args, kwargs))))
 
     def calibrate(self, logits: Tensor) -> Tensor:
         """Apply the map to the model's outputs (probabilities, with `inputs="probs"`), and return logits."""
@@ -153,6 +151,10 @@ class Calibrator(FittedMap):
             "They keep a usable probability, but nothing was learnt about them. Use data with every class."
         )
 
+    def _probabilities(self, logits: Tensor) -> Tensor:
+        layout, axis = self._locate(logits)
+        return logits.sigmoid() if axis is None or layout.independent else logits.softmax(axis)
+
     def _as_logits(self, outputs: Tensor, layout: Layout) -> Tensor:
         if self._contract.inputs == "logits":
             return upcast(outputs)
@@ -162,11 +164,10 @@ class Calibrator(FittedMap):
         shape = tuple(outputs.shape)
         layout = self._layout or find_layout(self._contract, shape, None)
         if layout.n_classes == 1 and not holds_single_scores(self._contract, shape, None):
-            if self._contract.task != "binary" or len(shape) == 2:
-                raise ValueError(
-                    f"This calibrator was fitted on one score a row, but the outputs have shape {shape}. "
-                    "Pass the positive class's score alone; flatten the outputs if each value is one."
-                )
+            raise ValueError(
+                f"This calibrator was fitted on one score a row, but the outputs have shape {shape}. "
+                "Pass the positive class's score alone; flatten the outputs if each value is one."
+            )
         return layout, layout.axis_in(shape, self._any_width)
 
     def _run_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -35,8 +35,9 @@ class Feed:
         batch_size: int = 256,
         device: torch.device | str | None = None,
         max_memory: int | str | None = None,
+        whole_samples: bool = False,
     ) -> None:
-        self.reader = reader
+        self.reader, self._whole_samples = reader, whole_samples
         self.device = usable_device(device)
         self.max_memory = None if max_memory is None else parse_bytes("max_memory", max_memory)
         self._batch_size = check_integer("batch_size", batch_size, 1)
@@ -76,7 +77,11 @@ class Feed:
 
     def _stored(self, start: int) -> Iterator[Batch]:
         assert self._shards is not None
-        pages = (page for shard in self._shards() for page in pages_of(shard, self.reader, self.max_memory))
+        pages = (
+            page
+            for shard in self._shards()
+            for page in pages_of(shard, self.reader, self.max_memory, self._whole_samples)
+        )
         return (page() for page in itertools.islice(pages, start, None))
 
     def _unpacked(self, start: int) -> Iterator[Batch]:

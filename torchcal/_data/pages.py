@@ -62,7 +62,7 @@ def _rows(array: Array, start: int, count: int) -> Array:
     return Array((count, *array.shape[1:]), read, array.device, array.on_disk)
 
 
-def pages_of(shard: Shard, reader: Reader, max_memory: int | None) -> Iterator[Page]:
+def pages_of(shard: Shard, reader: Reader, max_memory: int | None, whole_samples: bool) -> Iterator[Page]:
     shape = shard.scores.shape
     label_shape = None if shard.labels is None else shard.labels.shape
     try:
@@ -77,13 +77,13 @@ def pages_of(shard: Shard, reader: Reader, max_memory: int | None) -> Iterator[P
     elements = _HOST_PAGE if shard.scores.device.type == "cpu" else _DEVICE_PAGE
     if max_memory is not None:
         elements = max(_SMALLEST_PAGE, min(elements, max_memory // 16))
-    for index in _page_indices(shape, axis, elements):
+    for index in _page_indices(shape, elements, splittable=axis == len(shape) - 1 > 1 and not whole_samples):
         yield partial(_read_page, shard, index)
 
 
-def _page_indices(shape: Shape, axis: int | None, elements: int) -> Iterator[Index]:
+def _page_indices(shape: Shape, elements: int, splittable: bool) -> Iterator[Index]:
     per_sample = math.prod(shape[1:])
-    if per_sample <= elements or axis != len(shape) - 1 or len(shape) == 2:
+    if per_sample <= elements or not splittable:
         step = max(1, elements // per_sample)
         yield from ((slice(start, min(start + step, shape[0])),) for start in range(0, shape[0], step))
         return

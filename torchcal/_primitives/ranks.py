@@ -23,10 +23,10 @@ class Ranks:
     def add(self, sums: Tensor) -> Tensor:
         """The total over ranks, on the host."""
         if self.group is not None:
-            if dist.get_backend(self.group) == "nccl":
-                sums = sums if sums.is_cuda else sums.cuda()
-            else:
+            if dist.get_backend(self.group) != "nccl":
                 sums = sums.to(HOST)
+            elif not sums.is_cuda:
+                sums = sums.cuda()
             dist.all_reduce(sums, group=self.group)
         return sums.to(HOST)
 

@@ -1,0 +1,100 @@
+"""Sums by bin, and the calibration errors and curves that follow from them."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchcal._errors import check_choice
+from torchcal._kernels.precision import wide
+from torchcal._measures.forecasts import Forecasts
+from torchcal._primitives.bins import bin_indices, mass_edges, sum_by_bin, width_edges
+
+Norm = Literal["l1", "l2", "max"]
+
+
+class BinSums(NamedTuple):
+    """Weighted sums of each column's bins, (C, n_bins) each. Stacked, they add across batches and ranks."""
+
+    weight: Tensor
+    probability: Tensor
+    outcome: Tensor
+    probability_squared: Tensor
+    outcome_squared: Tensor
+    error_squared: Tensor
+
+    def mean(self, sums: Tensor) -> Tensor:
+        """Per bin; 0 in an empty one."""
+        return torch.where(self.weight > 0, sums / self.weight, 0)
+
+
+N_BIN_SUMS = len(BinSums._fields)
+
+
+class ReliabilityCurve(NamedTuple):
+    """A value for each bin, NaN in empty ones. Classwise curves have a leading axis of classes."""
+
+    confidence: Tensor
+    """The mean stated probability."""
+    frequency: Tensor
+    """How often the forecast came true."""
+    count: Tensor  # type: ignore[assignment]
+    """Rows, as int64; with fractional weights their total weight."""
+    edges: Tensor
+
+
+def bin_sums(parts: Iterable[Forecasts], edges: Tensor) -> Tensor:
+    """Stacked `BinSums` of at least one set of forecasts."""
+    total = None
+    for part in parts:
+        stated, outcome, weight = map(wide, part)
+        terms = torch.stack([torch.ones_like(stated), stated, outcome, stated, outcome, stated - outcome])
+        terms[3:].square_()
+        sums = sum_by_bin(bin_indices(part.probability, edges), terms.mul_(weight), edges.shape[1] - 1)
+        total = sums if total is None else total.add_(sums)
+    assert total is not None
+    return total
+
+
+def table_of(state: Tensor, n_bins: int, keeps_rows: bool) -> tuple[BinSums, Tensor]:
+    """The sums and edges of equal-width sums as they are, or of packed rows put in bins of equal mass."""
+    if not keeps_rows:
+        return BinSums(*state), width_edges(n_bins).to(state.device)
+    rows = Forecasts.unpacked(state)
+    edges = mass_edges(rows.probability, rows.weight, n_bins)
+    chunks = state.split(max(1, 2**20 // state.shape[1]))
+    return BinSums(*bin_sums(map(Forecasts.unpacked, chunks), edges)), edges
+
+
+def check_norm(norm: Norm, debias: bool) -> None:
+    check_choice("norm", norm, ("l1", "l2", "max"))
+    check_choice("debias", debias, (True, False))
+    if debias and norm != "l2":
+        raise ValueError(f'debias=True needs norm="l2", but norm is {norm!r}.')
+
+
+def error_of(table: BinSums, norm: Norm = "l1", debias: bool = False) -> Tensor:
+    gaps = table.mean(table.outcome - table.probability).abs()
+    shares = table.weight / table.weight.sum()
+    if norm == "max":
+        return gaps.max()
+    if norm == "l1":
+        return (shares * gaps).sum()
+    squares = gaps.square()
+    if debias:
+        # Less the sampling variance of each bin's frequency. A lone row says nothing about it.
+        variance = table.mean(table.outcome_squared) - table.mean(table.outcome).square()
+        squares = torch.where(table.weight > 1, squares - variance / (table.weight - 1), 0)
+    return (shares * squares).sum().clamp(min=0).sqrt()
+
+
+def curve_of(table: BinSums, edges: Tensor, classwise: bool) -> ReliabilityCurve:
+    whole = bool((table.weight == table.weight.round()).all())
+    parts = (
+        table.probability / table.weight,
+        table.outcome / table.weight,
+        table.weight.long() if whole else table.weight,
+        edges.expand(len(table.weight), -1),
+    )
+    return ReliabilityCurve(*(part if classwise else part[0] for part in parts))

@@ -1,0 +1,106 @@
+"""`torchcal.functional` as torchmetrics classes, for `self.log`, `MetricCollection` and DDP.
+
+Each takes `task`, `inputs`, `class_dim` and `ignore_index` as calibrators do, and the keywords of
+`torchmetrics.Metric`. `update(preds, target, weights=None)` adds a batch.
+"""
+
+from typing import Any, Literal
+
+from torch import Tensor
+
+from torchcal._errors import check_choice, warn
+from torchcal._fitting.grid import fit_on_grid
+from torchcal._measures.binned import Norm, check_norm, error_of, table_of
+from torchcal._measures.decomposition import BrierParts
+from torchcal._measures.forecasts import Kind
+from torchcal._measures.tallies import BrierTally, DecompositionTally, ForecastTally, GridTally, NLLTally
+from torchcal._metric_base import TallyMetric
+from torchcal._primitives.bins import Binning, check_bins
+
+__all__ = ["NLL", "BrierDecomposition", "BrierScore", "CalibrationError", "OptimalTemperature"]
+
+
+class CalibrationError(TallyMetric):
+    """`functional.calibration_error`. Its state has a fixed size, except with `binning="mass"`."""
+
+    def __init__(
+        self,
+        *,
+        n_bins: int = 15,
+        norm: Norm = "l1",
+        kind: Kind | None = None,
+        binning: Binning = "width",
+        debias: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        check_norm(norm, debias)
+        n_bins = check_bins(n_bins, binning)
+        super().__init__(ForecastTally(kind, n_bins if binning == "width" else None), **kwargs)
+        self._n_bins, self._norm, self._debias = n_bins, norm, debias
+
+    def _value(self, state: Tensor, weight: Tensor) -> Tensor:
+        return error_of(table_of(state, self._n_bins, self._tally.keeps_rows)[0], self._norm, self._debias)
+
+
+class NLL(TallyMetric):
+    """`functional.nll`."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(NLLTally(), **kwargs)
+
+
+class BrierScore(TallyMetric):
+    """`functional.brier_score`."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(BrierTally(), **kwargs)
+
+
+class BrierDecomposition(TallyMetric):
+    """`functional.brier_decomposition`, as a dict. Its state has a fixed size only if `n_bins` is given.
+
+    Args:
+        part: Return this part alone, since `self.log` takes no dict.
+    """
+
+    higher_is_better = None
+    _tally: DecompositionTally
+
+    def __init__(
+        self,
+        *,
+        n_bins: int | None = None,
+        kind: Kind | None = None,
+        part: Literal["reliability", "resolution", "uncertainty", "remainder"] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        check_choice("part", part, (*BrierParts._fields, None))
+        super().__init__(DecompositionTally(kind, None if n_bins is None else check_bins(n_bins)), **kwargs)
+        self._part = part
+
+    def _value(self, state: Tensor, weight: Tensor) -> Tensor | dict[str, Tensor]:
+        return self._chosen(self._tally.parts(state, weight)._asdict())
+
+    def _no_value(self) -> Tensor | dict[str, Tensor]:
+        return self._chosen(dict.fromkeys(BrierParts._fields, super()._no_value()))
+
+    def _chosen(self, parts: dict[str, Tensor]) -> Tensor | dict[str, Tensor]:
+        return parts if self._part is None else parts[self._part]
+
+
+class OptimalTemperature(TallyMetric):
+    """The T that minimises the NLL, from sums on a grid of temperatures from 1/16 to 64.
+
+    Where there is no optimum in that range it warns, and gives a node of the grid.
+    """
+
+    higher_is_better = None
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(GridTally(), **kwargs)
+
+    def _value(self, state: Tensor, weight: Tensor) -> Tensor:
+        fit = fit_on_grid(state, float(weight))
+        for message in filter(None, (fit.problem, *fit.caveats)):
+            warn(message)
+        return state.new_tensor(fit.temperature)

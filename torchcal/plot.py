@@ -1,0 +1,132 @@
+"""Figures, drawn with matplotlib from what the public functions compute.
+
+Each function draws on `ax` and returns it. Without one it makes a figure of its own, not through pyplot, so no
+global state is touched: save it with `ax.figure.savefig(path)`.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
+
+import numpy as np
+
+from torchcal import functional
+from torchcal._measures.forecasts import Kind
+from torchcal._primitives.bins import Binning
+
+try:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
+except ImportError as error:
+    raise ImportError(
+        'Plots need matplotlib, the "plot" extra: pip install matplotlib, or pip install ".[plot]" in a clone.'
+    ) from error
+
+__all__ = ["draw_reliability", "reliability_diagram", "temperature_history"]
+
+_COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00")
+_GUIDE: dict[str, Any] = {"color": "0.45", "linewidth": 1, "linestyle": "--"}
+
+
+def reliability_diagram(
+    preds: Any,
+    target: Any = None,
+    *,
+    after: Any = None,
+    ax: Axes | None = None,
+    n_bins: int = 15,
+    kind: Kind | None = None,
+    binning: Binning = "width",
+    **options: Unpack[functional.Options],
+) -> Axes:
+    """Observed frequency against stated probability, with counts and 95% consistency bands.
+
+    Args:
+        after: The same rows once calibrated, in the same form as `preds`, to draw beside them.
+
+    The other arguments are those of `functional.reliability_curve`.
+    """
+    if kind == "classwise":
+        raise ValueError('kind must be "top_label" or "positive". Draw one class by passing its column as binary.')
+    series = {"": preds} if after is None else {"before": preds, "after": after}
+    curves = {
+        name: functional.reliability_curve(values, target, n_bins=n_bins, kind=kind, binning=binning, **options)
+        for name, values in series.items()
+    }
+    return draw_reliability(curves, ax=ax)
+
+
+def draw_reliability(curves: Mapping[str, functional.ReliabilityCurve], *, ax: Axes | None = None) -> Axes:
+    """The reliability diagram of named curves. A calibrated model's bars end inside the black bands."""
+    from scipy.stats import binom
+
+    ax, counts_ax = _stack(ax, [5, 1])
+    for position, (name, curve) in enumerate(curves.items()):
+        confidence, frequency, count, edges = (part.cpu().numpy() for part in curve)
+        full = count > 0
+        confidence, frequency, count = confidence[full], frequency[full], count[full]
+        width = np.diff(edges)[full] / len(curves)
+        centres = edges[:-1][full] + width * (position + 0.5)
+        ece = np.average(np.abs(frequency - confidence), weights=count)
+        style: dict[str, Any] = {"color": _COLOURS[position % len(_COLOURS)], "alpha": 0.85}
+        ax.bar(centres, frequency, width * 0.9, label=f"{name}: ECE {ece:.1%}".removeprefix(": "), **style)
+        counts_ax.bar(centres, count, width * 0.9, log=True, **style)
+        trials = np.ceil(count)
+        low, high = binom.interval(0.95, trials, confidence.clip(1e-12, 1 - 1e-12))
+        label = "95% range if calibrated" if position == len(curves) - 1 else None
+        ax.vlines(centres, low / trials, high / trials, color="black", linewidth=1.2, label=label)
+    ax.plot([0, 1], [0, 1], **_GUIDE)
+    ax.set(xlim=(0, 1), ylim=(0, 1), ylabel="observed frequency")
+    ax.legend(loc="upper left", frameon=False)
+    counts_ax.set(xlabel="stated probability", ylabel="count", ylim=(0.5, None))
+    counts_ax.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    counts_ax.yaxis.set_minor_formatter(NullFormatter())
+    return ax
+
+
+def temperature_history(history: Any, *, ax: Axes | None = None) -> Axes:
+    """T over training on `ax`, with panels beneath it for NLL and ECE before and after scaling.
+
+    Args:
+        history: A `CalibrationCallback`, or its `.history`.
+    """
+    entries: Sequence[Mapping[str, float]] = getattr(history, "history", history)
+    if len(entries) == 0:
+        raise ValueError("history is empty: the callback has not seen a validation yet.")
+    ax, nll_ax, ece_ax = _stack(ax, [1, 1, 1])
+    clock = "epoch" if len({entry["epoch"] for entry in entries}) == len(entries) else "step"
+    # An epoch that could not be scored logs the largest float32, which would flatten the curves.
+    scored = np.array([entry["nll_before"] < 1e38 for entry in entries])
+
+    def draw(panel: Axes, key: str, unit: float = 1, **style: Any) -> None:
+        values = np.where(scored, [entry[key] for entry in entries], np.nan)
+        panel.plot([entry[clock] for entry in entries], values / unit, marker=".", **style)
+
+    draw(ax, "temperature", color="black")
+    ax.axhline(1, **_GUIDE)
+    ax.set_ylabel("optimal T")
+    for stage, colour in zip(("before", "after"), _COLOURS, strict=False):
+        draw(nll_ax, f"nll_{stage}", color=colour, label=f"{stage} scaling")
+        draw(ece_ax, f"ece_{stage}", unit=0.01, color=colour)
+    nll_ax.set_ylabel("NLL")
+    nll_ax.legend(frameon=False)
+    ece_ax.set(xlabel=clock, ylabel="ECE (%)", ylim=(0, None))
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return ax
+
+
+def _new_axes(width: float, height: float) -> Axes:
+    return Figure(figsize=(width, height), layout="constrained").add_subplot()
+
+
+def _stack(ax: Axes | None, heights: list[int]) -> list[Axes]:
+    """Split the space of `ax` among it and panels beneath it, all on one x axis."""
+    ax = ax or _new_axes(5.5, 6)
+    if (space := ax.get_subplotspec()) is None:
+        raise ValueError("ax must be a subplot, as from Figure.subplots(), since its space is split into panels.")
+    grid = space.subgridspec(len(heights), 1, height_ratios=heights, hspace=0.05)
+    ax.set_subplotspec(grid[0])
+    panels = [ax, *(ax.figure.add_subplot(grid[row], sharex=ax) for row in range(1, len(heights)))]
+    for panel in panels[:-1]:
+        panel.tick_params(labelbottom=False)
+    return panels
