@@ -5,7 +5,12 @@ from pathlib import Path
 from torch import nn
 
 from torchcal._calibrators.base import Calibrator
+from torchcal._calibrators.beta import BetaCalibrator
+from torchcal._calibrators.histogram import HistogramCalibrator
+from torchcal._calibrators.isotonic import IsotonicCalibrator
 from torchcal._calibrators.matrix import MatrixScaler
+from torchcal._calibrators.platt import PlattScaler
+from torchcal._calibrators.prior_shift import PriorShift
 from torchcal._calibrators.temperature import TemperatureScaler
 from torchcal._calibrators.vector import VectorScaler
 from torchcal._data.batches import device_of
@@ -13,7 +18,17 @@ from torchcal._storage.arrays import naming_damage
 from torchcal._storage.atomic import PathLike
 from torchcal._storage.calibrator_file import read_calibrator
 
-KINDS: dict[str, type[Calibrator]] = {cls._kind: cls for cls in (TemperatureScaler, VectorScaler, MatrixScaler)}
+_CLASSES: tuple[type[Calibrator], ...] = (
+    TemperatureScaler,
+    PlattScaler,
+    BetaCalibrator,
+    VectorScaler,
+    MatrixScaler,
+    HistogramCalibrator,
+    IsotonicCalibrator,
+    PriorShift,
+)
+KINDS: dict[str, type[Calibrator]] = {cls._kind: cls for cls in _CLASSES}
 
 
 def load(path: PathLike, model: nn.Module | None = None) -> Calibrator:

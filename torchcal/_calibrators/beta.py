@@ -1,0 +1,45 @@
+"""Beta calibration."""
+
+from torch import Tensor
+
+from torchcal._calibrators.base import Parameters, like
+from torchcal._calibrators.one_against_rest import ColumnFit, OneAgainstRest, one_or_each
+from torchcal._data.source import Source
+from torchcal._fitting.columns import log_sigmoid
+from torchcal._fitting.logistic import fit_logistic
+
+
+class BetaCalibrator(OneAgainstRest):
+    """a log p - b log(1 - p) + c as log-odds, with a, b >= 0 (Kull, Silva Filho and Flach, 2017).
+
+    It is Platt scaling with a slope of its own for each end, and never falls. `.a`, `.b` and `.c` are 0-d for
+    a binary task, and otherwise have a value for each class or label. The arguments are `Calibrator`'s.
+
+    >>> import torch
+    >>> probs, labels = torch.full((200,), 0.9), torch.tensor([0, 0, 0, 1] * 50)
+    >>> BetaCalibrator(inputs="probs").fit(probs, labels).predict_proba(probs[:1])
+    tensor([0.2500])
+    """
+
+    _kind = "beta"
+    _parameter_names = ("a", "b", "c")
+    _least_positives = 20
+    _safer = "PlattScaler"
+    _holds_identity = True
+    a: Tensor
+    b: Tensor
+    c: Tensor
+
+    def _fit_columns(self, source: Source) -> ColumnFit:
+        fit = fit_logistic(source, _features, smooth=False, nonnegative=True)
+        a, b, c = map(one_or_each, fit.coefficients.T)
+        return ColumnFit({"a": a, "b": b, "c": c}, fit.problem, fit.unranked)
+
+    def _map_columns(self, scores: Tensor, parameters: Parameters) -> Tensor:
+        a, b, c = (like(parameters[name], scores) for name in self._parameter_names)
+        low, high = _features(scores)
+        return a * low + b * high + c
+
+
+def _features(odds: Tensor) -> list[Tensor]:
+    return [log_sigmoid(odds), -log_sigmoid(-odds)]

@@ -1,0 +1,94 @@
+"""Histogram binning."""
+
+import torch
+from torch import Tensor, nn
+
+from torchcal._calibrators.base import Parameters
+from torchcal._calibrators.one_against_rest import ColumnFit
+from torchcal._calibrators.tabulated import CERTAIN, Tabulated, pick
+from torchcal._data.layout import Inputs, Task
+from torchcal._data.source import Source
+from torchcal._fitting.columns import columns_of, each_column, learnt_columns, n_columns
+from torchcal._fitting.effect import summed
+from torchcal._kernels.block import Block
+from torchcal._kernels.precision import work_dtype
+from torchcal._primitives.bins import Binning, bin_indices, check_bins, mass_edges, sum_by_bin, width_edges
+
+
+class HistogramCalibrator(Tabulated):
+    """The observed frequency of the score's bin. A bin is (lo, hi], and an empty one answers with its centre.
+
+    Args:
+        n_bins: How many bins each class or label gets.
+        binning: "width" splits the probabilities from 0 to 1 evenly. "mass" gives each bin the same weight,
+            which suits margins and rare positives; it sorts the scores, so it cannot stream or use ranks.
+        smooth: Add to each bin one row whose outcome is the bin's centre, which keeps the outputs off 0 and 1.
+            False is the textbook fit, whose 0 and 1 come out as logits of -750 and 750.
+
+    The other arguments are `Calibrator`'s.
+
+    >>> probs, labels = torch.tensor([0.1, 0.3, 0.6, 0.9] * 100), torch.tensor([0, 1, 1, 1] * 100)
+    >>> HistogramCalibrator(n_bins=2, smooth=False, inputs="probs").fit(probs, labels).predict_proba(probs[:4])
+    tensor([0.5000, 0.5000, 1.0000, 1.0000])
+    """
+
+    _kind = "histogram"
+    _parameter_names = ("_edges", "_odds", "_learnt")
+    _setting_names = ("n_bins", "binning", "smooth")
+    _odds: Tensor
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        *,
+        n_bins: int = 15,
+        binning: Binning = "width",
+        smooth: bool = True,
+        task: Task | None = None,
+        inputs: Inputs = "logits",
+        class_dim: int | None = None,
+        ignore_index: int | None = -100,
+    ) -> None:
+        super().__init__(model, smooth=smooth, task=task, inputs=inputs, class_dim=class_dim, ignore_index=ignore_index)
+        self.n_bins = check_bins(n_bins, binning)
+        self.binning = binning
+
+    def _sorting_name(self) -> str | None:
+        return 'HistogramCalibrator(binning="mass")' if self.binning == "mass" else None
+
+    def _bins(self, scores: Tensor, edges: Tensor) -> Tensor:
+        # Equal masses need only the order, which a sigmoid would lose among large log-odds.
+        squashed = self.binning == "width" and not self._takes_probabilities
+        return bin_indices(scores.sigmoid() if squashed else scores, edges)
+
+    def _fit_columns(self, source: Source) -> ColumnFit:
+        edges = width_edges(self.n_bins) if self.binning == "width" else self._mass_edges(source)
+
+        def tile_sums(tile: Block) -> Tensor:
+            scores, targets, weights = columns_of(tile)
+            return sum_by_bin(self._bins(scores, edges), torch.stack([targets, 1 - targets]) * weights, self.n_bins)
+
+        positives, negatives = summed(source, tile_sums, 2, n_columns(source.layout), self.n_bins)
+        learnt = learnt_columns(source.layout, positives.sum(1), negatives.sum(1))
+        made_up, centres = (positives + negatives == 0) | self.smooth, self._centres(edges)
+        odds = (positives + made_up * centres).log() - (negatives + made_up * (1 - centres)).log()
+        return ColumnFit({"_edges": edges, "_odds": odds.clamp(-CERTAIN, CERTAIN), "_learnt": learnt.double()})
+
+    def _mass_edges(self, source: Source) -> Tensor:
+        return torch.cat(
+            [
+                mass_edges(scores[:, None], weights[:, None], self.n_bins) if len(scores) else width_edges(self.n_bins)
+                for scores, _, weights in each_column(source)
+            ]
+        )
+
+    def _centres(self, edges: Tensor) -> Tensor:
+        if self.binning == "mass" and not self._takes_probabilities:
+            edges = torch.cat([edges[:, :1], edges[:, 1:-1].sigmoid(), edges[:, -1:]], 1)
+        # A bin of equal mass can hold nothing but exact zeros, and would then be smoothed towards 0.
+        margin = 0.5 / self.n_bins
+        return ((edges[:, :-1] + edges[:, 1:]) / 2).clamp(margin, 1 - margin)
+
+    def _look_up(self, scores: Tensor, parameters: Parameters) -> Tensor:
+        bins = self._bins(scores.detach(), parameters["_edges"])
+        return pick(parameters["_odds"], bins, scores.to(work_dtype(scores.dtype)))

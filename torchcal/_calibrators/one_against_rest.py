@@ -1,0 +1,134 @@
+"""What the calibrators of a single score share: other tasks are mapped a column at a time."""
+
+from dataclasses import replace
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchcal._calibrators.base import Calibrator, Parameters
+from torchcal._data.layout import Layout
+from torchcal._data.source import Source
+from torchcal._fitting.columns import as_outputs, column_scores, has_rivals, in_columns, n_columns
+from torchcal._fitting.effect import Effect, effect_of
+from torchcal._fitting.solution import Solution
+from torchcal._kernels.precision import is_masked
+
+
+class ColumnFit(NamedTuple):
+    parameters: dict[str, Tensor]
+    problem: str | None = None
+    unranked: Tensor | None = None
+    """(C,) whether the map fails to rise with scores that do differ."""
+
+
+class OneAgainstRest(Calibrator):
+    """Multilabel is per label, two columns are column 1 against column 0, and more are each against the rest."""
+
+    _least_positives: ClassVar[int]
+    """How many of the rarer outcome the map needs."""
+    _safer: ClassVar[str]
+    _holds_identity: ClassVar[bool] = False
+
+    def _fit_columns(self, source: Source) -> ColumnFit:
+        raise NotImplementedError
+
+    def _map_columns(self, scores: Tensor, parameters: Parameters) -> Tensor:
+        """Finite, calibrated log-odds of (..., C) scores: log-odds, or probabilities if it works on those."""
+        raise NotImplementedError
+
+    @property
+    def _takes_probabilities(self) -> bool:
+        return self._contract.inputs == "probs" and not self._fits_on_logits
+
+    def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
+        converts = self._contract.inputs == "probs" and self._fits_on_logits
+        return self._map_rows(self._as_logits(outputs, layout) if converts else outputs, layout, parameters)
+
+    def _map_rows(self, rows: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
+        """The map on rows in the form in which a fit sees them."""
+        scores = column_scores(rows, layout.independent, self._takes_probabilities)
+        return as_outputs(self._map_columns(scores, parameters), is_masked(rows), layout.independent)
+
+    def _solve(self, source: Source) -> Solution:
+        layout, fit = source.layout, self._fit_columns(source)
+        values = fit.parameters
+        effect = effect_of(source, lambda tile: self._map_rows(tile.scores, layout, values))
+        solution = Solution(values, effect.nll_before, effect.nll_after, changed_predictions=effect.changed)
+        problem = fit.problem or _one_outcome(source)
+        caveats = (
+            self._rarity_caveat(source),
+            _order_caveat(layout, fit.unranked),
+            _accuracy_caveat(layout, effect),
+            _harm_caveat(effect) if self._holds_identity and problem is None else None,
+        )
+        return replace(solution, problem=problem, caveats=tuple(filter(None, caveats)))
+
+    def _rarity_caveat(self, source: Source) -> str | None:
+        positives, negatives = _outcomes(source)
+        rarer = torch.minimum(positives, negatives)
+        rare = (rarer > 0) & (rarer < self._least_positives)
+        if not rare.any():
+            return None
+        k = int(rarer.masked_fill(~rare, torch.inf).argmin())
+        count, total = float(rarer[k]), float(positives[k] + negatives[k])
+        outcome = ("positive" if positives[k] <= negatives[k] else "negative") + "s" * (count != 1)
+        weighted = "" if source.census.weight == source.census.n_samples else " (a weight of 1 counts as a row)"
+        where = "" if len(rare) == 1 else f", and has fewer{in_columns(source.layout, rare)}"
+        safer = "TemperatureScaler or VectorScaler" if has_rivals(source.layout) else self._safer
+        return (
+            f"The calibration data has only {count:.6g} {outcome} in {total:.7g} rows{weighted}"
+            f"{'' if len(rare) == 1 else f' for column {k}'}. {type(self).__name__} needs about "
+            f"{self._least_positives} of the rarer class{where}, or it fits noise. {safer} is safer."
+        )
+
+
+def one_or_each(values: Tensor) -> Tensor:
+    """(C,) values, as a 0-d tensor where there is one column."""
+    return values.squeeze(0).contiguous()
+
+
+def _outcomes(source: Source) -> tuple[Tensor, Tensor]:
+    width = n_columns(source.layout)
+    return source.census.positives[-width:], source.census.negatives[-width:]
+
+
+def _one_outcome(source: Source) -> str | None:
+    positives, negatives = _outcomes(source)
+    lacking = (positives > 0) != (negatives > 0)
+    if not (lacking.all() or ((negatives == 0).any() if has_rivals(source.layout) else lacking.any())):
+        return None
+    where = "" if has_rivals(source.layout) else in_columns(source.layout, lacking)
+    return (
+        f"Every calibration row has the same outcome{where}, so nothing shows how it depends on the score. "
+        "Calibrate on data with positives and negatives."
+    )
+
+
+def _order_caveat(layout: Layout, unranked: Tensor | None) -> str | None:
+    if unranked is None or not unranked.any():
+        return None
+    return (
+        f"Higher scores are not more often positive{in_columns(layout, unranked)}, so the map is flat or falls. "
+        "The labels may be misaligned with the outputs (shuffled, flipped or in another class order)."
+    )
+
+
+def _accuracy_caveat(layout: Layout, effect: Effect) -> str | None:
+    # With two outcomes, moving the point where 0.5 is crossed is what the map is for.
+    if not has_rivals(layout) or effect.accuracy_after >= effect.accuracy_before - 1e-12:
+        return None
+    return (
+        f"Calibrating each class against the rest changed {effect.changed} predictions, and accuracy on the "
+        f"calibration data fell from {effect.accuracy_before:.2%} to {effect.accuracy_after:.2%}. "
+        "TemperatureScaler changes none."
+    )
+
+
+def _harm_caveat(effect: Effect) -> str | None:
+    if effect.nll_after <= 1.1 * effect.nll_before + 0.02:
+        return None
+    return (
+        f"The map raised the NLL of the calibration data from {effect.nll_before:.4g} to {effect.nll_after:.4g}. "
+        "A few extreme scores can do that to smoothed targets: check for them, or use TemperatureScaler."
+    )

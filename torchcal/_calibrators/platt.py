@@ -1,0 +1,59 @@
+"""Platt scaling."""
+
+from torch import Tensor, nn
+
+from torchcal._calibrators.base import Parameters, like
+from torchcal._calibrators.one_against_rest import ColumnFit, OneAgainstRest, one_or_each
+from torchcal._data.layout import Inputs, Task
+from torchcal._data.source import Source
+from torchcal._errors import check_choice
+from torchcal._fitting.logistic import fit_logistic
+
+
+class PlattScaler(OneAgainstRest):
+    """slope * s + intercept, where s is a log-odds or a raw margin. Probabilities are turned into log-odds first.
+
+    `.slope` and `.intercept` are 0-d for a binary task, and otherwise have a value for each class or label.
+
+    Args:
+        smooth_targets: Fit to (P + 1) / (P + 2) for the P positives and 1 / (N + 2) for the N negatives, as
+            Platt did, which guards a small set against overconfidence. False is plain logistic regression.
+
+    The other arguments are `Calibrator`'s.
+
+    >>> import torch
+    >>> margins, labels = torch.tensor([-3.0, 3.0]).repeat_interleave(40), torch.tensor([0] * 30 + [1] * 40 + [0] * 10)
+    >>> PlattScaler(smooth_targets=False).fit(margins, labels).predict_proba(torch.tensor([-3.0, 3.0]))
+    tensor([0.2500, 0.7500])
+    """
+
+    _kind = "platt"
+    _parameter_names = ("slope", "intercept")
+    _setting_names = ("smooth_targets",)
+    _least_positives = 10
+    _safer = "TemperatureScaler"
+    _holds_identity = True
+    slope: Tensor
+    intercept: Tensor
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        *,
+        smooth_targets: bool = True,
+        task: Task | None = None,
+        inputs: Inputs = "logits",
+        class_dim: int | None = None,
+        ignore_index: int | None = -100,
+    ) -> None:
+        super().__init__(model, task=task, inputs=inputs, class_dim=class_dim, ignore_index=ignore_index)
+        check_choice("smooth_targets", smooth_targets, (True, False))
+        self.smooth_targets = bool(smooth_targets)
+
+    def _fit_columns(self, source: Source) -> ColumnFit:
+        fit = fit_logistic(source, lambda odds: [odds], smooth=self.smooth_targets, nonnegative=False)
+        slope, intercept = map(one_or_each, fit.coefficients.T)
+        return ColumnFit({"slope": slope, "intercept": intercept}, fit.problem, fit.unranked)
+
+    def _map_columns(self, scores: Tensor, parameters: Parameters) -> Tensor:
+        return scores * like(parameters["slope"], scores) + like(parameters["intercept"], scores)

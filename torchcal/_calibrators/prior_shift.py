@@ -1,0 +1,200 @@
+"""Re-weighting for a new class prior."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchcal._calibrators.base import Calibrator, Parameters, like
+from torchcal._data.checks import SUM_SLACK
+from torchcal._data.feed import Feed
+from torchcal._data.layout import Inputs, Layout, Task
+from torchcal._data.source import Source
+from torchcal._fitting.columns import in_columns
+from torchcal._fitting.effect import effect_of
+from torchcal._fitting.prior import Expectation, estimate_prior, expectation
+from torchcal._fitting.solution import Solution
+from torchcal._kernels.precision import HOST, upcast
+from torchcal._primitives.ranks import Ranks
+from torchcal._storage.arrays import to_tensor
+
+_VAGUE = 0.1
+_ASSUMED_EVEN = (
+    "source_prior was not given, so the model is taken to be calibrated for equally common classes. If it is not, "
+    "the result is wrong: pass source_prior, the class frequencies of the data that it was calibrated on."
+)
+_UNFINISHED = (
+    "EM stopped before it converged: the outputs say little about the class. Pass target_prior if it is known."
+)
+
+
+class PriorShift(Calibrator):
+    """z + log(target_prior / source_prior): the same model where the classes have other frequencies.
+
+    It assumes that its input is calibrated under `source_prior`, and that only the prior has shifted, while each
+    class looks as it did. Neither can be checked without labels. Calibrate first, and wrap the calibrator.
+
+    With both priors it is ready for use. Otherwise `fit` estimates the target from unlabelled outputs by EM
+    (Saerens et al., 2002). Labels, if given, only mark ignored rows. So `result.nll_after` is that of the
+    outputs, not of labels, and is measured from a `nll_before` of 0.
+
+    Args:
+        source_prior: The class frequencies under which the input is calibrated: one for each class, or the rate
+            of positives for a binary task, or that of each label for multilabel. Left out, a fit warns and
+            takes the classes as equally common.
+        target_prior: The new frequencies, if they are known. A fit leaves them as they are.
+
+    The other arguments are `Calibrator`'s.
+
+    >>> PriorShift(source_prior=0.5, target_prior=0.1, inputs="probs").predict_proba(torch.tensor([0.5, 0.9]))
+    tensor([0.1000, 0.5000])
+    """
+
+    _kind = "prior_shift"
+    _parameter_names = ("_source", "_target")
+    _needs_labels = False
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        *,
+        source_prior: Any = None,
+        target_prior: Any = None,
+        task: Task | None = None,
+        inputs: Inputs = "logits",
+        class_dim: int | None = None,
+        ignore_index: int | None = -100,
+    ) -> None:
+        super().__init__(model, task=task, inputs=inputs, class_dim=class_dim, ignore_index=ignore_index)
+        given = {"source_prior": source_prior, "target_prior": target_prior}
+        priors = {name: _checked(name, value, task) for name, value in given.items() if value is not None}
+        self._given = dict.fromkeys(given) | {name: prior.tolist() for name, prior in priors.items()}
+        if len(priors) == 2:
+            source, target = priors.values()
+            if _table(source, task).shape != _table(target, task).shape:
+                raise ValueError(
+                    f"source_prior and target_prior must cover the same classes, but have {source.numel()} and "
+                    f"{target.numel()} values."
+                )
+            self._adopt({"_source": source, "_target": target})
+
+    @property
+    def source_prior(self) -> Tensor:
+        return self._fitted_values()["_source"].clone()
+
+    @property
+    def target_prior(self) -> Tensor:
+        """The prior that was given, or the estimate in the form of `source_prior`."""
+        return self._fitted_values()["_target"].clone()
+
+    def _settings(self) -> dict[str, Any]:
+        return dict(self._given)
+
+    def _restore(self, description: Mapping[str, Any]) -> None:
+        super()._restore(description)
+        self._given = {name: description["settings"][name] for name in self._given}
+
+    def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
+        return _shifted(self._as_logits(outputs, layout), layout, parameters)
+
+    def _admit(self, layout: Layout, feed: Feed, ranks: Ranks) -> None:
+        for name, prior in self._given_priors().items():
+            _table_for(layout, name, prior)
+
+    def _given_priors(self) -> dict[str, Tensor]:
+        given = {name: value for name, value in self._given.items() if value is not None}
+        return {name: torch.tensor(value, dtype=torch.float64, device=HOST) for name, value in given.items()}
+
+    def _solve(self, source: Source) -> Solution:
+        layout, given = source.layout, self._given_priors()
+        even = torch.ones(layout.n_classes, dtype=torch.float64, device=HOST).squeeze(0)
+        before = given.get("source_prior", even / (2 if layout.independent else layout.n_classes))
+        old = _table_for(layout, "source_prior", before)
+        after, reached = given.get("target_prior"), True
+        if after is None:
+            new, reached = estimate_prior(source, old)
+            after = new[:, 1].reshape(before.shape) if _holds_rates(before, layout.task) else new[0]
+        found = expectation(source, old, _table_for(layout, "target_prior", after))
+        caveats = [] if "source_prior" in given else [_ASSUMED_EVEN]
+        caveats += [] if "target_prior" in given else _estimate_caveats(source, found)
+        parameters = {"_source": before, "_target": after.contiguous()}
+        changed = effect_of(source, lambda tile: _shifted(upcast(tile.scores), layout, parameters)).changed
+        nll = -float(found.gain.sum()) / source.census.weight
+        return Solution(parameters, 0.0, nll, None if reached else _UNFINISHED, tuple(caveats), changed)
+
+    def _missing_class_caveat(self, source: Source) -> None:
+        return None
+
+
+def _shifted(logits: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
+    old = _table_for(layout, "source_prior", parameters["_source"])
+    shift = (_table_for(layout, "target_prior", parameters["_target"]) / old).log()
+    return logits + like(shift[:, 1] - shift[:, 0] if layout.independent else shift[0], logits)
+
+
+def _holds_rates(prior: Tensor, task: Task | None) -> bool:
+    """Whether the values are rates of positives, and not shares that add up to 1."""
+    return prior.numel() == 1 or task == "multilabel"
+
+
+def _table(prior: Tensor, task: Task | None) -> Tensor:
+    """(1, K) shares of the classes, or (C, 2) of no and yes."""
+    return torch.stack([1 - prior, prior], -1).reshape(-1, 2) if _holds_rates(prior, task) else prior[None]
+
+
+def _table_for(layout: Layout, name: str, prior: Tensor) -> Tensor:
+    table = _table(prior, layout.task)
+    if table.shape != ((layout.n_classes, 2) if layout.independent else (1, layout.n_classes)):
+        raise ValueError(
+            f"{name} must have a value for each class, but has {prior.numel()} for outputs with "
+            f"{layout.n_classes} scores a row. A single number serves only for a binary task."
+        )
+    return table
+
+
+def _checked(name: str, value: Any, task: Task | None) -> Tensor:
+    is_number = isinstance(value, float | int)
+    prior = torch.tensor(value, dtype=torch.float64, device=HOST) if is_number else to_tensor(name, value)
+    prior = prior.detach().cpu().double()
+    if prior.ndim > 1 or prior.numel() == 0:
+        raise ValueError(f"{name} must be a number or have one for each class, but has shape {tuple(prior.shape)}.")
+    rates = _holds_rates(prior, task)
+    # A class may vanish from the target, but the model knows nothing of one that the source lacked.
+    may_vanish = not rates and name == "target_prior" and int((prior > 0).sum()) > 1
+    good = ((prior >= 0) if may_vanish else (prior > 0)) & (prior < (1 if rates else math.inf))
+    if not good.all():
+        raise ValueError(
+            f"{name} must hold frequencies above 0 and below 1, but has {float(prior[~good][0]):g}. "
+            "Give a class that was never seen a small one."
+        )
+    if not rates and abs(float(prior.sum()) - 1) > SUM_SLACK:
+        raise ValueError(
+            f"{name} must sum to 1, but sums to {float(prior.sum()):g}. Divide counts by their total, or pass "
+            'task="multilabel" if these are the rates of separate labels.'
+        )
+    return prior if rates else prior / prior.sum()
+
+
+def _estimate_caveats(source: Source, found: Expectation) -> list[str]:
+    layout, caveats = source.layout, []
+
+    def flagged(cells: Tensor) -> Tensor:
+        return cells.any(1) if layout.independent else cells[0]
+
+    vanished = found.counts < 0.5 * source.census.weight / source.census.n_samples
+    if vanished.any():
+        caveats.append(
+            f"The estimated prior is almost 0{in_columns(layout, flagged(vanished))}, which all but rules that "
+            "outcome out. Check that the input is calibrated and source_prior is right, or use more rows."
+        )
+    # In rows, so that the scale of the weights does not matter.
+    errors = found.standard_errors() * math.sqrt(source.census.weight / source.census.n_samples)
+    vague = (errors > _VAGUE) & ~vanished.any(1, keepdim=True)
+    if vague.any():
+        caveats.append(
+            f"The prior is poorly determined{in_columns(layout, flagged(vague))}: its standard error is above "
+            f"{_VAGUE}. Use more rows, or pass target_prior if it is known."
+        )
+    return caveats

@@ -1,0 +1,82 @@
+"""What isotonic and histogram calibration share: the map is a table of observed frequencies."""
+
+import torch
+from torch import Tensor, nn
+
+from torchcal._calibrators.base import Parameters, like
+from torchcal._calibrators.one_against_rest import OneAgainstRest
+from torchcal._data.collector import collect
+from torchcal._data.feed import Feed
+from torchcal._data.layout import Inputs, Task
+from torchcal._data.progress import Progress
+from torchcal._data.source import Source
+from torchcal._errors import check_choice
+from torchcal._fitting.columns import bytes_to_keep
+from torchcal._fitting.solution import Solution
+from torchcal._kernels.block import log_odds
+from torchcal._kernels.precision import HOST
+from torchcal._primitives.memory import format_bytes, free_memory
+from torchcal._primitives.ranks import Ranks
+
+CERTAIN = 750.0
+"""The log-odds of a frequency of 1. Finite, so that it is no mask, yet exactly 0 and 1 even in float64."""
+
+_INSTEAD = 'PlattScaler, BetaCalibrator and HistogramCalibrator(binning="width") keep only sums, and can'
+
+
+class Tabulated(OneAgainstRest):
+    """Among its parameters is `_learnt`: 0 for the columns that have no table and keep their own odds."""
+
+    _fits_on_logits = False
+    _least_positives = 100
+    _safer = "PlattScaler"
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        *,
+        smooth: bool = True,
+        task: Task | None = None,
+        inputs: Inputs = "logits",
+        class_dim: int | None = None,
+        ignore_index: int | None = -100,
+    ) -> None:
+        super().__init__(model, task=task, inputs=inputs, class_dim=class_dim, ignore_index=ignore_index)
+        check_choice("smooth", smooth, (True, False))
+        self.smooth = bool(smooth)
+
+    def _sorting_name(self) -> str | None:
+        """What to call this calibrator if its fit sorts the scores; None if it needs only sums."""
+        raise NotImplementedError
+
+    def _look_up(self, scores: Tensor, parameters: Parameters) -> Tensor:
+        """The calibrated log-odds of (n, C) scores."""
+        raise NotImplementedError
+
+    def _map_columns(self, scores: Tensor, parameters: Parameters) -> Tensor:
+        odds = self._look_up(scores.reshape(-1, scores.shape[-1]), parameters).reshape(scores.shape)
+        own = log_odds(scores) if self._takes_probabilities else scores
+        # A table would turn a NaN into a plausible number.
+        return torch.where((like(parameters["_learnt"], odds) > 0) & ~scores.isnan(), odds, own)
+
+    def _collect_and_solve(self, feed: Feed, ranks: Ranks, progress: Progress) -> tuple[Source, Solution]:
+        name = self._sorting_name()
+        if name is not None and ranks.group is not None:
+            raise ValueError(
+                f"{name} sorts all scores in one process, so it cannot take process_group. Gather the outputs "
+                f"on one rank and fit there. {_INSTEAD} use ranks."
+            )
+        source = collect(feed, ranks, progress)
+        needed = bytes_to_keep(source)
+        allowed = free_memory(HOST) // 2 if feed.max_memory is None else feed.max_memory
+        if name is not None and needed > allowed:
+            raise ValueError(
+                f"{name} sorts all scores, so it cannot stream: it needs about {format_bytes(needed)}, but only "
+                f"{format_bytes(allowed)} may be used. Raise max_memory, or fit on a sample. {_INSTEAD} stream."
+            )
+        return source, self._solve(source)
+
+
+def pick(table: Tensor, indices: Tensor, scores: Tensor) -> Tensor:
+    """The entries of a (C, M) table at (n, C) indices, in the dtype of the scores."""
+    return like(table, scores).T.gather(0, indices)

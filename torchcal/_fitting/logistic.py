@@ -1,0 +1,149 @@
+"""Fits each column's logistic regression on features of its log-odds: Platt scaling and beta calibration."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchcal._data.source import Source
+from torchcal._fitting.columns import columns_of, has_rivals, in_columns, learnt_columns, n_columns
+from torchcal._fitting.effect import summed
+from torchcal._fitting.newton import Quadratic, minimise
+from torchcal._kernels.block import Block
+from torchcal._kernels.precision import HOST, wide
+
+Features = Callable[[Tensor], list[Tensor]]
+"""Rising functions of the log-odds that add up to them, so that slopes of 1 are the identity."""
+
+_WIDEST_SPREAD = 1e5
+
+
+class LogisticFit(NamedTuple):
+    coefficients: Tensor
+    """(C, F + 1): the slopes, then the intercept."""
+    problem: str | None
+    unranked: Tensor
+    """(C,) whether the map fails to rise with scores that do differ."""
+
+
+class _Survey(NamedTuple):
+    positives: Tensor
+    negatives: Tensor
+    means: Tensor
+    """(C, F)"""
+    lowest: Tensor
+    """(2, C) the least score of a positive, and of a negative."""
+    highest: Tensor
+
+
+def fit_logistic(source: Source, features: Features, *, smooth: bool, nonnegative: bool) -> LogisticFit:
+    """`smooth` asks for Platt's targets, which also stand in where the labels themselves have no optimum."""
+    layout = source.layout
+    if has_rivals(layout) and source.spread > _WIDEST_SPREAD:
+        raise ValueError(
+            f"Logits within a row differ by up to {source.spread:g}, which looks like a finite mask. Platt and "
+            "beta calibration would treat it as a score: mask with -inf, or use TemperatureScaler."
+        )
+    positives, negatives, means, lowest, highest = _survey(source, features)
+    learnt = learnt_columns(layout, positives, negatives)
+    extremes = torch.stack([lowest.amin(0), highest.amax(0)], 1).masked_fill(~learnt[:, None], 0)
+    ends = torch.stack([*features(extremes), torch.ones_like(extremes)], 2)
+    varies = extremes[:, 1] > extremes[:, 0]
+    has_both = (positives > 0) & (negatives > 0)
+    apart = (lowest[0] >= highest[1]) | ((lowest[1] >= highest[0]) & (not nonnegative))
+    separable = has_both & varies & apart
+
+    smoothed = separable | ~has_both | smooth
+    no, yes = smoothed / (negatives + 2), 1 - smoothed / (positives + 2)
+    weight = positives + negatives
+    rate = ((yes * positives + no * negatives) / weight).nan_to_num(0.5)
+
+    def objective(coefficients: Tensor, centre: Tensor) -> Quadratic:
+        return _quadratic(source, features, coefficients, centre, no, yes)
+
+    # A feature that hardly moves would get a slope that explodes on new scores.
+    spans = ends[:, 1, :-1] - ends[:, 0, :-1]
+    live = (spans > 1e-9 * spans.sum(1, keepdim=True).clamp(max=1)) & has_both[:, None]
+    identity = torch.cat([torch.ones_like(means), torch.zeros_like(rate)[:, None]], 1)
+    constant = torch.cat([torch.zeros_like(means), rate.logit()[:, None]], 1)
+    start = torch.where(live.all(1, keepdim=True) | ~learnt[:, None], identity, constant)
+    at_start = objective(start, means)
+    constant_loss = weight * (torch.special.entr(rate) + torch.special.entr(1 - rate))
+    worse = learnt & live.all(1) & ~(at_start.loss < constant_loss)
+    if worse.any():
+        start = torch.where(worse[:, None], constant, start)
+        at_start = objective(start, means)
+    free = torch.cat([live, live.any(1, keepdim=True)], 1)
+    coefficients, reached = minimise(objective, start, at_start, free, ends, nonnegative)
+
+    problem = None
+    if not reached.all():
+        problem = (
+            f"Newton's method stopped before it converged{in_columns(layout, ~reached)}. Check the scores for "
+            "extreme values, or use IsotonicCalibrator, which needs only their order."
+        )
+    elif separable.any():
+        problem = (
+            f"The scores separate the outcomes perfectly{in_columns(layout, separable)}, so the NLL has no finite "
+            "optimum. The map was fitted to Platt's smoothed targets, which claim about (n + 1) / (n + 2). "
+            "Calibrate on more data that the model was not trained on."
+        )
+    return LogisticFit(coefficients, problem, has_both & varies & (coefficients[:, :-1].sum(1) <= 0))
+
+
+def _survey(source: Source, features: Features) -> _Survey:
+    width = n_columns(source.layout)
+    n_features = len(features(torch.zeros(1, device=HOST)))
+    bounds: dict[torch.device, Tensor] = {}
+
+    def tile_sums(tile: Block) -> Tensor:
+        scores, targets, weights = columns_of(tile)
+        scores, yes = wide(scores), weights * targets
+        no = weights - yes
+        # Extremes are not sums, so they are kept aside: (least, minus greatest) of positives and negatives.
+        signed = (scores, -scores)
+        found = torch.stack([torch.where(side > 0, x, math.inf).amin(0) for x in signed for side in (yes, no)])
+        bounds[found.device] = torch.minimum(found, bounds.get(found.device, found))
+        return torch.stack([yes.sum(0), no.sum(0), *((weights * x).sum(0) for x in features(scores))])
+
+    positives, negatives, *totals = summed(source, tile_sums, 2 + n_features, width)
+    gathered = source.ranks.gather([found.cpu() for found in bounds.values()])
+    least = torch.stack([found for of_rank in gathered for found in of_rank]).amin(0)
+    means = (torch.stack(totals, 1) / (positives + negatives)[:, None]).nan_to_num(0)
+    return _Survey(positives, negatives, means, least[:2], -least[2:])
+
+
+def _quadratic(
+    source: Source, features: Features, coefficients: Tensor, centre: Tensor, no: Tensor, yes: Tensor
+) -> Quadratic:
+    """The summed loss and its derivatives, with labels of 0 and 1 moved to `no` and `yes`."""
+    width, size = coefficients.shape
+    level = coefficients[:, -1] + (coefficients[:, :-1] * centre).sum(1)
+    packed = torch.cat([torch.stack([no, yes - no, level]), coefficients[:, :-1].T, centre.T])
+
+    def tile_sums(tile: Block) -> Tensor:
+        scores, targets, weights = columns_of(tile)
+        floor, span, odds, *rest = packed.to(weights.device)
+        centred = [x - mean for x, mean in zip(features(wide(scores)), rest[size - 1 :], strict=True)]
+        for x, slope in zip(centred, rest, strict=False):
+            odds = torch.addcmul(odds, x, slope)
+        # All is written from the unlikelier side, whose probability keeps its digits however small.
+        side = torch.ones_like(odds).copysign_(odds)
+        tail = (side * odds).neg_().exp_()
+        shortfall = side.clamp(min=0).sub_(torch.addcmul(floor, targets, span))
+        loss = tail.log1p().addcmul_(shortfall, odds)
+        unlikely = tail.div_(tail + 1)
+        residual, curvature = shortfall.addcmul_(side, unlikely, value=-1), (1 - unlikely).mul_(unlikely)
+        if tile.weights is not None or tile.masked:
+            loss, residual, curvature = loss.mul_(weights), residual.mul_(weights), curvature.mul_(weights)
+
+        def moments(terms: Tensor) -> list[Tensor]:
+            return [*((terms * x).sum(0) for x in centred), terms.sum(0)]
+
+        rows = [residual, *(curvature * x for x in centred), curvature]
+        return torch.stack([loss.sum(0), *(total for terms in rows for total in moments(terms))], 1)
+
+    sums = summed(source, tile_sums, width, 1 + size + size**2)
+    return Quadratic(sums[:, 0], sums[:, 1 : 1 + size], sums[:, 1 + size :].reshape(width, size, size), centre)

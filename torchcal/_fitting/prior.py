@@ -1,0 +1,78 @@
+"""Estimates a class prior from unlabelled outputs by EM (Saerens, Latinne and Decaestecker, 2002).
+
+Priors are (G, K): one row of K classes, or a row of (no, yes) for each independent column.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchcal._data.source import Source
+from torchcal._fitting.columns import FARTHEST
+from torchcal._fitting.effect import summed
+from torchcal._kernels.block import Block
+from torchcal._kernels.precision import upcast, wide
+
+_TOLERANCE = 1e-8
+_MOST_ROUNDS = 500
+_PSEUDO_ROWS = 1e-3
+"""Rows' worth of the old prior: too little to move an estimate, enough to keep it off 0."""
+
+
+class Expectation(NamedTuple):
+    """What the outputs say under one candidate prior."""
+
+    gain: Tensor
+    """(G,) summed log-likelihood, less that under the old prior."""
+    counts: Tensor
+    """(G, K) expected weight of each class."""
+    squares: Tensor
+    """(G, K) weighted sum of the squared posteriors."""
+
+    def standard_errors(self) -> Tensor:
+        """Of each class's share, from the Fisher information against the rest."""
+        weight = self.counts.sum(1, keepdim=True)
+        share = self.counts / weight
+        return share * (1 - share) / (self.squares - weight * share**2).clamp(min=1e-300).sqrt()
+
+
+def expectation(source: Source, old: Tensor, new: Tensor) -> Expectation:
+    shift = (new / old).log().clamp(min=-FARTHEST)
+    groups, width = old.shape
+
+    def tile_sums(tile: Block) -> Tensor:
+        logits = wide(upcast(tile.scores))
+        logits = torch.stack([torch.zeros_like(logits), logits], 2) if tile.independent else logits[:, None]
+        weights = wide(tile.all_weights()).reshape(len(tile), groups, 1)
+        joint = logits.log_softmax(2) + shift.to(logits.device)
+        evidence = joint.logsumexp(2, keepdim=True)
+        posterior = joint.softmax(2)
+        return (torch.cat([evidence, posterior, posterior.square()], 2) * weights).sum(0)
+
+    sums = summed(source, tile_sums, groups, 1 + 2 * width)
+    return Expectation(sums[:, 0], sums[:, 1 : 1 + width], sums[:, 1 + width :])
+
+
+def estimate_prior(source: Source, old: Tensor) -> tuple[Tensor, bool]:
+    """The likeliest prior, and whether it was reached. Every two steps of EM are extrapolated (SQUAREM)."""
+    pseudo = old * _PSEUDO_ROWS * min(1.0, source.census.weight / source.census.n_samples)
+
+    def step(log_prior: Tensor) -> tuple[Tensor, Tensor]:
+        found = expectation(source, old, log_prior.exp())
+        return (found.counts + pseudo).log().log_softmax(1), found.gain + (pseudo * log_prior).sum(1)
+
+    point, reach = old.log(), torch.full_like(old[:, :1], 4.0)
+    for _ in range(_MOST_ROUNDS):
+        first, _ = step(point)
+        if float((first - point).abs().max()) < _TOLERANCE:
+            return first.exp(), True
+        second, value = step(first)
+        change, bend = first - point, second - 2 * first + point
+        length = (change.norm(dim=1, keepdim=True) / bend.norm(dim=1, keepdim=True)).nan_to_num(1).clamp(min=1)
+        length = torch.minimum(length, reach)
+        leap, leap_value = step((point + 2 * length * change + length**2 * bend).log_softmax(1))
+        better = (leap_value >= value - 1e-13 * source.census.weight)[:, None]
+        point = torch.where(better, leap, second)
+        reach = torch.where(better, torch.maximum(reach, 4 * length), (length / 4).clamp(min=1))
+    return point.exp(), False
