@@ -9,7 +9,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from torchcal import functional
+from torchcal import decisions, functional
 from torchcal._measures.forecasts import Kind
 from torchcal._primitives.bins import Binning
 
@@ -22,7 +22,7 @@ except ImportError as error:
         'Plots need matplotlib, the "plot" extra: pip install matplotlib, or pip install ".[plot]" in a clone.'
     ) from error
 
-__all__ = ["draw_reliability", "reliability_diagram", "temperature_history"]
+__all__ = ["cost_curve", "draw_reliability", "reliability_diagram", "temperature_history"]
 
 _COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00")
 _GUIDE: dict[str, Any] = {"color": "0.45", "linewidth": 1, "linestyle": "--"}
@@ -77,7 +77,7 @@ def draw_reliability(curves: Mapping[str, functional.ReliabilityCurve], *, ax: A
         ax.vlines(centres, low / trials, high / trials, color="black", linewidth=1.2, label=label)
     ax.plot([0, 1], [0, 1], **_GUIDE)
     ax.set(xlim=(0, 1), ylim=(0, 1), ylabel="observed frequency")
-    ax.legend(loc="upper left", frameon=False)
+    ax.legend(loc="upper left", edgecolor="none", framealpha=0.9)
     counts_ax.set(xlabel="stated probability", ylabel="count", ylim=(0.5, None))
     counts_ax.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     counts_ax.yaxis.set_minor_formatter(NullFormatter())
@@ -112,6 +112,47 @@ def temperature_history(history: Any, *, ax: Axes | None = None) -> Axes:
     nll_ax.legend(frameon=False)
     ece_ax.set(xlabel=clock, ylabel="ECE (%)", ylim=(0, None))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return ax
+
+
+def cost_curve(
+    preds: Any,
+    target: Any = None,
+    *,
+    false_positive: float,
+    false_negative: float,
+    after: Any = None,
+    ax: Axes | None = None,
+    **options: Unpack[functional.Options],
+) -> Axes:
+    """The realised cost at each threshold. If the model is calibrated, it is least at the dashed line.
+
+    Args:
+        after: The same rows once calibrated, in the same form as `preds`, to draw beside them.
+
+    The other arguments are those of `decisions.cost_curve`.
+    """
+    threshold = decisions.optimal_threshold(false_positive=false_positive, false_negative=false_negative)
+    # Even steps alone would miss all that happens near a threshold such as 0.001.
+    near = 1 / (1 + np.exp(np.linspace(-3, 3, 60)) * false_negative / false_positive)
+    thresholds = np.unique(np.r_[np.linspace(0, 1, 201), near, threshold])
+    series = {"": preds} if after is None else {"before": preds, "after": after}
+    ax = ax or _new_axes(5.5, 4)
+    for (name, values), colour in zip(series.items(), _COLOURS, strict=False):
+        curve = decisions.cost_curve(
+            values,
+            target,
+            false_positive=false_positive,
+            false_negative=false_negative,
+            thresholds=thresholds,
+            **options,
+        )
+        cost = float(curve.cost[np.searchsorted(thresholds, threshold)])
+        label = f"{name}: {cost:.4g} at {threshold:.3g}".removeprefix(": ")
+        ax.plot(thresholds, curve.cost.numpy(), color=colour, label=label)
+    ax.axvline(threshold, label="threshold from the costs", **_GUIDE)
+    ax.set(xlim=(0, 1), xlabel="threshold on the stated probability", ylabel="mean cost")
+    ax.legend(frameon=False)
     return ax
 
 

@@ -1,16 +1,20 @@
 """Isotonic calibration."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from torchcal._calibrators.base import Parameters
+from torchcal._calibrators.base import Parameters, like
 from torchcal._calibrators.one_against_rest import ColumnFit
 from torchcal._calibrators.tabulated import CERTAIN, Tabulated, pick
 from torchcal._data.source import Source
-from torchcal._fitting.columns import each_column, learnt_columns
-from torchcal._kernels.precision import HOST, work_dtype
+from torchcal._fitting.columns import Columns, as_outputs, column_scores, each_column, has_rivals, learnt_columns
+from torchcal._fitting.effect import Effect, effect_of
+from torchcal._kernels.block import Block
+from torchcal._kernels.precision import HOST, is_masked, work_dtype
 from torchcal._primitives.bins import bin_indices
-from torchcal._primitives.isotonic import pool_adjacent_violators
+from torchcal._primitives.isotonic import Pools, pool_adjacent_violators
 
 
 class IsotonicCalibrator(Tabulated):
@@ -38,25 +42,24 @@ class IsotonicCalibrator(Tabulated):
         return "IsotonicCalibrator"
 
     def _fit_columns(self, source: Source) -> ColumnFit:
-        tables, outcomes, unranked = [], [], []
-        for scores, targets, weights in each_column(source):
-            yes = weights * targets
-            outcomes.append(torch.stack([yes.sum(), (weights - yes).sum()]))
-            table = torch.zeros(2, 2, dtype=torch.float64, device=HOST)
-            if len(scores):
-                scores = scores.to(work_dtype(scores.dtype))
-                pools = pool_adjacent_violators(scores, targets, weights, doubt=0.5 * self.smooth)
-                knots = torch.stack([pools.lowest, pools.highest], 1).flatten()
-                table = torch.stack([knots, pools.value.repeat_interleave(2)])
-            tables.append(table)
-            unranked.append(table.shape[1] == 2 and bool(table[0, 0] < table[0, 1]))
-        longest = max(table.shape[1] for table in tables)
-        padded = [torch.cat([table, table[:, -1:].expand(2, longest - table.shape[1])], 1) for table in tables]
-        knots, frequencies = torch.stack(padded, 1)
-        positives, negatives = torch.stack(outcomes, 1)
+        doubt = 0.5 * self.smooth
+        columns = [_pools_of(column, doubt) for column in each_column(source)]
+        longest = max(len(pools.value) for pools in columns)
+
+        def table(lowest: Tensor, highest: Tensor) -> Tensor:
+            knots = torch.stack([lowest, highest], 1).flatten()
+            return torch.cat([knots, knots[-1:].expand(2 * longest - len(knots))])
+
+        positives, negatives = torch.stack([_counts(pools, doubt).sum(1) for pools in columns], 1)
         learnt = learnt_columns(source.layout, positives, negatives)
-        parameters = {"_knots": knots, "_frequencies": frequencies, "_learnt": learnt.double()}
-        return ColumnFit(parameters, unranked=learnt.new_tensor(unranked) & (positives > 0) & (negatives > 0))
+        parameters = {
+            "_knots": torch.stack([table(pools.lowest, pools.highest) for pools in columns]),
+            "_frequencies": torch.stack([table(pools.value, pools.value) for pools in columns]),
+            "_learnt": learnt.double(),
+        }
+        flat = learnt.new_tensor([len(pools.value) == 1 and bool(pools.lowest < pools.highest) for pools in columns])
+        effect = None if has_rivals(source.layout) else _effect_of_pools(source, columns, doubt)
+        return ColumnFit(parameters, None, flat & (positives > 0) & (negatives > 0), effect)
 
     def _look_up(self, scores: Tensor, parameters: Parameters) -> Tensor:
         scores, knots = scores.to(work_dtype(scores.dtype)), parameters["_knots"]
@@ -75,3 +78,35 @@ class IsotonicCalibrator(Tabulated):
 
         # Each side has its own table, so that a frequency near 1 keeps its digits in float32.
         return log_of(parameters["_frequencies"]) - log_of(1 - parameters["_frequencies"])
+
+
+def _pools_of(column: Columns, doubt: float) -> Pools:
+    scores, targets, weights = column
+    if len(scores) == 0:
+        return Pools(*torch.tensor([[0], [0], [0.5], [2 * doubt]], dtype=torch.float64, device=HOST))
+    return pool_adjacent_violators(scores.to(work_dtype(scores.dtype)), targets, weights, doubt)
+
+
+def _counts(pools: Pools, doubt: float) -> Tensor:
+    """(2, P) weight of the real positives and negatives in each pool."""
+    counts = torch.stack([pools.value, 1 - pools.value]) * pools.weight
+    counts[0, 0] -= doubt
+    counts[1, -1] -= doubt
+    return counts.masked_fill(counts <= 1e-12 * pools.weight, 0)
+
+
+def _effect_of_pools(source: Source, columns: list[Pools], doubt: float) -> Effect:
+    """Every fitted row lies in a pool, so looking each one up, which costs as much as the fit, can be spared."""
+    cuts = torch.stack([pools.lowest.masked_fill(pools.value <= 0.5, math.inf).min() for pools in columns])
+
+    def signs(tile: Block) -> Tensor:
+        scores = column_scores(tile.scores, tile.independent, tile.probs)
+        scores = scores.to(work_dtype(scores.dtype))
+        odds = 2 * (scores >= like(cuts, scores)).float() - 1
+        return as_outputs(odds, is_masked(tile.scores), tile.independent)
+
+    likelihood = sum(
+        float(torch.xlogy(_counts(pools, doubt), torch.stack([pools.value, 1 - pools.value])).sum())
+        for pools in columns
+    )
+    return effect_of(source, signs)._replace(nll_after=abs(likelihood) / source.census.weight)

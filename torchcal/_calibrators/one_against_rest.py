@@ -1,6 +1,5 @@
 """What the calibrators of a single score share: other tasks are mapped a column at a time."""
 
-from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -20,6 +19,8 @@ class ColumnFit(NamedTuple):
     problem: str | None = None
     unranked: Tensor | None = None
     """(C,) whether the map fails to rise with scores that do differ."""
+    effect: Effect | None = None
+    """If the fit knows it without applying the map."""
 
 
 class OneAgainstRest(Calibrator):
@@ -53,8 +54,7 @@ class OneAgainstRest(Calibrator):
     def _solve(self, source: Source) -> Solution:
         layout, fit = source.layout, self._fit_columns(source)
         values = fit.parameters
-        effect = effect_of(source, lambda tile: self._map_rows(tile.scores, layout, values))
-        solution = Solution(values, effect.nll_before, effect.nll_after, changed_predictions=effect.changed)
+        effect = fit.effect or effect_of(source, lambda tile: self._map_rows(tile.scores, layout, values))
         problem = fit.problem or _one_outcome(source)
         caveats = (
             self._rarity_caveat(source),
@@ -62,7 +62,9 @@ class OneAgainstRest(Calibrator):
             _accuracy_caveat(layout, effect),
             _harm_caveat(effect) if self._holds_identity and problem is None else None,
         )
-        return replace(solution, problem=problem, caveats=tuple(filter(None, caveats)))
+        return Solution(
+            values, effect.nll_before, effect.nll_after, problem, tuple(filter(None, caveats)), effect.changed
+        )
 
     def _rarity_caveat(self, source: Source) -> str | None:
         positives, negatives = _outcomes(source)
@@ -74,12 +76,14 @@ class OneAgainstRest(Calibrator):
         count, total = float(rarer[k]), float(positives[k] + negatives[k])
         outcome = ("positive" if positives[k] <= negatives[k] else "negative") + "s" * (count != 1)
         weighted = "" if source.census.weight == source.census.n_samples else " (a weight of 1 counts as a row)"
-        where = "" if len(rare) == 1 else f", and has fewer{in_columns(source.layout, rare)}"
+        column, where = "", ""
+        if len(rare) > 1:
+            column, where = f" for column {k}", f", and has fewer{in_columns(source.layout, rare)}"
         safer = "TemperatureScaler or VectorScaler" if has_rivals(source.layout) else self._safer
         return (
-            f"The calibration data has only {count:.6g} {outcome} in {total:.7g} rows{weighted}"
-            f"{'' if len(rare) == 1 else f' for column {k}'}. {type(self).__name__} needs about "
-            f"{self._least_positives} of the rarer class{where}, or it fits noise. {safer} is safer."
+            f"The calibration data has only {count:.6g} {outcome} in {total:.7g} rows{column}{weighted}. "
+            f"{type(self).__name__} needs about {self._least_positives} of the rarer class not to fit noise{where}. "
+            f"{safer} is safer."
         )
 
 

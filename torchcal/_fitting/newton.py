@@ -88,4 +88,5 @@ def _solve(here: Quadratic, free: Tensor, forced: Tensor) -> Tensor:
     # The ridge picks one solution where features are collinear, as on two distinct scores.
     ridge = torch.diag_embed(torch.full_like(scale, 1e-11))
     standardised = here.hessian * scale[:, :, None] * scale[:, None, :] + ridge
-    return forced - scale * torch.linalg.solve_ex(standardised, scale * pull).result
+    step: Tensor = torch.linalg.solve_ex(standardised, (scale * pull)[..., None]).result[..., 0]
+    return forced - scale * step

@@ -25,14 +25,21 @@ def pool_adjacent_violators(scores: Tensor, outcomes: Tensor, weights: Tensor, d
     from scipy.optimize import isotonic_regression
 
     x, y, w = (values.cpu().numpy() for values in (scores, outcomes, weights))
-    counted = np.flatnonzero(w > 0)
-    order = counted[np.argsort(x[counted])]
-    x, y, w = x[order].astype(np.float64), y[order], w[order].astype(np.float64)
-    starts = np.flatnonzero(np.r_[True, x[1:] != x[:-1]])
-    x, positives, w = x[starts], np.add.reduceat(w * y, starts), np.add.reduceat(w, starts)
+    lightest, heaviest = w.min(), w.max()
+    if lightest == 0:
+        x, y, w = x[w > 0], y[w > 0], w[w > 0]
+    order = np.argsort(x)
+    x = x[order]
+    w = (w if lightest == heaviest else w[order]).astype(np.float64)
+    positives = w * y[order]
+    differs = x[1:] != x[:-1]
+    if not differs.all():
+        starts = np.flatnonzero(np.r_[True, differs])
+        x, positives, w = x[starts], np.add.reduceat(positives, starts), np.add.reduceat(w, starts)
     positives[0] += doubt
     w[0] += doubt
     w[-1] += doubt
     fit = isotonic_regression(positives / w, weights=w)
     first, last = fit.blocks[:-1], fit.blocks[1:] - 1
-    return Pools(*map(torch.from_numpy, (x[first], x[last], fit.x[first].clip(0, 1), fit.weights.copy())))
+    fields = (x[first], x[last], fit.x[first].clip(0, 1), fit.weights)
+    return Pools(*(torch.from_numpy(field.astype(np.float64)) for field in fields))

@@ -1,0 +1,260 @@
+"""From calibrated probabilities and costs to actions.
+
+A cost matrix has a row for each true class and a column for each action: `costs[true, action]`. For a binary or
+multilabel task its rows are negative and positive, so `[[0, 5], [20, 0]]` charges 5 for a false positive and 20
+for a false negative.
+"""
+
+from typing import Any, NamedTuple, Unpack
+
+import torch
+from torch import Tensor
+
+from torchcal._calibrators.base import Calibrator
+from torchcal._calibrators.crossing import crossing
+from torchcal._data.batches import undisturbed
+from torchcal._data.checks import checked_block
+from torchcal._data.collector import NoRowsError
+from torchcal._data.feed import Feed
+from torchcal._data.layout import Contract, Inputs, Task
+from torchcal._data.progress import Progress
+from torchcal._data.reader import Batch, Reader
+from torchcal._errors import check_number
+from torchcal._fitting.columns import column_scores
+from torchcal._kernels.block import Block
+from torchcal._kernels.precision import HOST, upcast, wide, work_dtype
+from torchcal._measures.tallies import BINARY_EVIDENCE
+from torchcal._primitives.bins import bin_indices, sum_by_bin, width_edges
+from torchcal._storage.arrays import to_tensor
+from torchcal.functional import Options
+
+__all__ = ["CostCurve", "cost_curve", "decide", "expected_cost", "optimal_threshold", "raw_threshold"]
+
+
+class CostCurve(NamedTuple):
+    threshold: Tensor
+    cost: Tensor
+    """The mean cost of calling positive each probability above the threshold."""
+
+
+def optimal_threshold(false_positive: float, false_negative: float) -> float:
+    """The calibrated probability above which "positive" is the cheaper call, given what each mistake costs.
+
+    >>> optimal_threshold(false_positive=5, false_negative=20)
+    0.2
+    """
+    alarm, miss = check_number("false_positive", false_positive), check_number("false_negative", false_negative)
+    return alarm / (alarm + miss)
+
+
+def decide(
+    preds: Any,
+    costs: Any,
+    *,
+    abstain: float | None = None,
+    inputs: Inputs = "logits",
+    task: Task | None = None,
+    class_dim: int | None = None,
+) -> Tensor:
+    """The index of the action with the least expected cost; the first of those that tie.
+
+    The result has the shape of `preds` without its class axis. Single scores and multilabel keep their shape.
+
+    Args:
+        preds: Calibrated outputs, as a tensor or an array.
+        costs: `costs[true, action]`. There may be more or fewer actions than classes.
+        abstain: The cost of one more action, whatever the truth. Its index is the number of columns of `costs`.
+
+    >>> decide(torch.tensor([0.01, 0.2, 0.9]), [[0, 5], [20, 0]], abstain=1, inputs="probs")
+    tensor([0, 2, 1])
+    """
+    table, outputs = _cost_table(costs, abstain), _values("preds", preds)
+    reader = Reader(Contract(task, inputs, class_dim, None), needs_labels=False)
+    layout = reader.settle(tuple(outputs.shape), None)
+    n_outcomes = 2 if layout.independent else layout.n_classes
+    if len(table) != n_outcomes:
+        raise ValueError(
+            f"costs must have a row for each of the {n_outcomes} true outcomes, but has {len(table)}. "
+            "Its rows are the truth and its columns the actions."
+        )
+    actions = [_cheapest(tile, table) for block in reader.read(Batch(outputs, None)) for tile in block.tiles()]
+    reader.warn_if_probabilities(BINARY_EVIDENCE)
+    flat = torch.cat(actions).to(outputs.device) if actions else outputs.new_empty(0, dtype=torch.int64)
+    axis = layout.axis_in(outputs.shape)
+    if axis is None:
+        return flat.view(outputs.shape)
+    shape = outputs.movedim(axis, -1).shape
+    return flat.view(shape).movedim(-1, axis) if layout.independent else flat.view(shape[:-1])
+
+
+def expected_cost(
+    actions: Any,
+    target: Any,
+    costs: Any,
+    *,
+    abstain: float | None = None,
+    weights: Any = None,
+    ignore_index: int | None = -100,
+) -> Tensor:
+    """The mean of `costs[target, actions]`: what the actions really cost on labelled data.
+
+    Args:
+        actions: Indices, as `decide` returns them, or the booleans of a threshold.
+        target: The true class of each action.
+        weights: One for each sample, or for each action.
+
+    >>> float(expected_cost([1, 1, 0, 0], [1, 0, 1, 0], [[0, 5], [20, 0]]))
+    6.25
+    """
+    table, chosen = _cost_table(costs, abstain), to_tensor("actions", actions)
+    if chosen.is_floating_point() and not (chosen == chosen.round()).all():
+        raise ValueError("actions must be whole numbers, but has fractions. Turn scores into actions with decide.")
+    if chosen.numel() == 0:
+        raise NoRowsError
+    truth = _matched("target", to_tensor("target", target), chosen, per_sample=False)
+    amounts = None if weights is None else _matched("weights", _values("weights", weights), chosen, per_sample=True)
+    # The labels are held to the same rules as everywhere, beside logits that break none.
+    blank = torch.zeros((), device=chosen.device).expand(len(truth), len(table))
+    rows = checked_block(blank, truth, amounts, False, Contract(ignore_index=ignore_index))
+    counted = wide(rows.all_weights())
+    taken = chosen.flatten().long().to(counted.device).masked_fill(counted == 0, 0)
+    unknown = (taken < 0) | (taken >= table.shape[1])
+    if unknown.any():
+        raise ValueError(
+            f"actions must lie in 0..{table.shape[1] - 1}, the columns of costs, but has {int(taken[unknown][0])}. "
+            "Pass the same costs and abstain as to decide."
+        )
+    if counted.sum() == 0:
+        raise NoRowsError
+    return (table.to(counted.device)[rows.labels.to(counted.device), taken] * counted).sum() / counted.sum()
+
+
+def cost_curve(
+    preds: Any,
+    target: Any = None,
+    *,
+    false_positive: float,
+    false_negative: float,
+    thresholds: Any = None,
+    **options: Unpack[Options],
+) -> CostCurve:
+    """The realised cost of each threshold on the stated probability, for a binary or multilabel task.
+
+    Args:
+        thresholds: Probabilities, by default 0 to 1 in steps of 0.005.
+
+    The other arguments are those of the metrics in `functional`.
+
+    >>> probs, labels = torch.tensor([0.1, 0.3, 0.6, 0.9]), torch.tensor([0, 1, 0, 1])
+    >>> cost_curve(probs, labels, false_positive=5, false_negative=20, thresholds=[0.2, 0.5], inputs="probs").cost
+    tensor([1.2500, 6.2500], dtype=torch.float64)
+    """
+    alarm, miss = check_number("false_positive", false_positive), check_number("false_negative", false_negative)
+    asked = width_edges(200)[0] if thresholds is None else _values("thresholds", thresholds).cpu().double().flatten()
+    outside = ~((asked >= 0) & (asked <= 1))
+    if outside.any():
+        raise ValueError(f"thresholds must be probabilities in [0, 1], but has {float(asked[outside][0]):g}.")
+    ordered, places = asked.unique(return_inverse=True)
+    positives, negatives = _binned_outcomes(preds, target, torch.nn.functional.pad(ordered, (1, 1))[None], **options)
+    missed, alarms = positives.cumsum(0)[:-1], negatives.flip(0).cumsum(0).flip(0)[1:]
+    return CostCurve(asked, ((miss * missed + alarm * alarms) / (positives + negatives).sum())[places])
+
+
+def raw_threshold(calibrator: Calibrator, threshold: float) -> float | Tensor:
+    """The value t for which `raw > t` is the same call as `calibrated probability > threshold`.
+
+    With it, a deployed model needs no calibrator. The raw score is what the calibrator takes: a logit or margin
+    (of two columns, column 1 minus column 0), or with `inputs="probs"` the probability of a positive. t is inf
+    if no score passes and -inf if all do. For multilabel it is a tensor with a value for each label.
+
+    >>> from torchcal import TemperatureScaler
+    >>> round(raw_threshold(TemperatureScaler(temperature=2.5, inputs="probs"), 0.2), 4)  # An overconfident model.
+    0.0303
+    """
+    if not isinstance(calibrator, Calibrator):
+        raise TypeError(f"calibrator must be a torchcal calibrator, but is a {type(calibrator).__name__}.")
+    level = check_number("threshold", threshold)
+    if level >= 1:
+        raise ValueError(f"threshold must be a probability below 1, but is {level}. See optimal_threshold.")
+    found = crossing(calibrator, level)
+    return float(found) if len(found) == 1 else found
+
+
+def _values(name: str, values: Any) -> Tensor:
+    """Python's numbers are read in float64, integers too."""
+    tensor = to_tensor(name, values)
+    return tensor.double() if isinstance(values, list | tuple | int) else tensor
+
+
+def _cost_table(costs: Any, abstain: float | None) -> Tensor:
+    table = to_tensor("costs", costs).cpu().double()
+    if table.ndim != 2 or len(table) < 2 or table.shape[1] < 1:
+        raise ValueError(
+            f"costs must be a matrix with a row for each true class and a column for each action, but has shape "
+            f"{tuple(table.shape)}. For two costs, pass [[0, false_positive], [false_negative, 0]]."
+        )
+    if not table.isfinite().all():
+        raise ValueError(f"costs must be finite, but has {float(table[~table.isfinite()][0])}. Use a large number.")
+    if abstain is None:
+        return table
+    return torch.nn.functional.pad(table, (0, 1), value=check_number("abstain", abstain, allow_zero=True))
+
+
+def _cheapest(block: Block, table: Tensor) -> Tensor:
+    scores = wide(upcast(block.scores))
+    if block.independent:
+        probs = torch.stack([1 - scores, scores], -1) if block.probs else torch.stack([-scores, scores], -1).sigmoid()
+    else:
+        probs = scores if block.probs else scores.softmax(1)
+    table = table.to(probs.device)
+    # Regrets, so that a cost which all actions share does not widen what counts as a tie.
+    risks = probs @ (table - table.amin(1, keepdim=True))
+    # A stated 0.2 lies on the threshold 0.2 in float32 as in float64.
+    slack = 1 + 2 * torch.finfo(work_dtype(block.scores.dtype)).eps
+    return (risks <= slack * risks.amin(-1, keepdim=True)).to(torch.uint8).argmax(-1)
+
+
+def _matched(name: str, values: Tensor, actions: Tensor, per_sample: bool) -> Tensor:
+    """The values flat, one for each action."""
+    if per_sample and values.shape == actions.shape[:1]:
+        values = values[(..., *[None] * (actions.ndim - 1))].expand(actions.shape)
+    if values.squeeze().shape != actions.squeeze().shape:
+        raise ValueError(
+            f"{name} must have the shape of actions, {tuple(actions.shape)}, but has {tuple(values.shape)}. "
+            "Turn scores into actions with decide, and give classes as indices."
+        )
+    return values.flatten().to(actions.device)
+
+
+def _binned_outcomes(
+    preds: Any,
+    target: Any,
+    edges: Tensor,
+    *,
+    inputs: Inputs = "logits",
+    task: Task | None = None,
+    class_dim: int | None = None,
+    ignore_index: int | None = -100,
+    progress: bool | None = None,
+    **reading: Any,
+) -> Tensor:
+    """(2, bins) weight of the positives and of the negatives in each bin of stated probability."""
+    reader, n_bins = Reader(Contract(task, inputs, class_dim, ignore_index)), edges.shape[1] - 1
+    totals = torch.zeros(2, n_bins, dtype=torch.float64, device=HOST)
+    with undisturbed(None), Progress(progress) as bar:
+        for block in bar.over(Feed(reader, preds, target, **reading).blocks(), "reading"):
+            if not block.independent and block.width > 2:
+                raise ValueError(
+                    f"A threshold needs a binary or multilabel task, but the outputs have {block.width} classes. "
+                    "Use decide and expected_cost."
+                )
+            for tile in block.tiles():
+                scores = column_scores(tile.scores, tile.independent, tile.probs)
+                bins = bin_indices(scores if tile.probs else wide(scores).sigmoid(), edges)
+                yes = wide(tile.targets()[:, -scores.shape[1] :])
+                terms = torch.stack([yes, 1 - yes]) * wide(tile.all_weights()).reshape(len(tile), -1)
+                totals += sum_by_bin(bins, terms, n_bins).sum(1).to(HOST)
+    if totals.sum() == 0:
+        raise NoRowsError
+    reader.warn_if_probabilities(BINARY_EVIDENCE)
+    return totals
