@@ -25,16 +25,26 @@ def read_calibrator(path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
     if not Path(path).is_file():
         raise FileNotFoundError(f"{path} does not exist or is not a file.")
+    with Path(path).open("rb") as stream:
+        if stream.read(4) == b"PK\x03\x04":
+            raise ValueError(
+                f"{path} is not a saved calibrator, but an archive such as a .npz file or a state dict. "
+                "Name a file that a calibrator's save() or `torchcal fit` wrote."
+            )
     with naming_damage(Path(path)), safe_open(path, "pt") as file:
         metadata = file.metadata() or {}
         if "torchcal" not in metadata:
             raise ValueError("it is not a saved calibrator")
         description: dict[str, Any] = json.loads(metadata["torchcal"])
-        check_version(description["version"])
-        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        if metadata.get("sha256") != _checksum(metadata["torchcal"], tensors):
-            raise ValueError("its checksum does not match")
-    return description, tensors
+        version = description["version"]
+        if version <= FORMAT_VERSION:
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            if metadata.get("sha256") != _checksum(metadata["torchcal"], tensors):
+                raise ValueError("its checksum does not match")
+            return description, tensors
+    raise ValueError(
+        f"Cannot read {path}: its format version {version} is newer than {FORMAT_VERSION}; upgrade torchcal."
+    )
 
 
 def check_version(version: int) -> None:

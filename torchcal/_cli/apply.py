@@ -1,0 +1,146 @@
+"""`torchcal apply`: from any kind of file to any other."""
+
+import itertools
+import math
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcal._calibrators.base import Calibrator
+from torchcal._calibrators.loading import load
+from torchcal._cli.calibrated import calibrated_batches
+from torchcal._cli.from_arrays import stored_scores
+from torchcal._cli.from_table import complete_rows, open_table, read_scores
+from torchcal._cli.outputs import Outcome, aligned, check_output
+from torchcal._cli.predictions import Predictions, declared_inputs, is_table
+from torchcal._errors import warn
+from torchcal._storage.array_writer import write_arrays
+from torchcal._storage.arrays import ARRAY_SUFFIXES
+from torchcal._storage.calibrator_file import read_calibrator
+from torchcal._storage.cells import decimal_mark, number_in
+from torchcal._storage.shards import write_folder
+from torchcal._storage.table import TABLE_SUFFIXES, Table, listed, name_key
+from torchcal._storage.table_writer import write_numbers, write_with_columns
+
+_SHARD_BYTES = 128 * 10**6
+_PREFIX = "calibrated_"
+"""It also keeps a name such as "=a" or "-1" from being a formula to a spreadsheet."""
+
+Part = dict[str, Tensor]
+
+
+def apply(args: Namespace) -> Outcome:
+    suffix = args.output.suffix.lower()
+    if suffix not in (*ARRAY_SUFFIXES, *TABLE_SUFFIXES, "") and not args.output.is_dir():
+        raise ValueError(
+            f"The output {args.output} must end in one of {', '.join((*ARRAY_SUFFIXES, *TABLE_SUFFIXES))}, "
+            "or have no suffix to be a folder of shards."
+        )
+    check_output(args.output, [args.calibrator, args.file], may_be_folder=True)
+    calibrator = load(args.calibrator)
+    if args.class_dim is not None:
+        calibrator._contract = replace(calibrator._contract, class_dim=args.class_dim)
+        calibrator._layout = calibrator._layout and replace(calibrator._layout, class_dim=args.class_dim)
+    n_rows, skipped = _from_table(calibrator, args) if is_table(args.file) else (_from_arrays(calibrator, args), 0)
+    fields = {"method": calibrator._kind, "n_rows": n_rows, "rows_skipped": skipped, "written": args.write}
+    shown = {"method": calibrator._kind, "rows": n_rows} | ({"left empty": skipped} if skipped else {})
+    return fields | {"output": str(args.output)}, f"{aligned(shown)}\nwrote {args.write} to {args.output}"
+
+
+def _parts(calibrator: Calibrator, found: Predictions, args: Namespace) -> Iterator[Part]:
+    contract, layout = calibrator._contract, calibrator._layout
+    fitted = {"inputs": contract.inputs, "task": contract.task if layout is None else layout.task}
+    for name, value in fitted.items():
+        if getattr(args, name) not in (None, value):
+            raise ValueError(f"--{name} is {getattr(args, name)}, but {args.calibrator} was fitted with {value}.")
+    if contract.inputs == "logits":
+        declared_inputs(args, found, f"{args.calibrator} was fitted on logits: if they are, pass --inputs logits.")
+    with found.naming_lines(), torch.no_grad():
+        for batch in calibrated_batches(calibrator, found, args, probabilities=args.write == "probs"):
+            tensors = {args.write: batch.outputs, "labels": batch.labels, "weights": batch.weights}
+            yield {name: tensor.cpu() for name, tensor in tensors.items() if tensor is not None}
+
+
+def _from_arrays(calibrator: Calibrator, args: Namespace) -> int:
+    counts = []
+
+    def counted() -> Iterator[Part]:
+        for part in _parts(calibrator, stored_scores(args), args):
+            counts.append(len(part[args.write]))
+            yield part
+        if not sum(counts):
+            raise ValueError(f"{args.file} has no rows.")
+
+    _write(args.output, args.write, counted())
+    return sum(counts)
+
+
+def _write(path: Path, name: str, parts: Iterator[Part]) -> None:
+    if path.is_dir() or not path.suffix:
+        write_folder(path, parts, _SHARD_BYTES)
+    elif path.suffix.lower() in ARRAY_SUFFIXES:
+        write_arrays(path, parts, name)
+    else:
+        first = next(parts)
+        if first[name].ndim > 2:
+            raise ValueError(f"Scores of shape {tuple(first[name].shape)} do not fit in a table. Write a .npy file.")
+        width = math.prod(first[name].shape[1:])
+        names = [f"{_PREFIX}{k}" for k in range(width)] if width > 1 else [f"{_PREFIX}score"]
+        rows = (row for part in itertools.chain([first], parts) for row in part[name].reshape(-1, width).tolist())
+        write_numbers(path, names, rows)
+
+
+def _from_table(calibrator: Calibrator, args: Namespace) -> tuple[int, int]:
+    fitted_on = _fitted_columns(args.calibrator)
+    table = open_table(args.file, args, args.scores or fitted_on)
+    if not (args.scores or fitted_on):
+        raise ValueError(f"Name the score columns of {args.file} with --scores. {table.listing()}")
+    columns = table.select(args.scores or fitted_on)
+    # The same columns in another order are still the same classes.
+    as_fitted = [table.find(name) for name in fitted_on]
+    if len(columns) == len(as_fitted) and set(columns) == set(as_fitted):
+        columns.sort(key=as_fitted.index)
+    decimal = args.decimal or decimal_mark(table, columns)
+    scores = read_scores(table, columns, decimal)
+    kept = complete_rows(table, [scores], "given no result")
+    lines = [table.rows[row].start + 1 for row in kept.nonzero()[0]]
+    found = Predictions(args.file, torch.from_numpy(scores[kept]), lines=lines)
+    values = np.full_like(scores, math.nan)
+    values[kept] = torch.cat([part[args.write] for part in _parts(calibrator, found, args)]).numpy()
+    if args.output.suffix.lower() in TABLE_SUFFIXES and not args.output.is_dir():
+        rows = (row.tolist() for row in values.reshape(len(values), -1))
+        write_with_columns(args.output, table, _new_names(table, columns), rows, decimal)
+        _warn_of_formulas(table)
+    else:
+        _write(args.output, args.write, iter([{args.write: torch.from_numpy(values)}]))
+    return len(values), int((~kept).sum())
+
+
+def _fitted_columns(path: Path) -> list[str]:
+    columns = read_calibrator(path)[0].get("columns")
+    return [str(name) for name in columns] if isinstance(columns, list) else []
+
+
+def _new_names(table: Table, columns: list[int]) -> list[str]:
+    names = [_PREFIX + table.names[column] for column in columns]
+    present = set(map(name_key, table.names))
+    if taken := [name for name in names if name_key(name) in present]:
+        raise ValueError(f"{table.path} already has the column {listed(taken)}. Rename it, or use the original file.")
+    return names
+
+
+def _warn_of_formulas(table: Table) -> None:
+    for number, row in enumerate(table.rows):
+        for column, cell in enumerate(row.cells):
+            suspect = cell.startswith(("=", "@")) or (cell.startswith(("+", "-")) and "(" in cell)
+            if suspect and number_in(cell) is None:
+                warn(
+                    f"{table.place(number, column)}: {cell[:40]!r} is a formula to a spreadsheet. Such cells were "
+                    "copied as they are; import their columns as text."
+                )
+                return

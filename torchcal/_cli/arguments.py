@@ -1,0 +1,133 @@
+"""The command line's grammar. It imports nothing heavy, so that --help answers at once."""
+
+import argparse
+import csv
+from pathlib import Path
+from typing import Any, NoReturn
+
+from torchcal import __version__
+
+METHODS = ("temperature", "vector", "matrix", "platt", "beta", "isotonic", "histogram")
+
+_FILE = "model outputs: .npy, .npz, .pt, .safetensors, .csv, .tsv, or a folder of shards"
+_EXAMPLES = """examples:
+  torchcal report val.npz --plot reliability.png
+  torchcal report rain.csv --label observed --scores forecast --inputs probs
+  torchcal fit logits.npy labels.npy --method vector -o calibrator.safetensors
+  torchcal apply calibrator.safetensors test.npy -o probabilities.npy
+"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a flag is added.
+        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message}. See {self.prog} --help.")
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = _Parser(prog="torchcal", description="Measure and calibrate stored predictions.", epilog=_EXAMPLES)
+    parser.add_argument("--version", action="version", version=f"torchcal {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+
+    report = command("report", "say how well predictions are calibrated")
+    _add_labelled_data(report)
+    report.add_argument("--plot", type=_path, metavar="IMAGE", help="draw a reliability diagram: .png, .svg or .pdf")
+
+    fit = command("fit", "fit a calibrator and save it")
+    _add_labelled_data(fit)
+    fit.add_argument("-o", "--output", type=_path, required=True, metavar="OUT", help="the file to save it in")
+    fit.add_argument(
+        "--method",
+        choices=(*METHODS, "auto"),
+        default="temperature",
+        help="auto cross-validates (default: temperature)",
+    )
+    fit.add_argument(
+        "--no-smooth", dest="smooth", action="store_false", help="the textbook platt, isotonic or histogram fit"
+    )
+
+    apply = command("apply", "calibrate predictions with a saved calibrator")
+    apply.add_argument("calibrator", type=_path, metavar="CALIBRATOR", help="a file that fit or .save() wrote")
+    apply.add_argument("file", type=_path, metavar="FILE", help=_FILE)
+    apply.add_argument(
+        "-o", "--output", type=_path, required=True, metavar="OUT", help="a file of any such kind, or a new folder"
+    )
+    apply.add_argument("--write", choices=("probs", "logits"), default="probs", help="what to write (default: probs)")
+    _add_common(apply)
+
+    compare = command("compare", "cross-validate the calibration methods")
+    _add_labelled_data(compare)
+    compare.add_argument(
+        "--no-smooth", dest="smooth", action="store_false", help="the textbook isotonic and histogram fits"
+    )
+
+    if not argv or argv[0] not in commands.choices:
+        return parser.parse_args(argv)
+    # Parsed apart, since argparse otherwise refuses a LABELS that follows a flag.
+    return commands.choices[argv[0]].parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0]))
+
+
+def _add_common(parser: argparse.ArgumentParser) -> Any:
+    add = parser.add_argument
+    add("--inputs", choices=("logits", "probs"), help="what the scores are; needed if they look like probabilities")
+    add("--task", choices=("multiclass", "binary", "multilabel"), help="default: binary for one score a row")
+    add("--scores", type=_names, metavar="COLUMNS", help="columns, such as a,b or 'logit_*'; or an array's name")
+    add("--class-dim", type=int, metavar="AXIS", help="the class axis of scores with more than two axes")
+    add("--device", help="where to compute, such as cuda (default: cpu)")
+    add("--json", action="store_true", help="print the result as JSON")
+    add("--progress", action=argparse.BooleanOptionalAction, help="a bar on stderr (default: on a terminal)")
+    tables = parser.add_argument_group("tables")
+    tables.add_argument("--no-header", dest="header", action="store_false", help="columns are named 1, 2, ...")
+    tables.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="'.' or ',', where that is unclear")
+    tables.add_argument("--encoding", help="default: by byte-order mark, else UTF-8, else Windows-1252")
+    return tables
+
+
+def _add_labelled_data(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", type=_path, metavar="FILE", help=_FILE)
+    add("labels", type=_path, nargs="?", metavar="LABELS", help="a file of labels, if FILE has none")
+    add("--label", type=_names, metavar="COLUMN", help="the column (several for multilabel) or array of labels")
+    tables = _add_common(parser)
+    add("--weights", type=_name, metavar="COLUMN", help="a column, array or array file: how many times each row counts")
+    add("--bins", type=_positive, default=15, metavar="N", help="for the ECE and histogram binning (default: 15)")
+    add("--ignore-index", type=int, default=-100, metavar="LABEL", help="rows that do not count (default: -100)")
+    add("--max-memory", metavar="SIZE", help="the most to keep, such as 2GB (default: half of what is free)")
+    tables.add_argument("--classes", type=_names, metavar="NAMES", help="the class of each score column, in order")
+    tables.add_argument("--positive", type=_name, metavar="NAME", help="the class that a single score forecasts")
+    tables.add_argument(
+        "--predicted", type=_name, metavar="COLUMN", help="the predicted class, whose confidence --scores holds"
+    )
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("must name a file, but is empty")
+    return Path(text)
+
+
+def _name(text: str) -> str:
+    # In an ASCII locale, Python hands over the bytes of "é" undecoded.
+    return text.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
+
+
+def _names(text: str) -> list[str]:
+    try:
+        names = [name.strip() for name in next(csv.reader([_name(text)], skipinitialspace=True))]
+    except csv.Error:
+        names = []
+    if not names or not all(names):
+        raise argparse.ArgumentTypeError(f"must be names with commas between them, but is {text!r}")
+    return names
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1, but is {text!r}")
+    return int(text)

@@ -1,0 +1,142 @@
+"""`torchcal report`, `fit` and `compare`."""
+
+import warnings
+from argparse import Namespace
+from typing import Any
+
+import torchcal
+from torchcal import functional
+from torchcal._calibrators.base import Calibrator
+from torchcal._calibrators.loading import KINDS
+from torchcal._cli.calibrated import calibrated_batches
+from torchcal._cli.from_arrays import labelled_arrays
+from torchcal._cli.from_table import labelled_table
+from torchcal._cli.outputs import Outcome, aligned, check_output
+from torchcal._cli.predictions import Predictions, is_table, library_options
+from torchcal._errors import CalibrationWarning, warn
+from torchcal._storage.atomic import atomic_path
+from torchcal._storage.calibrator_file import write_calibrator
+
+_IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
+_SMOOTHING = {"platt": "smooth_targets", "isotonic": "smooth", "histogram": "smooth"}
+_TOP_LABEL_NOTE = "read as the confidence in a predicted class; a T or a fit applies to it, not to the model's logits"
+_SHOWN_VALUES = {"temperature": ("temperature",), "platt": ("slope", "intercept")}
+
+
+def report(args: Namespace) -> Outcome:
+    axes = None if args.plot is None else _new_axes(args)
+    found = _read(args)
+    contract, running = library_options(args, found)
+    with found.naming_lines():
+        result = torchcal.report(
+            found.scores, found.labels, n_bins=args.bins, top_label=found.top_label, **contract, **running
+        )
+    if axes is not None:
+        del running["max_memory"]
+        torchcal.plot.reliability_diagram(found.scores, found.labels, ax=axes, n_bins=args.bins, **contract, **running)
+        with atomic_path(args.plot) as temporary:
+            axes.figure.savefig(temporary, format=args.plot.suffix[1:].lower(), dpi=150)
+    return _with_reading(result.to_dict(), str(result), found, contract)
+
+
+def fit(args: Namespace) -> Outcome:
+    check_output(args.output, [args.file, args.labels, args.weights])
+    found = _read(args)
+    contract, running = library_options(args, found)
+    comparison = None
+    with found.naming_lines():
+        if args.method == "auto":
+            comparison = _comparison(args, found, contract, running)
+            calibrator = comparison.best
+        else:
+            if not args.smooth and args.method not in _SMOOTHING:
+                warn(f"--no-smooth changes nothing in --method {args.method}.")
+            calibrator = _unfitted(args.method, args, contract).fit(found.scores, found.labels, **running)
+    method = args.method if comparison is None else comparison.method
+    values = {name: getattr(calibrator, name) for name in _SHOWN_VALUES.get(calibrator._kind, ())}
+    values = {name: float(value) for name, value in values.items() if isinstance(value, float) or value.numel() == 1}
+    ece_before, ece_after = _errors(calibrator, found, args, contract)
+    if comparison is not None and method == "none":  # Nothing was fitted, so there is no result.
+        n_samples, converged = comparison.n_samples, True
+        nll_before = nll_after = comparison.rows["none"].nll
+    else:
+        result = calibrator.result
+        n_samples, converged = result.n_samples, result.converged
+        nll_before, nll_after = result.nll_before, result.nll_after
+
+    # The columns let `apply` find the same scores, in the same order, in another table.
+    description = calibrator._description() | {"columns": found.columns, "classes": found.classes}
+    write_calibrator(args.output, description, calibrator._fitted_values())
+
+    fields = {"method": method, **values, "n_samples": n_samples, "converged": converged}
+    fields |= {"nll_before": nll_before, "nll_after": nll_after, "ece_before": ece_before, "ece_after": ece_after}
+    fields["output"] = str(args.output)
+    shown = {"method": method, **values, "samples": n_samples, "NLL before": nll_before, "NLL after": nll_after}
+    shown |= {"ECE before": ece_before, "ECE after": ece_after, "converged": "yes" if converged else "no"}
+    text = f"{aligned(shown)}\nscored on the rows that it was fitted on; saved to {args.output}"
+    if comparison is not None:
+        fields["comparison"], text = comparison.to_dict(), f"{comparison}\n\n{text}"
+    return _with_reading(fields, text, found, contract)
+
+
+def compare(args: Namespace) -> Outcome:
+    found = _read(args)
+    contract, running = library_options(args, found)
+    with found.naming_lines():
+        comparison = _comparison(args, found, contract, running)
+    return _with_reading(comparison.to_dict(), str(comparison), found, contract)
+
+
+def _read(args: Namespace) -> Predictions:
+    return labelled_table(args) if is_table(args.file) else labelled_arrays(args)
+
+
+def _new_axes(args: Namespace) -> Any:
+    """Made first, so that a bad name or a missing matplotlib is found before the long work."""
+    if args.plot.suffix.lower() not in _IMAGE_SUFFIXES:
+        raise ValueError(f"--plot must end in one of {', '.join(_IMAGE_SUFFIXES)}, but is {args.plot}.")
+    check_output(args.plot, [args.file, args.labels, args.weights])
+    from torchcal.plot import Figure  # type: ignore[attr-defined]
+
+    return Figure(figsize=(5, 6), layout="constrained").add_subplot()
+
+
+def _unfitted(method: str, args: Namespace, contract: dict[str, Any]) -> Calibrator:
+    settings = {_SMOOTHING[method]: args.smooth} if method in _SMOOTHING else {}
+    if method == "histogram":
+        settings["n_bins"] = args.bins
+    return KINDS[method](**settings, **contract)
+
+
+def _comparison(
+    args: Namespace, found: Predictions, contract: dict[str, Any], running: dict[str, Any]
+) -> "torchcal.Comparison":
+    return torchcal.compare(found.scores, found.labels, n_bins=args.bins, smooth=args.smooth, **contract, **running)
+
+
+def _errors(calibrator: Calibrator, found: Predictions, args: Namespace, contract: dict[str, Any]) -> list[float]:
+    """The ECE before and after. The calibrated scores are never all in memory."""
+    batches = calibrated_batches(calibrator, found, args, probabilities=False, for_scoring=True)
+    assert calibrator._layout is not None
+    options = contract | {"n_bins": args.bins, "device": args.device, "class_dim": calibrator._layout.class_dim}
+    # The fit has said all there is to say about these rows.
+    with warnings.catch_warnings(action="ignore", category=CalibrationWarning):
+        before = functional.calibration_error(
+            found.scores, found.labels, weights=found.weights, progress=args.progress, **options
+        )
+        rows = ((batch.outputs, batch.labels, batch.weights) for batch in batches)
+        options["inputs"] = "logits"
+        after = functional.calibration_error(rows, progress=False, **options)
+    return [float(before), float(after)]
+
+
+def _with_reading(fields: dict[str, Any], text: str, found: Predictions, contract: dict[str, Any]) -> Outcome:
+    """Add how the file was read, so that no choice made for the user goes unseen."""
+    reading = {"inputs": contract["inputs"], "top_label": found.top_label}
+    reading |= {"classes": found.classes, "rows_skipped": found.rows_skipped}
+    notes = [_TOP_LABEL_NOTE if found.top_label else f"read as {contract['inputs']}"]
+    if found.classes is not None:
+        notes.append(f"classes {', '.join(found.classes[:12])}{', ...' * (len(found.classes) > 12)}")
+    if found.rows_skipped:
+        notes.append(f"rows left out for a missing value: {found.rows_skipped:,}")
+    return fields | reading, f"{text}\n{'; '.join(notes)}"

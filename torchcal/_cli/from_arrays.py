@@ -1,0 +1,79 @@
+"""Picks scores, labels and weights out of array files and shard folders, without reading them."""
+
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from torchcal._cli.from_table import separate_labels
+from torchcal._cli.predictions import Predictions, is_table
+from torchcal._errors import warn
+from torchcal._storage.arrays import UNNAMED, Array, open_arrays
+from torchcal._storage.shards import LABEL_KEYS, WEIGHT_KEYS, Shards, open_column
+from torchcal._storage.table import listed
+
+
+def stored_scores(args: Namespace) -> Predictions:
+    if args.scores is None:
+        return Predictions(args.file, Shards(args.file))
+    arrays = _arrays_of(args.file, "--scores")
+    labels, weights = ([arrays[key] for key in keys if key in arrays] for keys in (LABEL_KEYS, WEIGHT_KEYS))
+    scores = _named(args.file, arrays, "--scores", args.scores)
+    return Predictions(args.file, scores, labels[0] if len(labels) == 1 else None, weights[0] if weights else None)
+
+
+def labelled_arrays(args: Namespace) -> Predictions:
+    table_of_labels = args.labels is not None and is_table(args.labels)
+    if args.predicted is not None or (not table_of_labels and (args.classes or args.positive)):
+        raise ValueError(f"--classes, --positive and --predicted apply to tables, but {args.file} is not one.")
+    found = stored_scores(args)
+    if args.weights is not None:
+        found = replace(found, weights=_weights(args))
+    if table_of_labels:
+        return _with_table_of_labels(found, args)
+    if args.label is not None:
+        home = args.labels or args.file
+        return replace(found, labels=_named(home, _arrays_of(home, "--label"), "--label", args.label))
+    if args.labels is not None:
+        return replace(found, labels=open_column(args.labels, "labels"))
+    if found.labels is None and not (isinstance(found.scores, Shards) and next(iter(found.scores)).labels):
+        raise ValueError(
+            f"{args.file} holds no labels: no array of numbers named {' or '.join(LABEL_KEYS)}. "
+            "Name a file of labels after it, or their array with --label."
+        )
+    return found
+
+
+def _weights(args: Namespace) -> Array:
+    if Path(args.weights).is_file():
+        return open_column(Path(args.weights), "weights")
+    return _named(args.file, _arrays_of(args.file, "--weights"), "--weights", [args.weights])
+
+
+def _with_table_of_labels(found: Predictions, args: Namespace) -> Predictions:
+    shapes = [s.scores.shape for s in found.scores] if isinstance(found.scores, Shards) else [found.scores.shape]
+    if not 1 <= len(shapes[0]) <= 2:
+        raise ValueError(f"Scores of shape {tuple(shapes[0])} need their labels in an array file, not a table.")
+    n_rows, width = sum(sum(shape[:1]) for shape in shapes), (*shapes[0], 1)[1]
+    labels, classes = separate_labels(args, n_rows, None, width)
+    missing = np.isnan(labels.reshape(n_rows, -1)).any(1)
+    if missing.any():
+        warn(f"{missing.sum()} of {n_rows} rows of {args.labels} have a missing label, and were left out.")
+        labels[missing] = args.ignore_index
+    return replace(found, labels=torch.from_numpy(labels), classes=classes, rows_skipped=int(missing.sum()))
+
+
+def _arrays_of(path: Path, flag: str) -> dict[str, Array]:
+    arrays = {} if path.is_dir() else open_arrays(path)
+    if not arrays or UNNAMED in arrays:
+        raise ValueError(f"{flag} names a column or an array, but {path} has no such names to choose from.")
+    return arrays
+
+
+def _named(path: Path, arrays: Mapping[str, Array], flag: str, names: Sequence[str]) -> Array:
+    if len(names) != 1 or names[0] not in arrays:
+        raise ValueError(f"{flag} must name one array of {path} ({listed(sorted(arrays))}), but is {listed(names)}.")
+    return arrays[names[0]]

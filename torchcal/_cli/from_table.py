@@ -1,0 +1,194 @@
+"""Picks scores, labels and weights out of a table."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from torchcal._cli.labels import LabelColumn, Values, binary_labels, class_labels, class_names_in, correctness
+from torchcal._cli.predictions import Predictions, is_table
+from torchcal._errors import warn
+from torchcal._storage.cells import decimal_mark, number_in, read_numbers
+from torchcal._storage.shards import LABEL_KEYS, open_column
+from torchcal._storage.table import Table, listed, read_table
+
+_TRUE_NAMES = ("true_label", "y_true", *LABEL_KEYS)
+_PREDICTED_NAMES = ("pred_label", "predicted_label")
+_MAYBE_PREDICTED_NAMES = ("pred", "predicted", "prediction", "y_pred")
+_CONFIDENCE = "confidence"
+
+
+def open_table(path: Path, args: Namespace, sought: Sequence[str]) -> Table:
+    return read_table(path, sought, encoding=args.encoding, has_header=args.header)
+
+
+def read_scores(table: Table, columns: Sequence[int], decimal: str) -> Values:
+    """(rows, columns), or (rows,) for one column."""
+    if len(set(columns)) < len(columns):
+        raise ValueError(f"--scores names a column twice: {listed([table.names[k] for k in columns])}.")
+    return _stacked([read_numbers(table, column, decimal) for column in columns])
+
+
+def _stacked(columns: list[Values]) -> Values:
+    return columns[0] if len(columns) == 1 else np.stack(columns, 1)
+
+
+def complete_rows(table: Table, parts: Sequence[Values], fate: str) -> "np.ndarray[tuple[int], np.dtype[np.bool_]]":
+    """Which rows have all their values. The others are reported."""
+    missing = np.zeros(len(table.rows), bool)
+    for part in parts:
+        missing |= np.isnan(part.reshape(len(missing), -1)).any(1)
+    if missing.all():
+        raise ValueError(f"Every row of {table.path} has a missing value in the chosen columns.")
+    if missing.any():
+        lines = [str(table.rows[row].start + 1) for row in missing.nonzero()[0][:6]]
+        count = int(missing.sum())
+        warn(
+            f"{count} of {len(missing)} rows of {table.path} {'has' if count == 1 else 'have'} a missing value in a "
+            f"chosen column, and {'was' if count == 1 else 'were'} {fate} "
+            f"(line{'s' * (count > 1)} {', '.join(lines[:5])}{', ...' * (count > 5)})."
+        )
+    return ~missing
+
+
+def labelled_table(args: Namespace) -> Predictions:
+    own_labels = args.labels is None
+    sought = [*(args.scores or [_CONFIDENCE]), *filter(None, [args.predicted, args.weights])]
+    table = open_table(args.file, args, [*sought, *(args.label or _TRUE_NAMES if own_labels else ())])
+    label_columns = _label_columns(table, args.label) if own_labels else []
+    weight_columns = table.select([args.weights]) if args.weights else []
+    predicted = _predicted_column(table, args, label_columns)
+    if args.scores is None and (predicted is None or table.find(_CONFIDENCE) is None):
+        raise ValueError(f"Name the score columns of {args.file} with --scores. {table.listing()}")
+    others = [*label_columns, *weight_columns, *([] if predicted is None else [predicted])]
+    columns = table.select(args.scores or [_CONFIDENCE], other_than=others)
+    for column in others:
+        if column in columns or others.count(column) > 1:
+            raise ValueError(f"Column {table.names[column]!r} is named for two roles. Choose one.")
+    names = [table.names[column] for column in columns]
+
+    decimal = args.decimal or decimal_mark(table, [*columns, *weight_columns])
+    scores = read_scores(table, columns, decimal)
+    weights = read_scores(table, weight_columns, decimal) if weight_columns else None
+    classes = None
+    if predicted is not None:
+        labels = _correctness(table, args, label_columns, predicted, scores)
+    elif own_labels:
+        labels, classes = _labels(table, label_columns, args, names, len(names))
+    else:
+        labels, classes = separate_labels(args, len(table.rows), names, len(names))
+    kept = complete_rows(table, [scores, labels, *([] if weights is None else [weights])], "left out")
+    return Predictions(
+        args.file,
+        torch.from_numpy(scores[kept]),
+        torch.from_numpy(labels[kept]),
+        None if weights is None else torch.from_numpy(weights[kept]),
+        top_label=predicted is not None,
+        columns=names,
+        classes=classes,
+        lines=[table.rows[row].start + 1 for row in kept.nonzero()[0]],
+        rows_skipped=int((~kept).sum()),
+    )
+
+
+def separate_labels(
+    args: Namespace, n_rows: int, columns: Sequence[str] | None, width: int
+) -> tuple[Values, list[str] | None]:
+    """The labels of the LABELS file, which must have a row for each row of scores."""
+    if is_table(args.labels):
+        table = _label_table(args, n_rows)
+        found = [0] if len(table.names) == 1 and args.label is None else _label_columns(table, args.label)
+        labels, classes = _labels(table, found, args, columns, width)
+    else:
+        if args.classes or args.positive or args.label:
+            raise ValueError(f"--label, --classes and --positive apply to a table of labels, not to {args.labels}.")
+        labels, classes = np.atleast_1d(open_column(args.labels, "labels").read(()).double().numpy()), None
+    if len(labels) != n_rows:
+        raise ValueError(f"{args.labels} has {len(labels)} rows of labels, but {args.file} has {n_rows} of scores.")
+    return labels, classes
+
+
+def _label_table(args: Namespace, n_rows: int) -> Table:
+    table = open_table(args.labels, args, args.label or _TRUE_NAMES)
+    if table.header is None or len(table.names) > 1 or args.label is not None:
+        return table
+    # A bare list of labels has no header: its first line is a number, or a class that comes again.
+    first = table.names[0]
+    if number_in(first) is None and first not in table.cells(0):
+        return table
+    if len(table.rows) == n_rows:
+        raise ValueError(
+            f"{args.labels} has one line more than {args.file} has rows. If its first line, {first!r}, is a "
+            f"header, confirm it with --label {first}."
+        )
+    return read_table(args.labels, (), encoding=args.encoding, has_header=False)
+
+
+def _label_columns(table: Table, names: Sequence[str] | None) -> list[int]:
+    found = table.select(names) if names else _present(table, _TRUE_NAMES)
+    if not names and len(found) != 1:
+        raise ValueError(f"Name the label column of {table.path} with --label. {table.listing()}")
+    return found
+
+
+def _present(table: Table, names: Sequence[str]) -> list[int]:
+    return [column for name in names if (column := table.find(name)) is not None]
+
+
+def _predicted_column(table: Table, args: Namespace, label_columns: list[int]) -> int | None:
+    """The column of predicted classes, if this is a table of predictions with their confidence."""
+    if args.predicted is not None:
+        return table.select([args.predicted])[0]
+    confidence = table.find(_CONFIDENCE)
+    chosen = [confidence] if args.scores is None else table.select(args.scores, other_than=label_columns)
+    if confidence is None or confidence not in chosen or args.positive is not None:
+        return None
+    found = _present(table, _PREDICTED_NAMES)
+    if len(found) == 1 and len(label_columns) == 1 and label_columns[0] in _present(table, _TRUE_NAMES):
+        return found[0]
+    if args.scores is not None and (found := found + _present(table, _MAYBE_PREDICTED_NAMES)):
+        name = table.names[found[0]]
+        warn(
+            f"{table.names[confidence]!r} was read as the probability that the label is 1. If the label is the true "
+            f"class, and that is the confidence in {name!r}, pass --predicted {name}."
+        )
+    return None
+
+
+def _correctness(table: Table, args: Namespace, label_columns: list[int], predicted: int, scores: Values) -> Values:
+    if scores.ndim > 1 or len(label_columns) != 1 or args.classes or args.positive or args.task == "multilabel":
+        raise ValueError(
+            "With a predicted class, the table must hold one column of labels and one of confidences, and "
+            "--classes, --positive and --task multilabel do not apply."
+        )
+    true, guessed = (LabelColumn.read(table, column, args.decimal) for column in (label_columns[0], predicted))
+    n_classes = len({*true.meanings.values(), *guessed.meanings.values()})
+    if n_classes == 2 and args.inputs != "logits" and (scores < 0.5).any():
+        warn(
+            "There are two classes, but some confidences are below 0.5. If the scores are the probability of one "
+            "class, and not of the predicted one, name that class with --positive."
+        )
+    return correctness(true, guessed, args.ignore_index)
+
+
+def _labels(
+    table: Table, found: list[int], args: Namespace, columns: Sequence[str] | None, width: int
+) -> tuple[Values, list[str] | None]:
+    if len(found) > 1 or width == 1:
+        if len(found) != width:
+            raise ValueError(f"--label must name one column, or one for each of the {width} scores, not {len(found)}.")
+        if args.classes is not None:
+            raise ValueError("--classes needs one label column and a score for each class. Use --positive.")
+        known = [] if args.positive is None else [args.positive]
+        read = [LabelColumn.read(table, column, args.decimal, known) for column in found]
+        return _stacked([binary_labels(labels, args.positive, args.ignore_index) for labels in read]), None
+    if args.positive is not None:
+        raise ValueError(
+            f"--positive is for a single score, but there are {width}. Give the class of each with --classes; "
+            "of two, the second is the positive one."
+        )
+    known = args.classes or [name for names in class_names_in(columns or []) for name in names]
+    labels = LabelColumn.read(table, found[0], args.decimal, known)
+    return class_labels(labels, columns, width, args.classes, args.ignore_index)

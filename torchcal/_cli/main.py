@@ -1,0 +1,101 @@
+"""Runs one command, and turns what it returns, warns of or raises into output and an exit code."""
+
+import argparse
+import contextlib
+import json
+import math
+import os
+import re
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, TextIO
+
+from torchcal._cli.arguments import parse
+from torchcal._errors import CalibrationWarning
+
+_BAD_INPUT = 2
+_SIGNALLED = 128
+
+# Whole words only, since a folder may well be called task=binary.
+_FLAGS = re.compile(
+    r"(?<![^ (])(inputs(?==)|task(?==)|class_dim|ignore_index|max_memory)"
+    r'(?:="(\w+)"|=(-?\d+))?(?=[ ,:)]|\.(?!\w)|$)'
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        args = parse(list(sys.argv[1:] if argv is None else argv))
+        with _terminating_cleanly(), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", CalibrationWarning)
+            fields, text = _run(args)
+        messages = list(dict.fromkeys(_one_line(str(warning.message)) for warning in caught))
+        for message in messages:
+            _print(f"torchcal: warning: {message}", sys.stderr)
+        _print(json.dumps(_finite(fields | {"warnings": messages}), indent=2) if args.json else text, sys.stdout)
+    except SystemExit as stop:  # --help, --version or SIGTERM.
+        return stop.code if isinstance(stop.code, int) else 0
+    except KeyboardInterrupt:
+        _print("torchcal: interrupted", sys.stderr)
+        return _SIGNALLED + signal.SIGINT
+    except BrokenPipeError:
+        # The reader, such as head, has what it wanted. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (ValueError, TypeError, OSError, ImportError, MemoryError, RuntimeError) as error:
+        _print(f"torchcal: error: {_one_line(_cause(error))}", sys.stderr)
+        return 1 if isinstance(error, RuntimeError | MemoryError) else _BAD_INPUT
+    return 0
+
+
+def _run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    # Imported only now, since they import torch.
+    from torchcal._cli import apply, commands
+
+    runners = {"report": commands.report, "fit": commands.fit, "compare": commands.compare, "apply": apply.apply}
+    return runners[args.command](args)
+
+
+@contextlib.contextmanager
+def _terminating_cleanly() -> Iterator[None]:
+    """Turn a scheduler's SIGTERM into an exception, so that a half-written file is removed."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_SIGNALLED + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    return str(error) or type(error).__name__
+
+
+def _one_line(message: str) -> str:
+    """The library's message, with its arguments spelt as flags."""
+
+    def flag(match: re.Match[str]) -> str:
+        return f"--{match[1].replace('_', '-')} {match[2] or match[3] or ''}".strip()
+
+    return " ".join(_FLAGS.sub(flag, message).splitlines())
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _print(text: str, stream: TextIO) -> None:
+    # A console may be unable to show a class name or a path.
+    encoding = stream.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)

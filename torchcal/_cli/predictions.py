@@ -1,0 +1,117 @@
+"""Predictions as the commands take them, whichever kind of file they came from."""
+
+import contextlib
+import math
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchcal._data.checks import RANGE_SLACK, RowError
+from torchcal._data.layout import Inputs
+from torchcal._errors import warn
+from torchcal._storage.arrays import ARRAY_SUFFIXES, Array, as_array
+from torchcal._storage.shards import Shards
+from torchcal._storage.table import TABLE_SUFFIXES
+
+_SAMPLE_SIZE = 2**20
+_MOSTLY = 0.9
+"""A few codes such as -999 among probabilities must not make them pass for logits."""
+_ENOUGH_ROWS = 30
+_ASK = "Say what they are with --inputs probs or --inputs logits."
+
+
+@dataclass(frozen=True)
+class Predictions:
+    path: Path
+    scores: Tensor | Array | Shards
+    labels: Tensor | Array | None = None
+    """None if they lie in the shards."""
+    weights: Tensor | Array | None = None
+    top_label: bool = False
+    columns: list[str] | None = None
+    classes: list[str] | None = None
+    lines: list[int] | None = None
+    """For a table, the line of each row that was kept."""
+    rows_skipped: int = 0
+
+    def first_scores(self) -> Array:
+        return next(iter(self.scores)).scores if isinstance(self.scores, Shards) else as_array("data", self.scores)
+
+    @contextlib.contextmanager
+    def naming_lines(self) -> Iterator[None]:
+        """Make the library's errors point at the table's lines, and not at the rows that were kept."""
+        try:
+            yield
+        except RowError as error:
+            if self.lines is None or error.first >= len(self.lines):
+                raise
+            place = f"on line {self.lines[error.first]} of {self.path}"
+            raise ValueError(str(error).replace(f"row {error.first}{error.place}", place)) from None
+
+
+def is_table(path: Path) -> bool:
+    """Raises for a path that is neither a table, nor arrays, nor a folder."""
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist.")
+    suffix = path.suffix.lower()
+    if not path.is_dir() and suffix not in (*TABLE_SUFFIXES, *ARRAY_SUFFIXES):
+        raise ValueError(
+            f"{path} must be a table ({', '.join(TABLE_SUFFIXES)}), an array file ({', '.join(ARRAY_SUFFIXES)}) or "
+            "a folder of shards. Save it as one of those."
+        )
+    return not path.is_dir() and suffix in TABLE_SUFFIXES
+
+
+def declared_inputs(args: Namespace, predictions: Predictions, remedy: str = _ASK) -> Inputs:
+    """What --inputs says. Left out it means logits, but only for scores that could hardly be anything else."""
+    if args.inputs is not None or predictions.top_label:
+        inputs: Inputs = args.inputs or "probs"
+        return inputs
+    values = _sample(predictions.first_scores())
+    if not values.is_floating_point() or values.numel() == 0:
+        return "logits"  # The library refuses them, and says why.
+    values = values.double()
+    share = float(((values >= -RANGE_SLACK) & (values <= 1 + RANGE_SLACK)).double().mean())
+    if share >= _MOSTLY:
+        raise ValueError(
+            f"{'The' if share == 1 else 'Nearly all the'} scores in {predictions.path} lie between 0 and 1, and look "
+            f"like probabilities. {remedy}"
+        )
+    if values.ndim == 2 and values.min() >= 0 and bool(((values.sum(1) - 100).abs() <= 2).all()):
+        raise ValueError(
+            f"The rows of {predictions.path} sum to 100, and look like percentages. Divide them by 100 and pass "
+            "--inputs probs, or confirm --inputs logits."
+        )
+    single = values.ndim == 1 or values.shape[1:] == (1,)
+    if values.ndim > 0 and len(values) >= _ENOUGH_ROWS and (values.min() >= 0 or (single and values.max() <= 0)):
+        warn(
+            "The scores were read as logits, though all have one sign, as percentages, counts and log-probabilities "
+            "do. If they are logits or margins, confirm it with --inputs logits."
+        )
+    return "logits"
+
+
+def _sample(scores: Array) -> Tensor:
+    """The first values, a million at most."""
+    index = tuple(
+        slice(0, min(size, max(1, _SAMPLE_SIZE // max(1, math.prod(scores.shape[axis + 1 :])))))
+        for axis, size in enumerate(scores.shape)
+    )
+    return scores.read(index) if math.prod(scores.shape) else torch.empty(0)
+
+
+def library_options(args: Namespace, predictions: Predictions) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The input contract, and the arguments that say how to run."""
+    contract = {
+        "task": None if predictions.top_label else args.task,
+        "inputs": declared_inputs(args, predictions),
+        "class_dim": args.class_dim,
+        "ignore_index": args.ignore_index,
+    }
+    running = {"device": args.device, "max_memory": args.max_memory, "progress": args.progress}
+    return contract, {"weights": predictions.weights, **running}
