@@ -1,0 +1,137 @@
+"""One pass over a loader: takes each step's rows, and at the end scores them together with the other ranks."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from torchcal._data.checks import NotFiniteError
+from torchcal._data.collector import Collector, NoRowsError
+from torchcal._data.layout import Layout
+from torchcal._data.reader import Batch, Reader
+from torchcal._data.source import Source
+from torchcal._fitting.grid import SCALES, GridSums
+from torchcal._fitting.temperature import fit_temperature
+from torchcal._kernels.block import Block
+from torchcal._lightning.origins import Origin
+from torchcal._measures.forecasts import kind_for
+from torchcal._measures.scorecard import Scorecard, scorecard_of
+from torchcal._measures.streamed import StreamedScorecards, interpolated_scorecard
+from torchcal._primitives.ranks import Ranks
+
+WORST_NLL = torch.finfo(torch.float32).max
+WORST_SCORES = {"ece_before": 1.0, "ece_after": 1.0, "nll_before": WORST_NLL, "nll_after": WORST_NLL}
+
+_SOFTMAX_EVIDENCE, _BINARY_EVIDENCE = 8, 32
+"""How many values must look like probabilities before chance is ruled out."""
+_LOOK_LIKE_PROBABILITIES = (
+    'The outputs were declared as logits, but all look like probabilities. If they are, pass inputs="probs": '
+    "read as logits they give a plausible but wrong T."
+)
+
+
+@dataclass(frozen=True)
+class Scored:
+    temperature: float
+    before: Scorecard
+    after: Scorecard
+    layout: Layout
+    problem: str | None = None
+    caveats: tuple[str, ...] = ()
+
+    def scores(self) -> dict[str, float]:
+        values = (self.before.ece, self.after.ece, min(self.before.nll, WORST_NLL), min(self.after.nll, WORST_NLL))
+        return dict(zip(WORST_SCORES, values, strict=True))
+
+
+class Epoch:
+    """Keeps no rows, and scores them at a given T."""
+
+    def __init__(self, ranks: Ranks, n_bins: int, temperature: float) -> None:
+        self.ranks = ranks
+        self.error: Exception | None = None
+        """Held back until all ranks can raise it."""
+        self.obstacle: str | None = None
+        """Why the epoch cannot be scored."""
+        self.caveats: list[str] = []
+        self._n_bins, self._temperature = n_bins, temperature
+        self._reader: Reader | None = None
+        self._n_values = 0
+        self._declared_by_loss = False
+        self._collector = Collector(0, self._spill)
+        self._cards = StreamedScorecards((1.0, 1 / temperature), n_bins)
+
+    def add(self, logits: Tensor, labels: Tensor, origin: Origin, name: str) -> None:
+        if self.obstacle is not None:
+            return
+        reader = self._reader = self._reader or Reader(origin.contract)
+        self._declared_by_loss = origin.watches_loss
+        batch = Batch(logits, labels, name=name)
+        try:
+            blocks = reader.read(batch)
+        except NotFiniteError as fault:
+            self.obstacle = str(fault)
+            return
+        self._n_values += logits.numel()
+        softmax = reader.layout is not None and not reader.layout.independent
+        if softmax and self._n_values >= _SOFTMAX_EVIDENCE and reader.resembles_probabilities():
+            raise ValueError(_LOOK_LIKE_PROBABILITIES)
+        # A loss's arguments were copied already; a second copy pays only if it leaves out ignored rows.
+        ours = origin.watches_loss and all(block.weights is None for block in blocks)
+        self._collector.add(replace(batch, memory="ours") if ours else batch, blocks)
+
+    def finish(self) -> Scored | None:
+        """A collective. Afterwards `obstacle` and `caveats` are those of all ranks; None goes with an obstacle."""
+        reader = self._reader
+        if reader is not None and not self._declared_by_loss and reader.resembles_probabilities(_BINARY_EVIDENCE):
+            self.caveats.append(_LOOK_LIKE_PROBABILITIES)
+        self.ranks.raise_together(self.error)
+        obstacles, caveats = zip(*self.ranks.gather((self.obstacle, self.caveats)), strict=True)
+        self.obstacle = next(filter(None, obstacles), None)
+        self.caveats = list(dict.fromkeys(caveat for part in caveats for caveat in part))
+        if self.obstacle is None:
+            try:
+                return self._score(self._collector.finish(None if reader is None else reader.layout, self.ranks))
+            except ValueError as fault:
+                if not (isinstance(fault, NoRowsError) or "overflows" in str(fault)):
+                    raise
+                self.obstacle = str(fault)
+        return None
+
+    def release(self) -> None:
+        """Free the rows now: the collector refers back to this object, so they would wait for the garbage collector."""
+        self.__dict__.clear()
+
+    def _spill(self, block: Block) -> None:
+        assert self._reader is not None
+        assert self._reader.layout is not None
+        self._cards.add(block, kind_for(self._reader.layout, None))
+
+    def _score(self, source: Source) -> Scored:
+        before, after = map(Scorecard.from_sums, self._cards.totals(source, kind_for(source.layout, None)))
+        return Scored(self._temperature, before, after, source.layout)
+
+
+class FittingEpoch(Epoch):
+    """Fits T, starting from the given one. Past `max_memory` it keeps sums on a grid of temperatures."""
+
+    def __init__(self, ranks: Ranks, n_bins: int, temperature: float, max_memory: int | None) -> None:
+        super().__init__(ranks, n_bins, temperature)
+        self._collector = Collector(max_memory, self._spill)
+        self._cards = StreamedScorecards(SCALES, n_bins)
+        self._grid = GridSums()
+
+    def _spill(self, block: Block) -> None:
+        super()._spill(block)
+        self._grid.add(block)
+
+    def _score(self, source: Source) -> Scored:
+        kind = kind_for(source.layout, None)
+        if source.mode == "one_pass":
+            fit, totals = self._grid.fit(source), self._cards.totals(source, kind)
+            before, after = (interpolated_scorecard(totals, SCALES, scale) for scale in (1.0, fit.scale))
+        else:
+            fit = fit_temperature(source, self._temperature)
+            before, after = (scorecard_of(source, kind, self._n_bins, scale) for scale in (1.0, fit.scale))
+        before, after = before._replace(nll=fit.nll_before), after._replace(nll=fit.nll_after)
+        return Scored(fit.temperature, before, after, source.layout, fit.problem, fit.caveats)

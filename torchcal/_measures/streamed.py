@@ -1,0 +1,50 @@
+"""Scorecards of rows that are not kept: exact at temperatures chosen in advance, interpolated between them."""
+
+import bisect
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchcal._data.source import Source, add_over_ranks
+from torchcal._kernels.block import Block
+from torchcal._measures.forecasts import Kind
+from torchcal._measures.scorecard import Scorecard, scorecard_sums
+
+_STENCIL = 4
+
+
+class StreamedScorecards:
+    """Takes the blocks that a collector cannot keep. `scales` are values of 1/T."""
+
+    def __init__(self, scales: Sequence[float], n_bins: int) -> None:
+        self._scales, self._n_bins = scales, n_bins
+        self._sums: Tensor | None = None
+
+    def add(self, block: Block, kind: Kind) -> None:
+        sums = self._sums_of(block, kind)
+        self._sums = sums if self._sums is None else self._sums + sums.to(self._sums.device)
+
+    def totals(self, source: Source, kind: Kind) -> Tensor:
+        """A row of `Scorecard` sums for each scale: of what was added, and what ranks with room still hold."""
+        size = len(self._scales) * Scorecard.size(self._n_bins)
+        held = source.total(lambda block: self._sums_of(block, kind), size)
+        return (held + add_over_ranks(source.ranks, self._sums, size)).view(len(self._scales), -1)
+
+    def _sums_of(self, block: Block, kind: Kind) -> Tensor:
+        return torch.cat([scorecard_sums(block, kind, self._n_bins, scale) for scale in self._scales])
+
+
+def interpolated_scorecard(totals: Tensor, scales: Sequence[float], scale: float) -> Scorecard:
+    """The scorecard between rising scales, from a cubic in log(1/T) through the four nearest.
+
+    The sums are interpolated, and not the ECE, which has a sharp minimum near the fitted T.
+    """
+    first = min(max(bisect.bisect(scales, scale) - _STENCIL // 2, 0), len(scales) - _STENCIL)
+    nodes = [math.log(node / scale) for node in scales[first : first + _STENCIL]]
+    lagrange = [math.prod(other / (other - node) for other in nodes if other != node) for node in nodes]
+    card = Scorecard.from_sums(totals.new_tensor(lagrange) @ totals[first : first + _STENCIL])
+    # A cubic can undershoot in a bin that is nearly empty.
+    occupied = card.table.weight > 0
+    return Scorecard(card.nll, type(card.table)(*(sums * occupied for sums in card.table)))
