@@ -81,8 +81,8 @@ def fit_logistic(source: Source, features: Features, *, smooth: bool, nonnegativ
     problem = None
     if not reached.all():
         problem = (
-            f"Newton's method stopped before it converged{in_columns(layout, ~reached)}. Check the scores for "
-            "extreme values, or use IsotonicCalibrator, which needs only their order."
+            f"Newton's method stopped before it converged{in_columns(layout, ~reached)}. The scores may be "
+            "extreme, or separate the outcomes on one side of 0. Use IsotonicCalibrator, which needs only their order."
         )
     elif separable.any():
         problem = (

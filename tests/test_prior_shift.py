@@ -1,0 +1,125 @@
+"""PriorShift against Bayes' rule, plain EM and resampled data."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.support import shared_outputs, simulated, simulated_binary
+from torchcal import CalibrationWarning, NotFittedError, PriorShift, TemperatureScaler, load
+
+EVEN = [0.25] * 4
+SKEWED = torch.tensor([0.55, 0.3, 0.1, 0.05], dtype=torch.float64)
+
+
+def resampled(labels, prior, n, seed=0):
+    chance = (prior / labels.bincount())[labels].numpy()
+    return np.random.default_rng(seed).choice(len(labels), n, p=chance / chance.sum())
+
+
+def shifted_logits():
+    logits, labels = simulated(8000, 4, temperature=1)
+    return logits[resampled(labels, SKEWED, 2000)].double()
+
+
+def test_a_known_prior_follows_bayes_rule():
+    probs = torch.rand(20, 4, dtype=torch.float64).softmax(1)
+    source = torch.tensor([0.1, 0.2, 0.3, 0.4], dtype=torch.float64)
+    joint = probs * SKEWED / source
+    shift = PriorShift(source_prior=source, target_prior=SKEWED, inputs="probs")
+    assert_close(shift.predict_proba(probs), joint / joint.sum(1, keepdim=True))
+
+
+@pytest.mark.parametrize(("source", "target"), [(0.5, 0.1), ([0.5, 0.5], [0.9, 0.1]), (0.5, [0.9, 0.1])])
+def test_binary_priors_in_either_form_serve_one_or_two_columns(source, target):
+    shift = PriorShift(source_prior=source, target_prior=target)
+    assert_close(shift.predict_proba(torch.zeros(1)), torch.tensor([0.1]))
+    assert_close(shift.predict_proba(torch.zeros(1, 2)), torch.tensor([[0.9, 0.1]]))
+
+
+def test_a_class_can_vanish_and_masks_stay():
+    shift = PriorShift(source_prior=EVEN, target_prior=[0.5, 0.25, 0.25, 0])
+    assert_close(shift.predict_proba(torch.tensor([[0, 0, -math.inf, 0]])), torch.tensor([[2 / 3, 1 / 3, 0, 0]]))
+
+
+def test_the_estimate_equals_plain_em():
+    logits = shifted_logits()
+    prior = torch.tensor(EVEN)
+    for _ in range(300):
+        prior = (logits + prior.log()).softmax(1).mean(0)
+    shift = PriorShift(source_prior=EVEN).fit(logits)
+    assert_close(shift.target_prior, prior, atol=1e-5, rtol=0)
+    assert shift.result.converged
+    assert shift.result.nll_after == pytest.approx(-float((logits.softmax(1) @ (4 * prior)).log().mean()))
+    assert shift.result.changed_predictions == (shift(logits).argmax(1) != logits.argmax(1)).sum()
+    streamed = PriorShift(source_prior=EVEN).fit(list(logits.split(500)), max_memory="20kB")
+    assert streamed.result.mode == "streamed"
+    assert_close(streamed.target_prior, shift.target_prior)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_resampled_cifar10_prior_is_recovered(seed):
+    logits, labels = shared_outputs("cifar10_resnet20")
+    scaler = TemperatureScaler().fit(logits[::2], labels[::2])
+    prior = torch.tensor([0.3, 0.2, 0.15, 0.1, 0.08, 0.06, 0.05, 0.03, 0.02, 0.01], dtype=torch.float64)
+    rows = resampled(labels[1::2], prior, 5000, seed)
+    shift = PriorShift(scaler, source_prior=[0.1] * 10).fit(logits[1::2][rows])
+    assert_close(shift.target_prior, labels[1::2][rows].bincount().double() / 5000, atol=0.01, rtol=0)
+
+
+def test_binary_and_multilabel_rates():
+    scores, labels = simulated_binary(20000, temperature=1)
+    rates = (0.2, 0.7)
+    columns = torch.stack([scores[resampled(labels, torch.tensor([1 - r, r]), 5000)] for r in rates], 1)
+    each = torch.stack([PriorShift(source_prior=0.5).fit(column).target_prior for column in columns.T])
+    assert each.tolist() == pytest.approx(rates, abs=0.03)
+    assert_close(PriorShift(source_prior=[0.5, 0.5], task="multilabel").fit(columns).target_prior, each)
+
+
+def test_saving_keeps_what_was_given_apart_from_what_was_estimated(tmp_path):
+    logits = shifted_logits()
+    shift = PriorShift(source_prior=EVEN).fit(logits)
+    json.dumps(vars(shift.result), allow_nan=False)
+    shift.save(tmp_path / "shift")
+    loaded = load(tmp_path / "shift")
+    assert torch.equal(loaded(logits), shift(logits))
+    assert_close(loaded.fit(logits.flip(1)).target_prior, shift.target_prior.flip(0))
+    assert PriorShift(source_prior=EVEN, target_prior=EVEN).fit(logits).target_prior.tolist() == EVEN
+
+
+def test_doubtful_estimates_warn():
+    logits = shifted_logits()
+    with pytest.warns(CalibrationWarning, match="source_prior was not given"):
+        PriorShift().fit(logits)
+    with pytest.warns(CalibrationWarning, match=r"almost 0 in 1 of 4 classes \(3\)"):
+        PriorShift(source_prior=EVEN).fit(logits - torch.tensor([0, 0, 0, 9]))
+    with pytest.warns(CalibrationWarning, match="poorly determined"):
+        PriorShift(source_prior=0.5).fit(torch.tensor([-0.01, 0.01]).repeat(100))
+
+
+@pytest.mark.parametrize(
+    ("priors", "message"),
+    [
+        ({"source_prior": [30, 70]}, "source_prior must sum to 1, but sums to 100"),
+        ({"source_prior": [0, 0.5, 0.5]}, "source_prior must hold frequencies above 0"),
+        ({"target_prior": 1.0}, "target_prior must hold frequencies above 0 and below 1, but has 1"),
+        ({"target_prior": [0.5, math.nan]}, "but has nan"),
+        ({"source_prior": [[0.5, 0.5]]}, "has shape"),
+        ({"source_prior": EVEN, "target_prior": 0.3}, "must cover the same classes"),
+    ],
+)
+def test_bad_priors_are_named(priors, message):
+    with pytest.raises(ValueError, match=message):
+        PriorShift(**priors)
+
+
+def test_the_width_must_match_and_one_prior_is_not_enough():
+    with pytest.raises(ValueError, match="source_prior must have a value for each class, but has 1"):
+        PriorShift(source_prior=0.5, target_prior=0.1)(torch.zeros(3, 4))
+    with pytest.raises(ValueError, match="source_prior must have a value for each class, but has 4"):
+        PriorShift(source_prior=EVEN).fit(torch.randn(9, 3))
+    with pytest.raises(NotFittedError):
+        PriorShift(source_prior=EVEN)(torch.zeros(3, 4))
