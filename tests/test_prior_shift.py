@@ -16,8 +16,9 @@ SKEWED = torch.tensor([0.55, 0.3, 0.1, 0.05], dtype=torch.float64)
 
 
 def resampled(labels, prior, n, seed=0):
-    chance = (prior / labels.bincount())[labels].numpy()
-    return np.random.default_rng(seed).choice(len(labels), n, p=chance / chance.sum())
+    """Rows drawn with replacement, with each class in exactly its share."""
+    rng = np.random.default_rng(seed)
+    return np.concatenate([rng.choice(np.flatnonzero(labels == k), round(n * p)) for k, p in enumerate(prior.tolist())])
 
 
 def shifted_logits():
@@ -67,7 +68,7 @@ def test_a_resampled_cifar10_prior_is_recovered(seed):
     prior = torch.tensor([0.3, 0.2, 0.15, 0.1, 0.08, 0.06, 0.05, 0.03, 0.02, 0.01], dtype=torch.float64)
     rows = resampled(labels[1::2], prior, 5000, seed)
     shift = PriorShift(scaler, source_prior=[0.1] * 10).fit(logits[1::2][rows])
-    assert_close(shift.target_prior, labels[1::2][rows].bincount().double() / 5000, atol=0.01, rtol=0)
+    assert_close(shift.target_prior, prior, atol=0.01, rtol=0)
 
 
 def test_binary_and_multilabel_rates():
