@@ -73,7 +73,7 @@ def draw_reliability(curves: Mapping[str, functional.ReliabilityCurve], *, ax: A
         counts_ax.bar(centres, count, width * 0.9, log=True, **style)
         trials = np.ceil(count)
         low, high = binom.interval(0.95, trials, confidence.clip(1e-12, 1 - 1e-12))
-        label = "95% range if calibrated" if position == len(curves) - 1 else None
+        label = "95% range if calibrated" if position == len(curves) - 1 else ""
         ax.vlines(centres, low / trials, high / trials, color="black", linewidth=1.2, label=label)
     ax.plot([0, 1], [0, 1], **_GUIDE)
     ax.set(xlim=(0, 1), ylim=(0, 1), ylabel="observed frequency")

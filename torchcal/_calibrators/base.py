@@ -225,8 +225,8 @@ def _floor_caveat(source: Source) -> str | None:
         return None
     return (
         f"{count} of the true outcomes were given a probability of 0. It was raised to {PROBABILITY_FLOOR:g} "
-        f"(a loss of {-math.log(PROBABILITY_FLOOR):.0f} each), which can dominate a fit on logits. Pass the "
-        "model's logits if it has them; IsotonicCalibrator does not depend on the amount."
+        f"(a loss of {-math.log(PROBABILITY_FLOOR):.0f} each), which can dominate the NLL. Pass the "
+        "model's logits if it has them."
     )
 
 
@@ -248,7 +248,7 @@ def _with_logits(output: Any, logits: Tensor) -> Any:
         return {**output, "logits": logits}
     changed = copy.copy(output)
     if isinstance(changed, MutableMapping):
-        changed["logits"] = logits
+        changed.update({**output, "logits": logits})  # Under torch.compile the copy starts empty.
     else:
         changed.logits = logits
     return changed

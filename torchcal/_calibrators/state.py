@@ -115,6 +115,6 @@ class FittedMap(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for child in self.children() if recurse else ():
-            child._apply(fn)  # type: ignore[no-untyped-call]
-        super()._apply(keeping_precision(fn), recurse=False)
+            child._apply(fn)
+        super()._apply(keeping_precision(fn), recurse=False)  # type: ignore[no-untyped-call]
         return self

@@ -55,12 +55,15 @@ def fit_affine(source: Source, penalty: float | None, center: bool, matrix: bool
                 f"Logits within a row differ by up to {source.spread:g}, which looks like a finite mask. Vector "
                 "and matrix scaling would treat it as a score: mask with -inf, or use TemperatureScaler."
             )
-        objective = AffineObjective(source, scale, center, matrix and width > 1)
+        objective = AffineObjective(source, scale, center, matrix and width > 1, penalised=penalty != 0)
         state = _fit_automatic(objective) if penalty is None else _fit_fixed(objective, penalty)
         candidate = objective.coefficients(state.groups)
         flipped = base.problem is not None and float(candidate[0].mean()) <= 0
-        if state.nll < nll and not flipped:
-            (weight, bias, mixing), nll, problem = candidate, state.nll, state.problem
+        found, to_beat = state.nll, nll
+        if objective.hides_classes:  # Giving them back their share costs something on these rows.
+            found, to_beat = float(objective.sums(*candidate)[0]) / source.census.weight, base.nll_before
+        if (found < to_beat or state.problem is not None) and not flipped:
+            (weight, bias, mixing), nll, problem = candidate, found, state.problem
     if matrix:
         weight = torch.diag(weight) + (0 if mixing is None else mixing)
     caveats = base.caveats if nll > 0.99 * base.nll_after else ()

@@ -16,15 +16,13 @@ from torchcal._kernels.choice import backend_for
 
 Groups = dict[str, Tensor]
 
+_HIDDEN = -1e6
+
 
 class AffineObjective:
-    def __init__(self, source: Source, base_scale: float, center: bool, matrix: bool) -> None:
+    def __init__(self, source: Source, base_scale: float, center: bool, matrix: bool, penalised: bool) -> None:
         self.source, self.base_scale, self.center = source, base_scale, center
         self.width = width = source.layout.n_classes
-        census = source.census
-        self.present = (census.positives > 0) & ((census.negatives > 0) | (not source.layout.independent))
-        self._all_present = bool(self.present.all())
-
         sums = source.total(
             lambda block: curvature_sums(block, base_scale, center, matrix), 3 * width + 2 * width**2 * matrix
         )
@@ -40,10 +38,16 @@ class AffineObjective:
             first, second = sums[3 * width :].view(2, width, width)
             self._centres["mixing"] = first / safe_mass[:, None]
             self.curvature["mixing"] = (second - first * self._centres["mixing"]).clamp(min=0)
+
+        # Unchecked, a class with no rows is pushed towards probability 0, so it sits out the fit. Where chance
+        # explains its absence it stays in: leaving only the classes that did occur would bias them upwards.
+        census = source.census
+        absent = (census.positives == 0) | ((census.negatives == 0) & source.layout.independent)
+        self.present = ~(absent & (mass > math.log(20 * width) if penalised else True))
+        self.hides_classes = not (source.layout.independent or bool(self.present.all()))
         self.free = {name: self._free_entries(name) for name in self.curvature}
 
     def _free_entries(self, name: str) -> Tensor:
-        """Nothing is learnt about a class with no rows: it would only be pushed towards probability 0."""
         if name == "scale":
             return torch.ones_like(self.curvature[name], dtype=torch.bool)
         if name == "mixing":
@@ -51,8 +55,8 @@ class AffineObjective:
         return self.present
 
     def _fair(self, values: Tensor) -> Tensor:
-        """A projection that stops the other classes from rising together against those with no rows."""
-        if self._all_present or self.source.layout.independent:
+        """Centre on the classes that take part, so that those that sit out come back as average ones."""
+        if not self.hides_classes:
             return values
         present = self.present.view(-1, *[1] * (values.ndim - 1))
         return (values - values[self.present].mean(0)) * present
@@ -66,20 +70,27 @@ class AffineObjective:
         if mixing is not None:
             bias -= (mixing * self._centres["mixing"]).sum(1)
             mixing = self.base_scale * self._fair(mixing)
-        return self.base_scale * (1 + groups["scale"] + diagonal), self._fair(bias), mixing
+        weight = self.base_scale * (1 + groups["scale"] + diagonal)
+        if self.hides_classes:
+            weight = torch.where(self.present, weight, weight[self.present].mean())
+        return weight, self._fair(bias), mixing
 
-    def __call__(self, groups: Groups, plain_ridge: float = 0.0) -> tuple[float, float, Groups]:
-        """The summed NLL; that plus `plain_ridge` / 2 times the squared distance of the coefficients from
-        temperature scaling; and the gradient of the latter in each group."""
-        weight, bias, mixing = self.coefficients(groups)
+    def sums(self, weight: Tensor, bias: Tensor, mixing: Tensor | None) -> Tensor:
+        """The summed NLL of these coefficients, then its gradient in each."""
 
         def kernel(block: Block) -> Tensor:
             if mixing is None and not block.independent:
                 return backend_for(block).vector_sums(block, weight, bias, self.center)
             return linear_sums(block, weight, bias, mixing, self.center)
 
+        return self.source.total(kernel, 1 + 2 * self.width + (0 if mixing is None else self.width**2))
+
+    def __call__(self, groups: Groups, plain_ridge: float = 0.0) -> tuple[float, float, Groups]:
+        """The summed NLL; that plus `plain_ridge` / 2 times the squared distance of the coefficients from
+        temperature scaling; and the gradient of the latter in each group."""
         width = self.width
-        sums = self.source.total(kernel, 1 + 2 * width + (0 if mixing is None else width**2))
+        weight, bias, mixing = self.coefficients(groups)
+        sums = self.sums(weight, bias.masked_fill(~self.present, _HIDDEN) if self.hides_classes else bias, mixing)
         nll, by_weight, by_bias = float(sums[0]), sums[1 : 1 + width], sums[1 + width : 1 + 2 * width]
         by_mixing = sums[1 + 2 * width :].view(-1, width)
         value = nll

@@ -45,10 +45,11 @@ def vector_sums(block: Block, weight: Tensor, bias: Tensor, center: bool) -> Ten
     grid: tuple[int, ...] = (triton.cdiv(len(block), tiling.rows),)
     _launch(kernels.vector_rows_kernel, grid, block, tiling, shared, SOFT=block.soft, CENTER=center)
 
-    tiling = _tiling(block, elements=1024, widest=128)
-    grid = (triton.cdiv(len(block), tiling.rows * _TILES_PER_STRIP), triton.cdiv(block.width, tiling.columns))
+    tiling = _tiling(block, elements=1024, widest=256)
+    tiles = _TILES_PER_STRIP if len(block) > 2 * tiling.rows else 1
+    grid = (triton.cdiv(len(block), tiling.rows * tiles), triton.cdiv(block.width, tiling.columns))
     partials = block.scores.new_empty((grid[0], 2 * block.width), dtype=torch.float64)
-    constants = {"SOFT": block.soft, "WEIGHTED": block.weights is not None, "TILES": _TILES_PER_STRIP}
+    constants = {"SOFT": block.soft, "WEIGHTED": block.weights is not None, "TILES": tiles}
     arguments = (*shared, _weights(block), partials)
     _launch(kernels.vector_columns_kernel, grid, block, tiling, arguments, **constants)
     return torch.cat([block.weighted_sum(row_state[:, 3])[None], partials.sum(0)])
@@ -104,5 +105,6 @@ def _launch(
             BLOCK_N=tiling.rows,
             BLOCK_K=tiling.columns,
             num_warps=_WARPS,
+            enable_fp_fusion=True,
             **flags,
         )

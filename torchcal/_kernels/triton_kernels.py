@@ -4,8 +4,6 @@ A program takes BLOCK_N rows and walks over their K classes BLOCK_K at a time. K
 constant, and the row stride comes in units of ALIGN, so that loads can be vectorised. Offsets are int64.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -14,15 +12,15 @@ MINUS_INFINITY = tl.constexpr(float("-inf"))
 
 
 @triton.jit
-def _row_indices(tile: Any, BLOCK_N: tl.constexpr) -> Any:
+def _row_indices(tile: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
     return tile.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
 
 
 @triton.jit
 def _load_logits(
-    row_starts: Any, live: Any, columns: Any, column_stride: Any,
+    row_starts: tl.tensor, live: tl.tensor, columns: tl.tensor, column_stride: tl.tensor,
     K: tl.constexpr, MASK: tl.constexpr, WORK: tl.constexpr,
-) -> Any:  # fmt: skip
+) -> tl.tensor:  # fmt: skip
     """A tile in the working dtype; masks, and whatever lies outside the block, are -inf."""
     inside = live[:, None] & (columns < K)[None, :]
     offsets = columns.to(tl.int64) * column_stride
@@ -31,18 +29,18 @@ def _load_logits(
 
 
 @triton.jit
-def _finite(top: Any) -> Any:
+def _finite(top: tl.tensor) -> tl.tensor:
     """A running maximum that is safe to subtract, even while every class so far is masked."""
     return tl.where(top == MINUS_INFINITY, 0.0, top)
 
 
 @triton.jit
-def _exponent(logits: Any, top: Any, scale: Any) -> Any:
+def _exponent(logits: tl.tensor, top: tl.tensor, scale: tl.tensor) -> tl.tensor:
     return tl.maximum((logits - top) * scale, LOWEST_EXPONENT)
 
 
 @triton.jit
-def _extend_softmax(top: Any, total: Any, logits: Any, scale: Any) -> Any:
+def _extend_softmax(top: tl.tensor, total: tl.tensor, logits: tl.tensor, scale: tl.tensor) -> tl.tuple:
     """Fold a tile into the running maximum and the running sum of exponentials."""
     new_top = tl.maximum(top, tl.max(logits, 1))
     shift = _finite(new_top)
@@ -51,7 +49,7 @@ def _extend_softmax(top: Any, total: Any, logits: Any, scale: Any) -> Any:
 
 
 @triton.jit
-def _row_weights(weights: Any, rows: Any, live: Any, WEIGHTED: tl.constexpr) -> Any:
+def _row_weights(weights: tl.tensor, rows: tl.tensor, live: tl.tensor, WEIGHTED: tl.constexpr) -> tl.tensor:
     row_weights = live.to(tl.float64)
     if WEIGHTED:
         row_weights = tl.load(weights + rows, mask=live, other=0.0)
@@ -59,14 +57,14 @@ def _row_weights(weights: Any, rows: Any, live: Any, WEIGHTED: tl.constexpr) -> 
 
 
 @triton.jit
-def _store_sum(out: Any, values: Any, row_weights: Any) -> None:
+def _store_sum(out: tl.tensor, values: tl.tensor, row_weights: tl.tensor) -> None:
     tl.store(out, tl.sum(tl.where(row_weights > 0, values.to(tl.float64) * row_weights, 0.0), 0))
 
 
 @triton.jit
 def temperature_kernel(
-    scores: Any, n_rows: Any, row_stride: Any, column_stride: Any,
-    true_scores: Any, weights: Any, scales: Any, n_scales: Any, partials: Any,
+    scores: tl.tensor, n_rows: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor,
+    true_scores: tl.tensor, weights: tl.tensor, scales: tl.tensor, n_scales: tl.tensor, partials: tl.tensor,
     K: tl.constexpr, ALIGN: tl.constexpr, MASK: tl.constexpr, WORK: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, WEIGHTED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -128,8 +126,8 @@ def temperature_kernel(
 
 @triton.jit
 def row_scores_kernel(
-    scores: Any, n_rows: Any, row_stride: Any, column_stride: Any,
-    true_scores: Any, scales: Any, confidences: Any, predictions: Any, losses: Any,
+    scores: tl.tensor, n_rows: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor,
+    true_scores: tl.tensor, scales: tl.tensor, confidences: tl.tensor, predictions: tl.tensor, losses: tl.tensor,
     K: tl.constexpr, ALIGN: tl.constexpr, MASK: tl.constexpr, WORK: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -157,7 +155,9 @@ def row_scores_kernel(
 
 
 @triton.jit
-def _affine(logits: Any, means: Any, parameters: Any, columns: Any, K: tl.constexpr) -> Any:
+def _affine(
+    logits: tl.tensor, means: tl.tensor, parameters: tl.tensor, columns: tl.tensor, K: tl.constexpr
+) -> tl.tuple:
     """The features u, 0 where masked, and weight * u + bias, -inf where masked."""
     weight = tl.load(parameters + columns, mask=columns < K, other=0.0)
     bias = tl.load(parameters + K + columns, mask=columns < K, other=0.0)
@@ -168,9 +168,9 @@ def _affine(logits: Any, means: Any, parameters: Any, columns: Any, K: tl.conste
 
 @triton.jit
 def _targets(
-    labels: Any, rows: Any, live: Any, columns: Any,
+    labels: tl.tensor, rows: tl.tensor, live: tl.tensor, columns: tl.tensor,
     K: tl.constexpr, SOFT: tl.constexpr, WORK: tl.constexpr,
-) -> Any:  # fmt: skip
+) -> tl.tensor:  # fmt: skip
     if SOFT:
         inside = live[:, None] & (columns < K)[None, :]
         targets = tl.load(labels + rows[:, None] * K + columns[None, :], mask=inside, other=0.0).to(WORK)
@@ -182,8 +182,8 @@ def _targets(
 
 @triton.jit
 def vector_rows_kernel(
-    scores: Any, n_rows: Any, row_stride: Any, column_stride: Any,
-    labels: Any, parameters: Any, row_state: Any,
+    scores: tl.tensor, n_rows: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor,
+    labels: tl.tensor, parameters: tl.tensor, row_state: tl.tensor,
     K: tl.constexpr, ALIGN: tl.constexpr, MASK: tl.constexpr, WORK: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SOFT: tl.constexpr, CENTER: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -222,8 +222,8 @@ def vector_rows_kernel(
 
 @triton.jit
 def vector_columns_kernel(
-    scores: Any, n_rows: Any, row_stride: Any, column_stride: Any,
-    labels: Any, parameters: Any, row_state: Any, weights: Any, partials: Any,
+    scores: tl.tensor, n_rows: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor,
+    labels: tl.tensor, parameters: tl.tensor, row_state: tl.tensor, weights: tl.tensor, partials: tl.tensor,
     K: tl.constexpr, ALIGN: tl.constexpr, MASK: tl.constexpr, WORK: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SOFT: tl.constexpr, WEIGHTED: tl.constexpr,
     TILES: tl.constexpr,

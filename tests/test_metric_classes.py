@@ -1,0 +1,88 @@
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+from torchmetrics import MetricCollection
+
+from tests.support import reference_temperature, simulated
+from torchcal import CalibrationWarning, metrics
+from torchcal import functional as F
+
+LOGITS, LABELS = simulated(400, 4)
+PAIRS = {
+    "ece": (metrics.CalibrationError, F.calibration_error, {}),
+    "classwise": (metrics.CalibrationError, F.calibration_error, {"kind": "classwise", "norm": "l2", "debias": True}),
+    "mass": (metrics.CalibrationError, F.calibration_error, {"binning": "mass"}),
+    "nll": (metrics.NLL, F.nll, {}),
+    "brier": (metrics.BrierScore, F.brier_score, {}),
+    "isotonic": (metrics.BrierDecomposition, lambda *a: F.brier_decomposition(*a)._asdict(), {}),
+    "binned": (metrics.BrierDecomposition, lambda *a, **k: F.brier_decomposition(*a, **k)._asdict(), {"n_bins": 5}),
+    "temperature": (metrics.OptimalTemperature, lambda *a: torch.tensor(reference_temperature(*a)).double(), {}),
+}
+
+
+@pytest.fixture(params=PAIRS)
+def pair(request):
+    cls, function, options = PAIRS[request.param]
+    return cls(**options), lambda rows: function(LOGITS[rows], LABELS[rows], **options)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-6, rtol=1e-5)
+
+
+def test_batching_casts_and_inference_mode_change_nothing(pair):
+    metric, expected = pair
+    with torch.inference_mode():
+        metric.update(LOGITS[:, :3], LABELS % 3)
+        metric.reset()
+    metric.update(LOGITS[:99], LABELS[:99])
+    metric = pickle.loads(pickle.dumps(copy.deepcopy(torch.nn.Sequential(metric).to(torch.bfloat16)[0])))
+    assert_close(metric(LOGITS[99:], LABELS[99:]), expected(slice(99, None)))
+    assert_close(metric.compute(), expected(slice(None)))
+
+
+def test_a_refused_or_empty_batch_loses_nothing(pair):
+    metric, expected = pair
+    metric(LOGITS, LABELS)
+    for bad in ((LOGITS * math.nan, LABELS), (LOGITS[:, :3], LABELS % 3)):
+        with pytest.raises(ValueError, match=r"NaN|4 classes"):
+            metric(*bad)
+    metric(LOGITS, LABELS * 0 - 100)
+    assert_close(metric.compute(), expected(slice(None)))
+
+
+@pytest.mark.parametrize("name", sorted(set(PAIRS) - {"mass", "isotonic"}))
+def test_state_does_not_grow(name):
+    cls, _, options = PAIRS[name]
+    metric, sizes = cls(**options), set()
+    for rows in (10, 400):
+        metric.update(LOGITS[:rows], LABELS[:rows])
+        sizes.add(sum(state.numel() for state in metric.metric_state.values()))
+    assert len(sizes) == 1
+
+
+def test_a_collection_keeps_differing_metrics_apart():
+    members = {name: cls(**options) for name, (cls, _, options) in PAIRS.items()}
+    collection = MetricCollection(members | {"l2": metrics.CalibrationError(norm="l2")})
+    collection.update(LOGITS, LABELS * 0 - 100)  # Leaves every state equal, which invites a merge.
+    for rows in (slice(100), slice(100, None)):
+        collection.update(LOGITS[rows], LABELS[rows])
+    values = collection.compute()
+    for name in ("ece", "classwise", "mass", "nll", "brier"):
+        assert_close(values[name], PAIRS[name][1](LOGITS, LABELS, **PAIRS[name][2]))
+    assert_close(values["l2"], F.calibration_error(LOGITS, LABELS, norm="l2"))
+
+
+def test_one_part_of_the_split_can_be_logged():
+    value = metrics.BrierDecomposition(part="resolution")(LOGITS, LABELS)
+    assert_close(value, F.brier_decomposition(LOGITS, LABELS).resolution)
+
+
+def test_a_temperature_beyond_the_grid_warns():
+    metric = metrics.OptimalTemperature()
+    metric.update(LOGITS * 1000, LABELS)
+    with pytest.warns(CalibrationWarning, match="above the one-pass grid"):
+        assert metric.compute() == 64
