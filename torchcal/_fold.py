@@ -13,7 +13,7 @@ from torchcal._calibrators.matrix import MatrixScaler
 from torchcal._calibrators.temperature import TemperatureScaler
 from torchcal._calibrators.vector import VectorScaler
 from torchcal._data.batches import logits_of, undisturbed
-from torchcal._kernels.precision import without_autocast
+from torchcal._kernels.precision import is_masked, without_autocast
 
 _Scaler = TemperatureScaler | VectorScaler | MatrixScaler
 
@@ -71,7 +71,8 @@ def _checked_scaler(calibrator: Calibrator) -> _Scaler:
 
 
 def _run(model: nn.Module, example: Any) -> Tensor:
-    example = copy.deepcopy(example.detach() if isinstance(example, Tensor) else example)  # Models work in place.
+    # Copied, since a model may work in place on its input.
+    example = example.detach().clone() if isinstance(example, Tensor) else copy.deepcopy(example)
     with undisturbed(model), without_autocast(next(model.parameters(), torch.empty(0)).device):
         if isinstance(example, Mapping):
             return logits_of(model(**example))
@@ -113,9 +114,11 @@ def _traced_layer(model: nn.Module, example: Any) -> tuple[str, Tensor]:
             handle.remove()
     if logits.numel() == 0:
         raise ValueError("example must hold at least one sample.")
+    if calls:  # Before the search, since a cast after a half-precision layer would hide this cause.
+        _check_precision(calls[-1][0], calls[-1][1].dtype)
     for name, output, version in calls:
-        _check_precision(name, output.dtype if name == calls[-1][0] else torch.float32)
         if _is_reshaped(logits, output) and output._version == version:
+            _check_precision(name, output.dtype)
             if sum(called == name for called, _, _ in calls) > 1:
                 raise ValueError(f"The layer {name!r} runs more than once in a forward pass. {_KEEP_WRAPPER}")
             return name, logits
@@ -191,8 +194,8 @@ def _rewrite(layer: Any, scaler: _Scaler) -> None:
         columns = weight @ columns if weight.ndim == 2 and weight.numel() > 1 else weight.reshape(-1, 1) * columns
         columns[:, -1] += values["bias"]
     columns = columns.to(old.dtype).to(old.device)
-    if not columns.isfinite().all():
-        raise ValueError(f"The folded weights are not finite: the layer holds a mask, or overflows. {_KEEP_WRAPPER}")
+    if is_masked(bias).any() or not columns.isfinite().all():
+        raise ValueError(f"The layer's bias masks a class, or its folded weights overflow. {_KEEP_WRAPPER}")
     layer.weight = nn.Parameter(columns[:, :-1].clone(memory_format=torch.contiguous_format), old.requires_grad)
     if layer.bias is not None or not isinstance(scaler, TemperatureScaler):
         trained = (old if layer.bias is None else layer.bias).requires_grad

@@ -118,7 +118,8 @@ def _errors(calibrator: Calibrator, found: Predictions, args: Namespace, contrac
     """The ECE before and after. The calibrated scores are never all in memory."""
     batches = calibrated_batches(calibrator, found, args, probabilities=False, for_scoring=True)
     assert calibrator._layout is not None
-    options = contract | {"n_bins": args.bins, "device": args.device, "class_dim": calibrator._layout.class_dim}
+    options: dict[str, Any] = {**contract, "n_bins": args.bins, "device": args.device}
+    options["class_dim"] = calibrator._layout.class_dim
     # The fit has said all there is to say about these rows.
     with warnings.catch_warnings(action="ignore", category=CalibrationWarning):
         before = functional.calibration_error(

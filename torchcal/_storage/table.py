@@ -92,7 +92,13 @@ def read_table(path: Path, sought: Sequence[str], *, encoding: str | None = None
     lines, found_encoding = read_lines(path, encoding)
     with _long_cells():
         start, separator = _find_start(path, lines, sought if has_header else ())
-        rows = list(_rows(path, lines, start, separator))
+        try:
+            rows = list(_rows(path, lines, start, separator))
+        except ValueError:
+            if separator != "\t" or '"' in lines[start]:
+                raise
+            # Many writers of TSV never quote, so that a quotation mark is just a character.
+            rows = list(_rows(path, lines, start, separator, quoted=False))
     header = rows.pop(0) if has_header and rows else None
     if not rows:
         raise ValueError(f"{path} has no rows of data.")
@@ -183,12 +189,20 @@ def _one_row(lines: list[str], number: int, separator: str) -> list[str]:
         return []
 
 
-def _rows(path: Path, lines: list[str], start: int, separator: str) -> Iterator[Row]:
-    reader = csv.reader(itertools.islice(lines, start, None), delimiter=separator, skipinitialspace=True, strict=True)
+def _rows(path: Path, lines: list[str], start: int, separator: str, quoted: bool = True) -> Iterator[Row]:
+    reader = csv.reader(
+        itertools.islice(lines, start, None),
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
     first = start
     try:
         for cells in reader:
             stop = start + reader.line_num
+            if stop > first + 1 and _swallows_rows(lines[first:stop], cells, separator):
+                raise csv.Error("it joins lines that look like rows of their own")
             if any(map(str.strip, cells)) and not (len(cells) == 1 and _is_decoration(lines[first])):
                 yield Row(first, stop, cells)
             first = stop
@@ -197,6 +211,16 @@ def _rows(path: Path, lines: list[str], start: int, separator: str) -> Iterator[
             f"{path}, line {first + 1}: a quotation mark is misplaced or never closed ({error}). "
             'Put the whole cell in quotes, and write a quotation mark inside it as "".'
         ) from None
+
+
+def _swallows_rows(lines: list[str], cells: list[str], separator: str) -> bool:
+    """Two stray quotation marks, such as ditto marks, make one valid cell of all the rows between them."""
+    numbers = _number_pattern(cells)
+    return any(numbers) and all(_number_pattern(line.split(separator)) == numbers for line in (lines[0], lines[-1]))
+
+
+def _number_pattern(cells: list[str]) -> list[bool]:
+    return [re.fullmatch(r"[-+]?[.,]?\d[-+.,\deE]*", cell.strip()) is not None for cell in cells]
 
 
 def _check_rows(table: Table) -> None:
@@ -222,15 +246,11 @@ def _check_rows(table: Table) -> None:
 
 def _check_nothing_above(table: Table) -> None:
     """Titles are skipped, but samples that sorting or shuffling put above the header must not be."""
-    if table.header is None:
+    if table.header is None or table.header.start == 0:
         return
-
-    def pattern(cells: list[str]) -> list[bool]:
-        return [re.fullmatch(r"[-+]?[.,]?\d[-+.,\deE]*", cell.strip()) is not None for cell in cells]
-
-    patterns = [pattern(row.cells) for row in table.rows[:_LINES_SEARCHED]]
+    patterns = [_number_pattern(row.cells) for row in table.rows[:_LINES_SEARCHED]]
     for number in range(table.header.start):
-        if any(found := pattern(_one_row(table.lines, number, table.separator))) and found in patterns:
+        if any(found := _number_pattern(_one_row(table.lines, number, table.separator))) and found in patterns:
             raise ValueError(
                 f"{table.path}, line {number + 1} looks like a sample, but lies above the header on line "
                 f"{table.header.start + 1}. Move the header to the top, or delete the line."

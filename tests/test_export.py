@@ -1,0 +1,90 @@
+"""Every calibrator, round a net, exports with a dynamic batch and gives the same logits."""
+
+import itertools
+
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+import torchcal
+from tests.support import ignoring, simulated_binary
+from torchcal._calibrators.loading import KINDS
+
+DYNAMIC = (({0: torch.export.Dim("batch")},),)
+"""A calibrator's forward takes *args, so the shapes of its inputs are one tuple."""
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec.*:FutureWarning")  # torch's exporter warns of itself.
+
+TASKS = {
+    "multiclass": (lambda: nn.Linear(6, 3), {}),
+    "binary probabilities": (lambda: nn.Sequential(nn.Linear(6, 1), nn.Sigmoid(), nn.Flatten(0)), {"inputs": "probs"}),
+    "class probabilities": (lambda: nn.Sequential(nn.Linear(6, 3), nn.Softmax(1)), {"inputs": "probs"}),
+    "two columns": (lambda: nn.Linear(6, 2), {"task": "binary"}),
+    "multilabel": (lambda: nn.Linear(6, 3), {"task": "multilabel"}),
+    "signal": (lambda: nn.Sequential(nn.Unflatten(1, (3, 2)), nn.Conv1d(3, 4, 1)), {"class_dim": 1}),
+}
+
+
+def fitted(kind, task):
+    make_net, contract = TASKS[task]
+    net, x = make_net(), 3 * torch.randn(500, 6)
+    with torch.no_grad():
+        probs = torchcal.TemperatureScaler(net, temperature=2.0, **contract).predict_proba(x)
+    independent = probs.ndim == 1 or task == "multilabel"
+    labels = probs.bernoulli() if independent else torch.distributions.Categorical(probs.movedim(1, -1)).sample()
+    with ignoring(""):
+        return KINDS[kind](net, **contract).fit(x, labels).eval(), x
+
+
+def assert_same(run, calibrator):
+    for size in (1, 37):
+        x = 3 * torch.randn(size, 6)
+        torch.testing.assert_close(run(x), calibrator(x), rtol=1e-3, atol=1e-4)
+
+
+def in_onnxruntime(module, x):
+    program = torch.onnx.export(module, (x[:5],), dynamic_shapes=DYNAMIC, verbose=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options, ["CPUExecutionProvider"])
+    return lambda x: torch.from_numpy(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "task"), [*((kind, "multiclass") for kind in KINDS), *zip(KINDS, itertools.cycle(list(TASKS)[1:]))]
+)
+def test_torch_export(kind, task):
+    calibrator, x = fitted(kind, task)
+    assert_same(torch.export.export(calibrator, (x[:5],), dynamic_shapes=DYNAMIC).module(), calibrator)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_onnx(kind):
+    calibrator, x = fitted(kind, "multiclass")
+    assert_same(in_onnxruntime(calibrator, x), calibrator)
+
+
+def test_an_exported_program_can_be_saved(tmp_path):
+    calibrator, x = fitted("isotonic", "multiclass")
+    torch.export.save(torch.export.export(calibrator, (x[:5],), dynamic_shapes=DYNAMIC), tmp_path / "net.pt2")
+    assert_same(torch.export.load(tmp_path / "net.pt2").module(), calibrator)
+
+
+@pytest.mark.parametrize(("kind", "inputs"), [("beta", "logits"), ("isotonic", "probs"), ("histogram", "probs")])
+def test_extreme_scores_and_bin_edges_survive_onnx(kind, inputs):
+    scores, labels = simulated_binary(1000)
+    extremes = torch.tensor([-1e4, -200, -90, -30, -17, 0, 17, 30, 90, 200, 1e4])
+    if inputs == "probs":
+        scores, extremes = scores.sigmoid(), torch.cat([torch.arange(16) / 15, torch.tensor([1e-30, 1e-8, 1 - 1e-7])])
+    with ignoring(""):
+        layer = KINDS[kind](inputs=inputs).fit(scores, labels).eval()
+    torch.testing.assert_close(in_onnxruntime(layer, scores)(extremes), layer(extremes), rtol=1e-4, atol=1e-4)
+
+
+def test_masks_survive_onnx():
+    logits = torch.randn(300, 3)
+    with ignoring(""):
+        layer = torchcal.VectorScaler().fit(logits, (logits + torch.randn(300, 3)).argmax(1)).eval()
+    masked = torch.tensor([[1.0, -torch.inf, 0.0], [torch.finfo().min, 2.0, 0.5]])
+    torch.testing.assert_close(in_onnxruntime(layer, logits)(masked), layer(masked))
