@@ -30,7 +30,8 @@ def main():
 
     print(f"{'model':<40}{'tokens':>8}{'T':>8}{'NLL before':>12}{'NLL after':>11}  how")
     for name in arguments.models:
-        ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[:, : arguments.tokens]
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        ids = tokenizer(text, return_tensors="pt", truncation=True, max_length=arguments.tokens).input_ids
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
         batches = ({"input_ids": window} for window in ids.split(arguments.window, dim=1))
         scaler = torchcal.TemperatureScaler(model)

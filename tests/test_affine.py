@@ -185,3 +185,12 @@ def test_lbfgs_finds_what_torchs_finds():
     start = torch.zeros(36, dtype=torch.float64)
     ours = next(point for point, gain in descend(objective, objective(start), torch.ones_like(start)) if gain < 1e-16)
     torch.testing.assert_close(ours.x, theirs.detach(), atol=1e-5, rtol=0)
+
+
+@both
+@pytest.mark.parametrize(("n", "k"), [(500, 10), (1000, 500)])
+def test_a_few_confident_mistakes_are_not_taken_for_class_bias(cls, n, k):
+    labels = torch.randint(k, (4000,))
+    logits = 7 * (torch.randn(4000, k) + 4.5 * torch.eye(k)[labels])
+    labels[::33] = torch.randint(k, labels[::33].shape)
+    assert held_out_nll(cls, logits, labels, n) <= 1.01 * held_out_nll(TemperatureScaler, logits, labels, n)

@@ -93,7 +93,7 @@ def _fit_automatic(objective: AffineObjective) -> _State:
         for name in names[1:]:
             free, curvature = objective.free[name], objective.curvature[name]
             pull = curvature * groups[name] - gradients[name]
-            ridge = choose_ridge(pull[free], curvature[free], lowest.get(name, 0.0))
+            ridge = choose_ridge(pull[free], curvature[free], objective.scatter[name][free], lowest.get(name, 0.0))
             if ridge < math.inf:
                 ridges[name] = ridge
         groups = {name: groups[name] for name in ridges}

@@ -15,29 +15,33 @@ from torchcal._kernels.blocked_linear import curvature_sums, linear_sums
 from torchcal._kernels.choice import backend_for
 
 Groups = dict[str, Tensor]
+Moments = tuple[Tensor, Tensor, Tensor]
 
 _HIDDEN = -1e6
+
+
+def _moments(sums: Tensor, width: int) -> dict[str, Moments]:
+    """Of order 0, 1 and 2, for each group of slopes."""
+    mass, first, second = sums[: 3 * width].view(3, width)
+    moments = {"diagonal": (mass, first, second)}
+    if len(sums) > 3 * width:
+        first, second = sums[3 * width :].view(2, width, width)
+        moments["mixing"] = (mass[:, None], first, second)
+    return moments
 
 
 class AffineObjective:
     def __init__(self, source: Source, base_scale: float, center: bool, matrix: bool, penalised: bool) -> None:
         self.source, self.base_scale, self.center = source, base_scale, center
         self.width = width = source.layout.n_classes
-        sums = source.total(
-            lambda block: curvature_sums(block, base_scale, center, matrix), 3 * width + 2 * width**2 * matrix
-        )
-        mass, first, second = sums[: 3 * width].view(3, width)
-        safe_mass = mass.clamp(min=1e-30)
-        self._centres = {"diagonal": first / safe_mass}
-        self.curvature: Groups = {
-            "scale": second.sum()[None],
-            "bias": mass,
-            "diagonal": (second - first * self._centres["diagonal"]).clamp(min=0),
-        }
-        if matrix:
-            first, second = sums[3 * width :].view(2, width, width)
-            self._centres["mixing"] = first / safe_mass[:, None]
-            self.curvature["mixing"] = (second - first * self._centres["mixing"]).clamp(min=0)
+        size = 3 * width + 2 * width**2 * matrix
+        sums = source.total(lambda block: curvature_sums(block, base_scale, center, matrix), 2 * size)
+        expected, observed = (_moments(part, width) for part in sums.view(2, size))
+        self._centres = {name: first / mass.clamp(min=1e-30) for name, (mass, first, _) in expected.items()}
+        mass, _, second = expected["diagonal"]
+        self.curvature = {"scale": second.sum()[None]} | self._about_centres(expected)
+        self.scatter = self._about_centres(observed)
+        """The sum over rows of each squared gradient. For a model that is right, it matches the curvature."""
 
         # Unchecked, a class with no rows is pushed towards probability 0, so it sits out the fit. Where chance
         # explains its absence it stays in: leaving only the classes that did occur would bias them upwards.
@@ -46,6 +50,13 @@ class AffineObjective:
         self.present = ~(absent & (mass > math.log(20 * width) if penalised else True))
         self.hides_classes = not (source.layout.independent or bool(self.present.all()))
         self.free = {name: self._free_entries(name) for name in self.curvature}
+
+    def _about_centres(self, moments: dict[str, Moments]) -> Groups:
+        squares = {"bias": moments["diagonal"][0]}
+        for name, (mass, first, second) in moments.items():
+            centre = self._centres[name]
+            squares[name] = (second - centre * (2 * first - centre * mass)).clamp(min=0)
+        return squares
 
     def _free_entries(self, name: str) -> Tensor:
         if name == "scale":

@@ -9,12 +9,15 @@ _RIDGES = [2.0**power for power in range(-6, 31)]
 _LEAST_EVIDENCE = 2.0
 
 
-def choose_ridge(pull: Tensor, curvature: Tensor, lowest: float = 0.0) -> float:
+def choose_ridge(pull: Tensor, curvature: Tensor, scatter: Tensor, lowest: float = 0.0) -> float:
     """The weight under which the data are likeliest; infinite if the group does not earn its place.
 
-    `pull` and `curvature` are the summed loss's gradient and diagonal curvature with the group at 0.
+    `pull` and `curvature` are the summed loss's gradient and diagonal curvature with the group at 0, and
+    `scatter` is the sum of the rows' squared gradients.
     """
-    squared = pull.square()
+    # One confident mistake pulls hard where there is no curvature. So each row's product with itself is
+    # replaced by its expectation, and only rows that agree with each other count as evidence.
+    squared = pull.square() - scatter + curvature
 
     def evidence(ridge: float) -> float:
         return float((squared / (curvature + ridge)).sum() - torch.log1p(curvature / ridge).sum())

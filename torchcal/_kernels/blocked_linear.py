@@ -22,7 +22,7 @@ def linear_sums(block: Block, weight: Tensor, bias: Tensor, mixing: Tensor | Non
     workspace = Workspace(block, 2)
     weight, bias = (_on(block, workspace, values) for values in (weight, bias))
     mixing = None if mixing is None else _on(block, workspace, mixing)
-    vector_part, mixing_part = [], None
+    totals: list[Tensor] = []
     for tile in block.tiles():
         features, logits = workspace.buffers(tile)
         features, mask = _features(workspace, tile, center, features)
@@ -32,24 +32,21 @@ def linear_sums(block: Block, weight: Tensor, bias: Tensor, mixing: Tensor | Non
         if mask is not None:
             logits.masked_fill_(mask, -math.inf)
         nll, residuals = (_sigmoid_loss if tile.independent else _softmax_loss)(tile, logits)
-        if mixing is not None:
-            mixing_part = _add_product(mixing_part, residuals, features)
+        crossed = [] if mixing is None else [_product(residuals, features)]
         bias_gradient = residuals.sum(0)
-        weight_gradient = residuals.mul_(features).sum(0)
-        vector_part.append(torch.cat([nll[None], wide(weight_gradient), wide(bias_gradient)]))
-    sums = torch.stack(vector_part).sum(0)
-    return sums if mixing_part is None else torch.cat([sums, mixing_part.flatten()])
+        _accumulate(totals, [nll, residuals.mul_(features).sum(0), bias_gradient, *crossed])
+    return torch.cat([part.flatten() for part in totals])
 
 
 def curvature_sums(block: Block, scale: float, center: bool, cross: bool) -> Tensor:
-    """With v = scale * u and h = p (1 - p) at p = softmax(v): the column sums of h, h v and h v^2.
+    """Moments of v = scale * u under two weightings at p = softmax(v): h = p (1 - p), then h = (p - y)^2.
 
-    With `cross` there follow the sums of h_k v_j and of h_k v_j^2, each K x K and flattened.
+    For each there are the column sums of h, h v and h v^2, and with `cross` the K x K sums of h_k v_j and h_k v_j^2.
     """
-    workspace = Workspace(block, 2)
-    columns, first, second = [], None, None
+    workspace = Workspace(block, 3)
+    totals: list[list[Tensor]] = [[], []]
     for tile in block.tiles():
-        features, variances = workspace.buffers(tile)
+        features, variances, errors = workspace.buffers(tile)
         unscaled, mask = _features(workspace, tile, center, features)
         variances.copy_(torch.mul(unscaled, scale, out=features))
         if mask is not None:
@@ -58,26 +55,37 @@ def curvature_sums(block: Block, scale: float, center: bool, cross: bool) -> Ten
             variances.sigmoid_()
         else:
             variances.div_(_exponentiate(variances.sub_(variances.amax(1, keepdim=True))))
+        _subtract_targets(tile, errors.copy_(variances)).square_()
         variances.addcmul_(variances, variances, value=-1)
-        if tile.weights is not None:
-            variances *= tile.weights.to(variances.dtype).view(len(tile), -1)
-        if cross:
-            first = _add_product(first, variances, features)
-            second = _add_product(second, variances, features.square())
-        moments = [variances.sum(0), variances.mul_(features).sum(0), variances.mul_(features).sum(0)]
-        columns.append(wide(torch.cat(moments)))
-    crossed = [part.flatten() for part in (first, second) if part is not None]
-    return torch.cat([torch.stack(columns).sum(0), *crossed])
+        for total, terms in zip(totals, (variances, errors), strict=True):
+            if tile.weights is not None:
+                terms *= tile.weights.to(terms.dtype).view(len(tile), -1)
+            crossed = [_product(terms, features), _product(terms, features.square())] if cross else []
+            _accumulate(total, [terms.sum(0), terms.mul_(features).sum(0), terms.mul_(features).sum(0), *crossed])
+    return torch.cat([part.flatten() for total in totals for part in total])
 
 
 def _on(block: Block, workspace: Workspace, parameter: Tensor) -> Tensor:
     return parameter.to(workspace.dtype).to(block.scores.device)
 
 
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+def _product(left: Tensor, right: Tensor) -> Tensor:
     with without_autocast(left.device):
-        product = wide(left.T @ right)
-    return product if total is None else total.add_(product)
+        return left.T @ right
+
+
+def _accumulate(totals: list[Tensor], parts: list[Tensor]) -> None:
+    if not totals:
+        totals.extend(wide(part) for part in parts)
+        return
+    for total, part in zip(totals, parts, strict=True):
+        total += part.to(total.device)
+
+
+def _subtract_targets(tile: Block, probabilities: Tensor) -> Tensor:
+    if tile.soft:
+        return probabilities.sub_(tile.labels)
+    return probabilities.scatter_add_(1, tile.labels[:, None], probabilities.new_full((len(tile), 1), -1))
 
 
 def _features(workspace: Workspace, tile: Block, center: bool, out: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -104,11 +112,7 @@ def _softmax_loss(tile: Block, logits: Tensor) -> tuple[Tensor, Tensor]:
     else:
         true_gaps = gaps.gather(1, tile.labels[:, None])
     total = _exponentiate(gaps)
-    residuals = gaps.div_(total)
-    if tile.soft:
-        residuals -= tile.labels
-    else:
-        residuals.scatter_add_(1, tile.labels[:, None], torch.full_like(total, -1))
+    residuals = _subtract_targets(tile, gaps.div_(total))
     if tile.weights is not None:
         residuals *= tile.weights.to(residuals.dtype)[:, None]
     return tile.weighted_sum((total.log() - true_gaps)[:, 0]), residuals
