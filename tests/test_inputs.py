@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import gc
 import math
 import random
+import types
 
 import numpy as np
 import pytest
@@ -293,3 +295,44 @@ def test_the_class_axis_is_remembered_or_found():
         rows(LOGITS.view(48, 5, 5))
     with pytest.raises(ValueError, match="must have 5 classes"):
         rows(LOGITS[:, :1])
+
+
+def test_a_refused_loader_leaves_no_mode_behind():
+    with pytest.raises(ValueError, match="Each batch must be a pair"):
+        temperature(DataLoader(TensorDataset(LOGITS), 100))
+    torch.rand(1)
+    state = torch.get_rng_state()
+    gc.collect()
+    assert torch.is_grad_enabled()
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+class Renamed(Bigram):
+    def forward(self, tokens):
+        return super().forward(tokens)
+
+
+def test_unshifted_labels_are_refused_under_any_key_and_from_a_step():
+    ids = torch.randint(7, (4, 12))
+    with pytest.raises(ValueError, match="causal_lm_step"):
+        temperature([{"tokens": ids, "labels": ids}], model=Renamed())
+    with pytest.raises(ValueError, match="causal_lm_step"):
+        temperature([{"input_ids": ids}], model=Bigram(), fit={"step": lambda net, b: (net(**b)["logits"], ids)})
+    assert torch.equal(torchcal.causal_lm_step(Bigram(), [ids])[1], ids[:, 1:].flatten())
+
+
+def test_an_encoder_decoder_is_given_its_labels():
+    class Translator(nn.Module):
+        config = types.SimpleNamespace(is_encoder_decoder=True)
+
+        def forward(self, input_ids, labels=None):
+            return LOGITS.view(8, 30, 5) * (3 if labels is None else 1)
+
+    labels = LABELS.view(8, 30)
+    assert temperature([{"input_ids": labels, "labels": labels}], model=Translator()) == EXPECTED
+
+
+@pytest.mark.parametrize("call", [VectorScaler().fit, torchcal.report, functional.calibration_interval])
+def test_weights_that_sum_to_one_warn_where_the_count_matters(call):
+    with pytest.warns(CalibrationWarning, match="scale them to a mean of 1"):
+        call(LOGITS, LABELS, weights=torch.full((240,), 1 / 240))

@@ -86,3 +86,12 @@ def test_a_temperature_beyond_the_grid_warns():
     metric.update(LOGITS * 1000, LABELS)
     with pytest.warns(CalibrationWarning, match="above the one-pass grid"):
         assert metric.compute() == 64
+
+
+def test_members_that_share_rows_count_them_once():
+    parts = ("uncertainty", "reliability")
+    collection = MetricCollection({part: metrics.BrierDecomposition(part=part) for part in parts})
+    collection.update(LOGITS, LABELS)
+    collection.reset()
+    collection(LOGITS, LABELS)
+    assert_close(collection.compute(), {part: getattr(F.brier_decomposition(LOGITS, LABELS), part) for part in parts})

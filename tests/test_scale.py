@@ -222,3 +222,37 @@ def test_amounts_of_memory():
     for bad in ("", "GB", "-1GB", "1e3", "2 XB", "9" * 400, 0, math.nan, True):
         with pytest.raises(ValueError, match="x must be a positive number of bytes"):
             parse_bytes("x", bad)
+
+
+@pytest.mark.parametrize(
+    ("shape", "label_shape"),
+    [((1, 6, 40, 60), (1, 40, 60)), ((2, 6, 1, 1200), (2, 1, 1, 1200)), ((1, 6, 2400), (1, 2400))],
+)
+def test_a_large_image_is_read_in_pieces(shape, label_shape):
+    logits = LOGITS.view(shape[0], *shape[2:], 6).movedim(-1, 1).contiguous()
+    scaler = TemperatureScaler().fit(logits, LABELS.view(label_shape), weights=torch.ones(shape[0]), max_memory=1000)
+    assert scaler.temperature == pytest.approx(reference_temperature(LOGITS, LABELS), rel=1e-6)
+
+
+@pytest.mark.parametrize("label_shape", [(1, 90, 100), (1, 1, 90, 100)])
+def test_a_large_binary_image_is_read_in_pieces(label_shape):
+    logits, labels = simulated_binary(9000)
+    scaler = TemperatureScaler().fit(logits.view(1, 1, 90, 100), labels.view(label_shape), max_memory=1000)
+    assert scaler.temperature == pytest.approx(TemperatureScaler().fit(logits, labels).temperature, rel=1e-6)
+
+
+def test_logarithms_of_probabilities_count_against_the_budget():
+    logits, labels = simulated(2000, 100)
+    assert TemperatureScaler().fit(logits, labels, max_memory="400kB").result.mode == "resident"
+    scaler = TemperatureScaler(inputs="probs").fit(logits.softmax(1), labels, max_memory="400kB")
+    assert scaler.result.mode == "streamed"
+    assert scaler.temperature == pytest.approx(reference_temperature(logits, labels), rel=1e-5)
+
+
+def test_a_sampling_loader_gives_the_same_rows_on_every_pass():
+    def loader():
+        generator = torch.Generator().manual_seed(0)
+        return DataLoader(TensorDataset(LOGITS, LABELS), 700, shuffle=True, drop_last=True, generator=generator)
+
+    streamed = TemperatureScaler().fit(loader(), max_memory=1000)
+    assert streamed.temperature == pytest.approx(TemperatureScaler().fit(loader()).temperature, rel=1e-6)

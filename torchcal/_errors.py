@@ -10,6 +10,11 @@ from types import FrameType
 
 _PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
 
+LIGHT_WEIGHTS = (
+    "The weights are far below 1, and a weight of 1 counts as one row, so the data seem too few to show anything. "
+    "If they are relative weights, scale them to a mean of 1."
+)
+
 
 class CalibrationWarning(UserWarning):
     """A result was returned, but there is a reason not to trust it."""

@@ -61,12 +61,10 @@ class TallyMetric(Metric):
             self._layout = reader.layout
             state, weight = (part.to(self.total_weight.device) for part in self._last_batch)
             so_far = getattr(self, self._state_name)
-            # Never in place: a reset under inference mode leaves tensors that cannot be changed outside it.
+            # Never in place: a collection shares state among its members, and a reset under inference
+            # mode leaves tensors that cannot be changed outside it.
             self.total_weight: Tensor = self.total_weight + weight
-            if self._tally.keeps_rows:
-                so_far.append(state)
-            else:
-                setattr(self, self._state_name, so_far + state)
+            setattr(self, self._state_name, [*so_far, state] if self._tally.keeps_rows else so_far + state)
 
     def forward(self, preds: Tensor, target: Tensor, weights: Tensor | None = None) -> Any:
         """Add a batch, and return its own value: NaN if none of its rows count."""

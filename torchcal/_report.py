@@ -16,6 +16,7 @@ from torchcal._data.reader import Reader
 from torchcal._data.source import Source
 from torchcal._errors import warn
 from torchcal._fitting.temperature import WORSE_THAN_CHANCE, TemperatureFit, fit_temperature
+from torchcal._kernels.block import PROBABILITY_FLOOR
 from torchcal._measures.binned import N_BIN_SUMS
 from torchcal._measures.decomposition import BrierParts
 from torchcal._measures.forecasts import kind_for
@@ -33,7 +34,8 @@ NO_EVIDENCE = "no evidence of miscalibration"
 _LEVEL = 0.95
 _ALPHA = 0.025
 """For each of the two tests, so that a calibrated model is accused at most 5% of the time."""
-_MOST_ISOTONIC_SCORES = 2 * 10**7
+_ISOTONIC_BYTES, _ISOTONIC_MEMORY = 50, 10**9
+"""What the isotonic split holds for each score, and may hold in all unless max_memory is given."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -120,8 +122,13 @@ def report(
         fit = fit_temperature(source)
         before, after = (scorecard_of(source, kind, n_bins, scale) for scale in (1.0, fit.scale))
         top = before.table if top_label or kind == "top_label" else scorecard_of(source, "top_label", 1).table
-        parts, decomposition = _split_brier(source, n_bins)
+        parts, decomposition = _split_brier(source, n_bins, feed.max_memory)
     reader.warn_if_probabilities()
+    if count := source.census.impossible_outcomes:
+        warn(
+            f"{count} of the true outcomes were given a probability of 0, or nearly. At 0 the NLL is infinite; "
+            f"for the temperature it was raised to {PROBABILITY_FLOOR:g}."
+        )
     for message in filter(None, (fit.problem, *fit.caveats)):
         warn(message)
 
@@ -158,9 +165,9 @@ def report(
     )
 
 
-def _split_brier(source: Source, n_bins: int) -> tuple[BrierParts, str]:
+def _split_brier(source: Source, n_bins: int, max_memory: int | None) -> tuple[BrierParts, str]:
     layout, weight = source.layout, torch.tensor(source.census.weight, dtype=torch.float64)
-    if source.mode == "resident" and source.n_scores <= _MOST_ISOTONIC_SCORES:
+    if source.mode == "resident" and source.n_scores * _ISOTONIC_BYTES <= (max_memory or _ISOTONIC_MEMORY):
         tally = DecompositionTally(None, None)
         return tally.parts(torch.cat([tally(block, layout).cpu() for block in source.blocks()]), weight), "isotonic"
     tally = DecompositionTally(None, n_bins)

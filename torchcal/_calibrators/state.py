@@ -112,6 +112,7 @@ class FittedMap(nn.Module):
             absent = [key for key in keys if key not in state_dict]
             raise ValueError(f"The state dict lacks {absent}, so it is not that of a {type(self).__name__}.")
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self._adopt(self._parameter_values())  # With assign=True the buffers are now the caller's, in any dtype.
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for child in self.children() if recurse else ():

@@ -1,9 +1,10 @@
 """Gets outputs and labels out of one batch of a user's loader, running the model if there is one."""
 
 import contextlib
+import copy
 import itertools
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,10 @@ from torchcal._storage.shards import LABEL_KEYS, SCORE_KEYS
 Step = Callable[[Any, Any], tuple[Any, ...]]
 
 _STEP_HINT = "Pass step=, a function (model, batch) -> (logits, labels)."
+_SHIFT_HINT = (
+    "Pass step=torchcal.causal_lm_step. If each position really predicts its own token, pass a step that "
+    "returns flat (tokens, vocabulary) logits."
+)
 
 
 def named_logits(output: Any) -> Any:
@@ -44,12 +49,17 @@ def only_key(batch: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:
 def causal_lm_step(model: Callable[..., Any], batch: Any) -> tuple[Tensor, Tensor]:
     """A `step=` for causal language models: pairs each position's logits with the next token.
 
-    The batch is a tensor of token ids, or a dict with `input_ids` and optionally `attention_mask` and
-    unshifted `labels`. Padding is ignored, by the label -100. Rows come back flat, as (tokens, vocabulary).
+    The batch is token ids, a pair of ids and unshifted labels, or a dict with `input_ids` and optionally
+    `attention_mask` and unshifted `labels`. Padding is ignored, by the label -100. Rows come back flat, as (tokens, vocabulary).
     """
-    inputs = dict(batch) if isinstance(batch, Mapping) else {"input_ids": batch}
+    if isinstance(batch, Mapping):
+        inputs = dict(batch)
+    elif isinstance(batch, Tensor) or len(batch) <= 2:
+        inputs = dict(zip(("input_ids", "labels"), [batch] if isinstance(batch, Tensor) else batch, strict=False))
+    else:
+        raise ValueError(f"A tuple batch must be (token ids,) or (token ids, labels), but is {_form(batch)}.")
     labels = inputs.pop("labels", inputs["input_ids"])
-    logits = logits_of(model(**inputs) if isinstance(batch, Mapping) else model(batch))
+    logits = logits_of(model(**inputs) if isinstance(batch, Mapping) else model(inputs["input_ids"]))
     counted = labels[:, 1:] != -100
     if "attention_mask" in inputs:
         attended = inputs["attention_mask"] != 0
@@ -64,7 +74,7 @@ def refuse_unshifted(token_ids: Any, labels: Any, logits: Tensor, remedy: str) -
     if logits.ndim != 3 or labels.ndim != 2 or labels.shape != token_ids.shape:
         return
     counted = labels >= 0
-    if int(counted.sum()) >= 3 and bool((labels == token_ids.to(labels.device))[counted].all()):
+    if bool((labels == token_ids.to(labels.device))[counted].all()) and len(labels[counted].unique()) > 1:
         raise ValueError(
             "The labels equal the input tokens, as for a causal language model before shifting: position t "
             f"predicts token t + 1. {remedy}"
@@ -80,6 +90,8 @@ def unpack(raw: Any, model: nn.Module | None, step: Step | None, needs_labels: b
             raise TypeError(
                 f"step must return (logits, labels) or (logits, labels, weights), but returned {_form(parts)}."
             )
+        if isinstance(raw, Mapping) and isinstance(parts[0], Tensor):
+            refuse_unshifted(raw.get("input_ids"), parts[1], parts[0], _SHIFT_HINT)
     else:
         parts = _stored_parts(raw) if model is None else _run(model, raw, needs_labels)
     outputs, labels, weights = (*parts, None, None)[:3]
@@ -115,18 +127,23 @@ def _stored_parts(raw: Any) -> tuple[Any, ...]:
 def _run(model: nn.Module, raw: Any, needs_labels: bool) -> tuple[Any, ...]:
     if isinstance(raw, Mapping):
         label_key = only_key(raw, LABEL_KEYS)
-        inputs, labels = raw.get("input_ids"), raw.get(label_key)
+        inputs, labels = None, raw.get(label_key)
     elif isinstance(raw, tuple | list) and len(raw) not in (1, 2):
         raise ValueError(f"A tuple batch must be (inputs, labels), but is {_form(raw)}. {_STEP_HINT}")
     else:
         inputs, labels = (*raw, None)[:2] if isinstance(raw, tuple | list) else (raw, None)
     if labels is None and needs_labels:
         return (None,)
-    if isinstance(raw, Mapping):
-        logits = logits_of(model(**{key: value for key, value in raw.items() if key != label_key}))
+    if not isinstance(raw, Mapping):
+        logits, tokens = logits_of(model(inputs)), [inputs]
+    elif getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        # Such a model makes its decoder's inputs from the labels, and without them from the source text.
+        logits, tokens = logits_of(model(**raw)), []
     else:
-        logits = logits_of(model(inputs))
-    refuse_unshifted(inputs, labels, logits, "Pass step=torchcal.causal_lm_step, or a step of your own.")
+        rest = {key: value for key, value in raw.items() if key != label_key}
+        logits, tokens = logits_of(model(**rest)), list(rest.values())
+    for token_ids in tokens:
+        refuse_unshifted(token_ids, labels, logits, _SHIFT_HINT)
     return logits, labels
 
 
@@ -143,8 +160,12 @@ def device_of(model: nn.Module) -> torch.device | None:
 
 def _moved(value: Any, device: torch.device | None) -> Any:
     """The batch on the model's device. Containers that need no change are passed on as they are."""
+    if device is None:
+        return value
     if isinstance(value, Tensor):
-        return value if device is None else value.to(device)
+        return value.to(device)
+    if callable(getattr(value, "to", None)):  # BatchEncoding, PackedSequence and graphs know best; some work in place.
+        return copy.copy(value).to(device)
     if isinstance(value, Mapping):
         items = {key: _moved(item, device) for key, item in value.items()}
         return value if all(items[key] is value[key] for key in items) else items
@@ -155,20 +176,34 @@ def _moved(value: Any, device: torch.device | None) -> Any:
     return value
 
 
+def save_random_state(generators: Iterable[torch.Generator] = ()) -> Callable[[], None]:
+    """A function that puts Python's, NumPy's and torch's global generators, and these, back as they are now."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    states = [(generator, generator.get_state()) for generator in (torch.default_generator, *generators)]
+
+    def restore() -> None:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for generator, state in states:
+            generator.set_state(state)
+
+    return restore
+
+
 @contextlib.contextmanager
 def undisturbed(model: nn.Module | None) -> Iterator[None]:
-    """Evaluate without gradients, then put back every submodule's mode and the global random state."""
+    """Evaluate without gradients, then put back every submodule's mode and the global random state.
+
+    Never yield from inside it: an abandoned generator would leave it at some arbitrary later time.
+    """
     modes = [] if model is None else [(module, module.training) for module in model.modules()]
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    device = None if model is None else device_of(model)
-    gpus = [device.index] if device is not None and device.type == "cuda" else []
+    restore_random_state = save_random_state(torch.cuda.default_generators)
     try:
-        with torch.random.fork_rng(devices=gpus, device_type="cuda"), torch.no_grad():
+        with torch.no_grad():
             if model is not None:
                 model.eval()
             yield
     finally:
         for module, training in modes:
             module.training = training
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        restore_random_state()

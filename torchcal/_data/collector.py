@@ -44,11 +44,11 @@ class Collector:
     Past the budget, every block goes to `spill` if there is one. Otherwise later blocks are only counted.
     """
 
-    def __init__(self, max_memory: int | None, spill: Spill | None = None) -> None:
+    def __init__(self, max_memory: int | None, spill: Spill | None = None, as_logits: bool = False) -> None:
         self.budget = max_memory
         self.batches_kept = 0
         self.overflowed = False
-        self._spill = spill
+        self._spill, self._as_logits = spill, as_logits
         self._held = 0
         self._kept: list[Block] = []
         self._small: list[Block] = []
@@ -102,6 +102,8 @@ class Collector:
             self.budget = free_memory(device) // 2
             if batch.memory == "ours" and device.type == "cpu" and self._spill is None:
                 self.budget = min(self.budget, _FILE_CACHE)  # The system caches files already.
+        if self._as_logits:
+            blocks = [block.as_logits() for block in blocks]
         if batch.memory == "volatile":
             blocks = [_without_ignored_rows(block) for block in blocks]
         large = min(_HOST_BLOCK if device.type == "cpu" else _DEVICE_BLOCK, self.budget // 32)
@@ -149,10 +151,7 @@ def collect(
 ) -> Source:
     """Read and check all of a feed. `admit` may refuse its layout, and sees it after the first batch."""
 
-    def prepared(block: Block) -> Block:
-        return block.as_logits() if as_logits else block
-
-    collector = Collector(feed.max_memory, None if feed.can_restart else spill)
+    collector = Collector(feed.max_memory, None if feed.can_restart else spill, as_logits)
     error, admitted = None, False
     try:
         for batch, blocks in feed.read():
@@ -176,9 +175,7 @@ def collect(
         source.kept = source.kept if feed.can_resume else []
 
         def read_rest() -> Iterator[Block]:
-            return map(prepared, feed.blocks(start))
+            return (block.as_logits() if as_logits else block for block in feed.blocks(start))
 
         source.read_rest = read_rest
-    for position, block in enumerate(source.kept):
-        source.kept[position] = prepared(block)
     return source

@@ -1,7 +1,7 @@
 """Whatever a user passes as `data`, as a sequence of batches of model outputs."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from torchcal._data.batches import Step, undisturbed, unpack
+from torchcal._data.batches import Step, save_random_state, unpack
 from torchcal._data.checks import RowError
 from torchcal._data.pages import column_array, is_stored, pages_of, stored_shards
 from torchcal._data.reader import Batch, Reader, add_fault
@@ -45,6 +45,7 @@ class Feed:
         self._model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
         self._step, self._data, self._labels, self._weights = step, data, labels, weights
 
+        self._rewind: Callable[[], None] | None = None
         runs_code = model is not None or step is not None
         self._arrays = is_stored(data, labels)
         if not self._arrays:
@@ -95,12 +96,14 @@ class Feed:
             yield replace(batch, memory="lent") if self.can_resume else batch
 
     def _iterate(self) -> Iterator[Any]:
-        if not self.can_restart or self.can_resume:
-            yield from self._data
-            return
-        # From the same random state, a shuffling loader gives the same rows on every pass.
-        with undisturbed(None):
-            yield from self._data
+        # From the same random state, a loader that shuffles or samples gives the same rows on every pass.
+        if self._rewind is not None:
+            self._rewind()
+        elif _is_repeatable_loader(self._data):
+            owners = (self._data, self._data.sampler, getattr(self._data.batch_sampler, "sampler", None))
+            generators = (getattr(owner, "generator", None) for owner in owners)
+            self._rewind = save_random_state(g for g in generators if isinstance(g, torch.Generator))
+        return iter(self._data)
 
     def _split_inputs(self) -> Iterator[tuple[Any, torch.Tensor | None]]:
         if isinstance(self._data, str) or not (hasattr(self._data, "shape") or isinstance(self._data, list | tuple)):

@@ -77,34 +77,40 @@ def pages_of(shard: Shard, reader: Reader, max_memory: int | None, whole_samples
     elements = _HOST_PAGE if shard.scores.device.type == "cpu" else _DEVICE_PAGE
     if max_memory is not None:
         elements = max(_SMALLEST_PAGE, min(elements, max_memory // 16))
-    for index in _page_indices(shape, elements, splittable=axis == len(shape) - 1 > 1 and not whole_samples):
-        yield partial(_read_page, shard, index)
+    for index in _page_indices(shape, axis, elements, whole_samples):
+        yield partial(_read_page, shard, axis, index)
 
 
-def _page_indices(shape: Shape, elements: int, splittable: bool) -> Iterator[Index]:
+def _page_indices(shape: Shape, axis: int | None, elements: int, whole_samples: bool) -> Iterator[Index]:
     per_sample = math.prod(shape[1:])
-    if per_sample <= elements or not splittable:
+    along = next((other for other in range(1, len(shape)) if other != axis and shape[other] > 1), None)
+    if per_sample <= elements or along is None or whole_samples:
         step = max(1, elements // per_sample)
         yield from ((slice(start, min(start + step, shape[0])),) for start in range(0, shape[0], step))
         return
-    # One sequence of a language model can be gigabytes, so it is split along its length.
-    step = max(1, elements * shape[1] // per_sample)
+    # One sequence or volume can be gigabytes, so it is split as well.
+    step = max(1, elements * shape[along] // per_sample)
     for sample in range(shape[0]):
-        for start in range(0, shape[1], step):
-            yield slice(sample, sample + 1), slice(start, min(start + step, shape[1]))
+        for start in range(0, shape[along], step):
+            cut = slice(start, min(start + step, shape[along]))
+            yield (slice(sample, sample + 1), *[slice(None)] * (along - 1), cut)
 
 
-def _read_page(shard: Shard, index: Index) -> Batch:
+def _read_page(shard: Shard, axis: int | None, index: Index) -> Batch:
+    shape = shard.scores.shape
+
     def column(array: Array | None) -> Tensor | None:
-        if array is None:
-            return None
-        if len(index) > 1 and len(array.shape) > 1 and array.shape[1] != shard.scores.shape[1]:
-            raise mismatch(shard.scores.shape, array.shape)
-        return array.read(index[: len(array.shape)])
+        if array is None or len(index) == 1 or math.prod(array.shape[1:]) == 1:
+            return None if array is None else array.read(index[:1])
+        # Labels and weights may lack the class axis, or have it with a size of 1.
+        first = 2 if axis == 1 and len(array.shape) == len(shape) else 1
+        along = next((other for other in range(first, len(array.shape)) if array.shape[other] > 1), 0)
+        if along == 0 or array.shape[along] != shape[len(index) - 1]:
+            raise mismatch(shape, array.shape)
+        return array.read((index[0], *[slice(None)] * (along - 1), index[-1]))
 
-    outputs = shard.scores.read(index)
-    memory = "ours" if shard.scores.on_disk else "lent"
-    return Batch(outputs, column(shard.labels), column(shard.weights), shard.name, memory)  # type: ignore[arg-type]
+    outputs, labels, weights = shard.scores.read(index), column(shard.labels), column(shard.weights)
+    return Batch(outputs, labels, weights, shard.name, "ours" if shard.scores.on_disk else "lent")
 
 
 def is_stored(data: Any, labels: Any) -> bool:

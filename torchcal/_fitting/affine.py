@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchcal._data.source import Source
+from torchcal._errors import LIGHT_WEIGHTS
 from torchcal._fitting.affine_objective import AffineObjective, Groups
 from torchcal._fitting.lbfgs import Point, descend
 from torchcal._fitting.penalty import choose_ridge
@@ -67,6 +68,8 @@ def fit_affine(source: Source, penalty: float | None, center: bool, matrix: bool
     if matrix:
         weight = torch.diag(weight) + (0 if mixing is None else mixing)
     caveats = base.caveats if nll > 0.99 * base.nll_after else ()
+    if penalty is None and source.census.weight < source.census.n_samples / 10:
+        caveats += (LIGHT_WEIGHTS,)
     return Solution({"weight": weight, "bias": bias}, base.nll_before, nll, problem, caveats)
 
 
@@ -93,7 +96,11 @@ def _fit_automatic(objective: AffineObjective) -> _State:
         for name in names[1:]:
             free, curvature = objective.free[name], objective.curvature[name]
             pull = curvature * groups[name] - gradients[name]
-            ridge = choose_ridge(pull[free], curvature[free], objective.scatter[name][free], lowest.get(name, 0.0))
+            reach = float(curvature.mean() / objective.curvature["bias"].mean().clamp(min=1e-300)) ** 0.5
+            scatter = objective.scatter[name][free]
+            ridge = choose_ridge(
+                pull[free], curvature[free], scatter, 0.0 if name in lowest else reach, lowest.get(name, 0.0)
+            )
             if ridge < math.inf:
                 ridges[name] = ridge
         groups = {name: groups[name] for name in ridges}

@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 _RIDGES = [2.0**power for power in range(-6, 31)]
-_LEAST_EVIDENCE = 2.0
+_LEAST_EVIDENCE = 1.0
+_CAUTION = 6.0
 
 
-def choose_ridge(pull: Tensor, curvature: Tensor, scatter: Tensor, lowest: float = 0.0) -> float:
+def choose_ridge(pull: Tensor, curvature: Tensor, scatter: Tensor, reach: float, lowest: float = 0.0) -> float:
     """The weight under which the data are likeliest; infinite if the group does not earn its place.
 
     `pull` and `curvature` are the summed loss's gradient and diagonal curvature with the group at 0, and
-    `scatter` is the sum of the rows' squared gradients.
+    `scatter` is the sum of the rows' squared gradients. `reach` is how far a unit of the group moves a logit.
     """
     # One confident mistake pulls hard where there is no curvature. So each row's product with itself is
     # replaced by its expectation, and only rows that agree with each other count as evidence.
@@ -24,4 +25,5 @@ def choose_ridge(pull: Tensor, curvature: Tensor, scatter: Tensor, lowest: float
 
     coarse = max({max(ridge, lowest) for ridge in _RIDGES}, key=evidence)
     best = max((max(coarse * 2 ** (step / 4), lowest) for step in range(-3, 4)), key=evidence)
-    return best if evidence(best) > _LEAST_EVIDENCE else math.inf
+    # A large correction does the most harm if it is wrong, so it needs more evidence.
+    return best if evidence(best) > _LEAST_EVIDENCE + _CAUTION * reach / math.sqrt(best) else math.inf

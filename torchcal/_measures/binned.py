@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from torchcal._errors import check_choice
+from torchcal._errors import LIGHT_WEIGHTS, check_choice, warn
 from torchcal._kernels.precision import wide
 from torchcal._measures.forecasts import Forecasts
 from torchcal._primitives.bins import bin_indices, mass_edges, sum_by_bin, width_edges
@@ -74,6 +74,12 @@ def check_norm(norm: Norm, debias: bool) -> None:
         raise ValueError(f'debias=True needs norm="l2", but norm is {norm!r}.')
 
 
+def warn_of_light_weights(table: BinSums) -> None:
+    """For estimates that depend on the number of rows."""
+    if table.weight.sum() < (table.weight > 0).sum() / 2 or 0 < table.weight.max() < 1:
+        warn(LIGHT_WEIGHTS)
+
+
 def error_of(table: BinSums, norm: Norm = "l1", debias: bool = False) -> Tensor:
     gaps = table.mean(table.outcome - table.probability).abs()
     shares = table.weight / table.weight.sum()
@@ -83,6 +89,7 @@ def error_of(table: BinSums, norm: Norm = "l1", debias: bool = False) -> Tensor:
         return (shares * gaps).sum()
     squares = gaps.square()
     if debias:
+        warn_of_light_weights(table)
         # Less the sampling variance of each bin's frequency. A lone row says nothing about it.
         variance = table.mean(table.outcome_squared) - table.mean(table.outcome).square()
         squares = torch.where(table.weight > 1, squares - variance / (table.weight - 1), 0)

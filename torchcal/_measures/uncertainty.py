@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from torchcal._errors import check_integer, check_number
 from torchcal._fitting.lbfgs import bisect
-from torchcal._measures.binned import BinSums, error_of
+from torchcal._measures.binned import BinSums, error_of, warn_of_light_weights
 
 Floats = NDArray[np.floating[Any]]
 
@@ -34,6 +34,7 @@ def check_level(level: float, seed: int) -> None:
 
 
 def interval_of(table: BinSums, level: float = 0.95, seed: int = 0) -> ErrorInterval:
+    warn_of_light_weights(table)
     occupied = (table.weight > 0).cpu().numpy()
     count, stated, happened, stated_squared, _, error_squared = (part.cpu().numpy()[occupied] for part in table)
     generator = np.random.default_rng(seed)

@@ -10,10 +10,14 @@ from torchcal._kernels.precision import HOST
 
 Binning = Literal["width", "mass"]
 
+_MOST_BINS = 10**6
+
 
 def check_bins(n_bins: int, binning: Binning = "width") -> int:
     check_choice("binning", binning, ("width", "mass"))
-    return check_integer("n_bins", n_bins, 1)
+    if check_integer("n_bins", n_bins, 1) > _MOST_BINS:
+        raise ValueError(f"n_bins must be at most {_MOST_BINS:,}, but is {n_bins}.")
+    return int(n_bins)
 
 
 def width_edges(n_bins: int) -> Tensor:

@@ -23,7 +23,7 @@ class Ranks:
     def add(self, sums: Tensor) -> Tensor:
         """The total over ranks, on the host."""
         if self.group is not None:
-            if dist.get_backend(self.group) != "nccl":
+            if "cpu:" in dist.get_backend_config(self.group):
                 sums = sums.to(HOST)
             elif not sums.is_cuda:
                 sums = sums.cuda()
