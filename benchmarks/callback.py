@@ -1,6 +1,7 @@
-"""What the callback adds to the time of a validation: `python -m benchmarks.callback`.
+"""What the callback adds to the time of a validation during training: `python -m benchmarks.callback`.
 
-Validations with and without it take turns, so that a drift in the machine's speed falls on all alike.
+Within one `fit`, validations with and without it take turns, so that a drift in the machine's speed falls on all
+alike. The first round, in which the callback also checks where the logits come from, is left out.
 """
 
 import argparse
@@ -18,40 +19,66 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchcal import CalibrationCallback
 
 ROUNDS = 15
+VARIANTS = ("none", "loss watched", "logits returned")
 
 
-def small_convnet() -> nn.Module:
-    """The net of PyTorch's MNIST example, without its dropout."""
-    layers = [nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()]
-    return nn.Sequential(*layers, nn.Linear(9216, 128), nn.ReLU(), nn.Linear(128, 10))
+def convnet(n_classes: int) -> nn.Module:
+    """Three stages of 3 x 3 convolution and pooling, for 32 x 32 colour images."""
+    widths = ((3, 16), (16, 32), (32, 64))
+    stages = [nn.Sequential(nn.Conv2d(*pair, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for pair in widths]
+    return nn.Sequential(*stages, nn.Flatten(), nn.Linear(64 * 4 * 4, n_classes))
 
 
 CASES = {
     # The net, one input's shape, samples, batch size.
-    "small convolutional net": (small_convnet, (1, 28, 28), 2048, 128),
-    "1,000-class head alone": (lambda: nn.Linear(2048, 1000), (2048,), 10240, 256),
+    "small convolutional net, 10 classes": (lambda: convnet(10), (3, 32, 32), 2048, 128),
+    "the same with a 1,000-class head": (lambda: convnet(1000), (3, 32, 32), 2048, 128),
+    "a 2,048 x 1,000 head with no net before it": (lambda: nn.Linear(2048, 1000), (2048,), 5120, 256),
 }
 
 
+def variant_of(trainer: pl.Trainer) -> str:
+    return VARIANTS[trainer.current_epoch % len(VARIANTS)]
+
+
 class Classifier(pl.LightningModule):
-    def __init__(self, net: nn.Module, returns_logits: bool):
+    def __init__(self, net: nn.Module):
         super().__init__()
-        self.net, self.returns_logits = net, returns_logits
+        self.net = net
+
+    def training_step(self, batch, batch_idx):
+        return F.cross_entropy(self.net(batch[0]), batch[1])
 
     def validation_step(self, batch, batch_idx):
         logits = self.net(batch[0])
         self.log("val_loss", F.cross_entropy(logits, batch[1]))
-        return {"logits": logits} if self.returns_logits else None
+        return {"logits": logits} if variant_of(self.trainer) == "logits returned" else None
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1e-5)
+
+
+class InTurn(CalibrationCallback):
+    """Takes part only in the validations of one variant."""
+
+    def __init__(self, variant: str):
+        super().__init__(prefix=variant)
+        self.variant = variant
+
+    def on_validation_epoch_start(self, trainer, pl_module):
+        if variant_of(trainer) == self.variant:
+            super().on_validation_epoch_start(trainer, pl_module)
 
 
 class Stopwatch(pl.Callback):
-    """Times the validation loop, without the Trainer's set-up."""
+    def __init__(self):
+        self.times = {variant: [] for variant in VARIANTS}
 
     def on_validation_start(self, trainer, pl_module):
         self.start = _now(pl_module.device)
 
     def on_validation_end(self, trainer, pl_module):
-        self.seconds = _now(pl_module.device) - self.start
+        self.times[variant_of(trainer)].append(_now(pl_module.device) - self.start)
 
 
 def _now(device: torch.device) -> float:
@@ -69,42 +96,39 @@ def labelled(net: nn.Module, inputs: torch.Tensor) -> TensorDataset:
     return TensorDataset(inputs, torch.multinomial((logits / 1.5).softmax(1), 1)[:, 0])
 
 
-def time_case(net: nn.Module, loader: DataLoader, device: torch.device) -> dict[str, list[float]]:
-    """Each validation is a `trainer.validate` of its own, so each also pays for the check of its first batch."""
-    variants = {"none": (False, []), "loss watched": (False, [CalibrationCallback()])}
-    variants["logits returned"] = (True, [CalibrationCallback()])
-    stopwatch, times = Stopwatch(), {name: [] for name in variants}
-    for _ in range(1 + ROUNDS):
-        for name, (returns_logits, callbacks) in variants.items():
-            trainer = pl.Trainer(
-                accelerator=device.type,
-                devices=1 if device.index is None else [device.index],
-                callbacks=[*callbacks, stopwatch],
-                logger=False,
-                enable_checkpointing=False,
-                enable_progress_bar=False,
-            )
-            trainer.validate(Classifier(net, returns_logits), loader, verbose=False)
-            times[name].append(stopwatch.seconds)
-    return {name: seconds[1:] for name, seconds in times.items()}
+def time_case(net: nn.Module, data: TensorDataset, batch_size: int, device: torch.device) -> dict[str, list[float]]:
+    stopwatch, callbacks = Stopwatch(), [InTurn(variant) for variant in VARIANTS[1:]]
+    trainer = pl.Trainer(
+        accelerator=device.type,
+        devices=1 if device.index is None else [device.index],
+        callbacks=[*callbacks, stopwatch],
+        max_epochs=(1 + ROUNDS) * len(VARIANTS),
+        limit_train_batches=1,
+        num_sanity_val_steps=0,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(Classifier(net), DataLoader(data, batch_size=2), DataLoader(data, batch_size=batch_size))
+    assert all(entry["converged"] for callback in callbacks for entry in callback.history)
+    return {variant: seconds[1:] for variant, seconds in stopwatch.times.items()}
 
 
 def main(device: str = "cpu") -> None:
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
-    logging.getLogger("lightning.pytorch.accelerators.cuda").setLevel(logging.WARNING)
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     torch.manual_seed(0)
     print(f"Validation time on {device}, {torch.get_num_threads()} threads; medians of {ROUNDS} rounds\n")
     print("| net | samples | callback | time | added |\n|---|---|---|---|---|")
     for title, (build, shape, n_samples, batch_size) in CASES.items():
         net = build()
-        loader = DataLoader(labelled(net, torch.randn(n_samples, *shape)), batch_size=batch_size)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*(does not have many workers|LeafSpec|GPU available but)")
-            times = time_case(net, loader, torch.device(device))
-        for name, seconds in times.items():
+            times = time_case(net, labelled(net, torch.randn(n_samples, *shape)), batch_size, torch.device(device))
+        for variant, seconds in times.items():
             added = statistics.median(ours / plain - 1 for ours, plain in zip(seconds, times["none"], strict=True))
-            shown = "" if name == "none" else f"{added:+.1%}"
-            print(f"| {title} | {n_samples:,} | {name} | {statistics.median(seconds) * 1e3:.0f} ms | {shown} |")
+            shown = "" if variant == "none" else f"{added:+.1%}"
+            print(f"| {title} | {n_samples:,} | {variant} | {statistics.median(seconds) * 1e3:.0f} ms | {shown} |")
 
 
 if __name__ == "__main__":

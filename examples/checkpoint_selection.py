@@ -51,7 +51,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=arguments.out) as folder:
             runs.append(run(data, seed, width, epochs, folder))
 
-    row("\nHeld out, after scaling".ljust(31), COLUMNS, "")
+    row("Held out, after scaling", COLUMNS, "")
     for seed, results in enumerate(runs):
         for key in MONITORS:
             row(f"seed {seed}, by {key}", results[key])

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import CombinedLoader
 from torch.nn import functional as F
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, TensorDataset
 from torch.utils.data import WeightedRandomSampler as Weighted
@@ -71,6 +72,10 @@ def selected(module, batch):
     return {"logits": batch[0][batch[1] > 0], "labels": batch[1][batch[1] > 0]}
 
 
+def second_of_two(module, batch):
+    plain_loss(module, batch[1])
+
+
 def ddp_trainer(*callbacks, **options):
     strategy = DDPStrategy(cluster_environment=LightningEnvironment(), timeout=PATIENCE)
     return trainer(*callbacks, strategy=strategy, devices=2, **options)
@@ -114,6 +119,7 @@ def scenarios(rank, folder):
         ),
         "unpadded": outcome(loader(Z, Y, sampler=Unpadded(data, 2, rank))),
         "one rank spills": outcome(loader(Z, Y, batch_size=5), max_memory=1 if rank else None),
+        "zipped": outcome(CombinedLoader([loader(Z[:32], Y[:32]), loader(Z, Y)], "max_size"), second_of_two),
         "limited": outcome(loader(Z, Y, batch_size=5), options={"limit_val_batches": 2}),
         "tokens": outcome(loader(*TOKENS, batch_size=4), shifted),
         "selected": outcome(loader(*TOKENS, batch_size=4), selected),
@@ -125,8 +131,11 @@ def scenarios(rank, folder):
         "no source": outcome(loader(Z, Y), (lambda m, b: None) if rank else plain_loss, how="fit"),
     }
     module, callback = Learner(), CalibrationCallback()
-    ddp_trainer(callback, ModelCheckpoint(folder, "ddp", monitor="cal_nll_after")).fit(module, *train_and_val())
+    run = ddp_trainer(callback, ModelCheckpoint(folder, "ddp", monitor="cal_nll_after"))
+    run.fit(module, *train_and_val())
     results["learner"] = callback.temperature, best_temperature(module)
+    run.validate(Passing(), loader(Z, Y, batch_size=5), verbose=False)
+    results["another loader"] = callback.temperature
 
     module = Passing()
     module.allow_zero_length_dataloader_with_multiple_devices = True
@@ -138,8 +147,7 @@ def scenarios(rank, folder):
 
 def run_rank(rank, folder):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    # The group exists before Lightning looks, so the address and port are never used.
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT="1")
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
     torch.manual_seed(0)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout=PATIENCE, world_size=2, rank=rank)
@@ -179,12 +187,14 @@ def test_two_ranks(ranks):
 
     agreed("selected", "cannot be told from the others")
     agreed("reversed", "in an unknown place")
+    agreed("zipped", "in an unknown place")
     agreed("random", "shares overlap")
     assert agreed("diverged", "cannot be scored")["nll_after"] == WORST_NLL
     for name, message in (("bad label", "labels must lie in 0..4"), ("no source", "cannot be sure")):
         assert message in second[name]["error"]
         assert first[name]["error"] == f"Rank 1 failed: {second[name]['error']}"
 
+    assert first["another loader"] == pytest.approx(expected["temperature"], rel=1e-6)
     assert first["learner"] == second["learner"]
     assert first["learner"][0] == pytest.approx(first["learner"][1], rel=1e-5)
     assert load_calibrated(Learner, folder / "ddp.ckpt").temperature == first["learner"][0]

@@ -27,7 +27,7 @@ from tests.lightning_support import (
     trainer,
     validated,
 )
-from tests.support import reference_temperature, simulated, simulated_binary
+from tests.support import D4_TEMPERATURE, reference_temperature, simulated, simulated_binary
 from torchcal import CalibrationCallback, CalibrationWarning
 
 pytestmark = quiet_lightning
@@ -254,6 +254,9 @@ def test_uncertain_tokens_are_refused():
         validated(lambda m, b: None, batches, extract=lambda _, b: (b["logits"], b["labels"]))
     with pytest.raises(ValueError, match="a mask may follow"):
         validated(lambda m, b: F.cross_entropy(m(b["logits"]).mT, b["labels"], reduction="none"), batches)
+    tagging = loader(Z.view(12, 8, 5), Y.view(12, 8))
+    with pytest.raises(ValueError, match="a mask may follow"):
+        validated(lambda m, b: Output(F.cross_entropy(m(b[0]).mT, b[1], reduction="none"), m(b[0])), tagging)
     square = loader(Z[:50].view(2, 5, 5, 5)[:, 0], Y[:10].view(2, 5))
     with pytest.raises(ValueError, match="class_dim"):
         validated(named_logits, square)
@@ -269,6 +272,17 @@ def test_a_transformers_language_model():
     assert callback.history[0]["nll_before"] == pytest.approx(net(tokens, labels=tokens).loss.item(), rel=1e-5)
     with pytest.raises(ValueError, match="before shifting"):
         validated(lambda m, b: m.net(**b), batches, net)
+
+
+@pytest.mark.parametrize("returns", [True, False])
+def test_squeezed_single_scores(returns):
+    def step(module, batch):
+        logits = module(batch[0]).squeeze()
+        F.binary_cross_entropy_with_logits(logits, batch[1].squeeze())
+        return {"logits": logits} if returns else None
+
+    batches = loader(torch.full((4, 1), 4.0), torch.tensor([1.0, 1, 1, 0]), batch_size=1)
+    assert validated(step, batches).temperature == pytest.approx(D4_TEMPERATURE)
 
 
 def test_masked_classes():

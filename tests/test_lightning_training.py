@@ -4,6 +4,7 @@ import gc
 import math
 import random
 import sys
+import types
 import weakref
 
 import lightning.pytorch as pl
@@ -14,6 +15,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
+from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 from torch.nn import functional as F
 
@@ -307,7 +309,31 @@ def test_memory_is_bounded_and_freed(max_memory, kept, monkeypatch):
 def test_the_one_pass_ece_is_within_its_documented_error(name):
     logits, labels = shared_outputs(name)
     entry = validated(named_logits, loader(logits, labels, batch_size=4096), max_memory=1).history[0]
-    assert entry["ece_after"] == pytest.approx(expected_entry(logits, labels)["ece_after"], abs=5e-3)
+    assert entry["ece_after"] == pytest.approx(expected_entry(logits, labels)["ece_after"], abs=2e-3)
+
+
+@pytest.mark.parametrize("step", [plain_loss, named_logits])
+def test_no_tensor_is_kept_between_validations(step):
+    def tensors_held(run, module):
+        seen, frontier = {}, [callback]
+        while frontier:
+            part = frontier.pop()
+            if id(part) not in seen and not isinstance(part, type | types.ModuleType | torch.nn.Module):
+                seen[id(part)] = part
+                is_function = isinstance(part, types.FunctionType)
+                frontier.extend((part.__closure__ or ()) if is_function else gc.get_referents(part))
+        counts.append(sum(type(part) is torch.Tensor for part in seen.values()))
+
+    callback, counts = CalibrationCallback(), []
+    trainer(callback, LambdaCallback(on_validation_end=tensors_held)).fit(Passing(step), loader(Z, Y), loader(Z, Y))
+    assert counts == [0, 0]
+
+
+def test_the_tuner_leaves_no_entry(tmp_path):
+    callback = CalibrationCallback()
+    run = trainer(callback, default_root_dir=tmp_path, max_epochs=9)
+    Tuner(run).lr_find(Learner(), *train_and_val(), num_training=10, update_attr=False)
+    assert callback.history == []
 
 
 class Gallery(Logger):

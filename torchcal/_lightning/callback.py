@@ -14,6 +14,7 @@ from torchcal._lightning import trainers
 from torchcal._lightning.containers import tensors_in
 from torchcal._lightning.epochs import WORST_SCORES, Epoch, FittingEpoch, Scored
 from torchcal._lightning.ledger import Fit, Ledger, Subject
+from torchcal._lightning.namespaces import Callback
 from torchcal._lightning.padding import UNKNOWN_ROWS, Padding, find_padding, real_rows
 from torchcal._lightning.tap import Tap
 from torchcal._primitives.bins import check_bins
@@ -34,7 +35,7 @@ class _Run:
     weights: str | None = None
 
 
-class CalibrationCallback(trainers.Callback):
+class CalibrationCallback(Callback):
     """Fits a temperature at every validation, and logs it with the ECE and NLL before and after scaling.
 
     The logits and labels come from `extract`, or else from a `logits` key or attribute of what the step returns,
@@ -211,7 +212,7 @@ class CalibrationCallback(trainers.Callback):
         if self._tap is None:
             self._tap = Tap("test_step" if trainer.testing else "validation_step", self._contract, self._extract)
         self._tap.begin_epoch()
-        padding = find_padding(trainers.loader_at(trainer, self._dataloader_idx), epoch.ranks)
+        padding = find_padding(trainers.loaders_behind(trainer, self._dataloader_idx), epoch.ranks)
         epoch.caveats.extend(filter(None, [padding.caveat]))
         self._run = _Run(epoch, padding, trainers.resumes_validation(trainer))
 

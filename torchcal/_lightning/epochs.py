@@ -10,13 +10,13 @@ from torchcal._data.collector import Collector, NoRowsError
 from torchcal._data.layout import Layout
 from torchcal._data.reader import Batch, Reader
 from torchcal._data.source import Source
-from torchcal._fitting.grid import SCALES, GridSums
+from torchcal._fitting.grid import GridSums
 from torchcal._fitting.temperature import fit_temperature
 from torchcal._kernels.block import Block
 from torchcal._lightning.origins import Origin
 from torchcal._measures.forecasts import kind_for
 from torchcal._measures.scorecard import Scorecard, scorecard_of
-from torchcal._measures.streamed import StreamedScorecards, interpolated_scorecard
+from torchcal._measures.streamed import BIN_SCALES, StreamedScorecards, interpolated_scorecard
 from torchcal._primitives.ranks import Ranks
 
 WORST_NLL = torch.finfo(torch.float32).max
@@ -118,7 +118,7 @@ class FittingEpoch(Epoch):
     def __init__(self, ranks: Ranks, n_bins: int, temperature: float, max_memory: int | None) -> None:
         super().__init__(ranks, n_bins, temperature)
         self._collector = Collector(max_memory, self._spill)
-        self._cards = StreamedScorecards(SCALES, n_bins)
+        self._cards = StreamedScorecards(BIN_SCALES, n_bins)
         self._grid = GridSums()
 
     def _spill(self, block: Block) -> None:
@@ -129,7 +129,7 @@ class FittingEpoch(Epoch):
         kind = kind_for(source.layout, None)
         if source.mode == "one_pass":
             fit, totals = self._grid.fit(source), self._cards.totals(source, kind)
-            before, after = (interpolated_scorecard(totals, SCALES, scale) for scale in (1.0, fit.scale))
+            before, after = (interpolated_scorecard(totals, scale) for scale in (1.0, fit.scale))
         else:
             fit = fit_temperature(source, self._temperature)
             before, after = (scorecard_of(source, kind, self._n_bins, scale) for scale in (1.0, fit.scale))

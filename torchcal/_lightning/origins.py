@@ -88,7 +88,7 @@ def _returned(first: Step, contract: Contract) -> Origin:
         contract = _with_ignore_index(contract, call)
         if call.independent and contract.task is None and logits.ndim > 1:
             contract = replace(contract, task=independent_layout(logits).task)
-    key = only_key(parts_of(first.outputs), LABEL_KEYS)
+    key = only_key({key: part for key, part in parts_of(first.outputs).items() if part is not None}, LABEL_KEYS)
     place = () if key is not None else _place_of_labels(first, logits, contract, call)
     where = f"its {key!r}" if key is not None else spelled(place)
 
@@ -102,8 +102,10 @@ def _returned(first: Step, contract: Contract) -> Origin:
     labels = to_tensor("labels", pair(first)[1])
     tensors = tensors_in(first.batch)
     refuse_unshifted(tensors.get(("input_ids",), tensors.get((0,), tensors.get(()))), labels, logits, _SHIFT)
-    if key is None and call is not None and _contradicts(call, labels):
-        raise first.refusal(f"it returns `logits`, but gives its loss other labels than {where}")
+    if key is None and call is not None:
+        if _contradicts(call, labels):
+            raise first.refusal(f"it returns `logits`, but gives its loss other labels than {where}")
+        _refuse_unreduced(first, call, [labels])
     origin = Origin(f"the `logits` that {first.name} returns, with {where} as labels", contract, pair)
     for module, values in first.module_outputs:
         if _is_copy(values, logits):
@@ -183,11 +185,12 @@ def _watched(first: Step, contract: Contract) -> Origin:
         contract = replace(contract, task="binary", class_dim=None)
     else:
         contract = replace(_with_ignore_index(contract, call), task=contract.task or "multiclass", class_dim=1)
+    name = call.name  # `pair` outlives the batch, so it must not hold the call's tensors.
 
     def pair(step: Step) -> tuple[Any, Any]:
         later = _only_call(step)
-        if later.name != call.name:
-            raise step.refusal(f"it called {call.name} on the first batch, and {later.name} on a later one")
+        if later.name != name:
+            raise step.refusal(f"it called {name} on the first batch, and {later.name} on a later one")
         if later.independent:
             return later.logits.flatten(), later.target.flatten()
         return (later.logits, later.target) if later.logits.ndim > 1 else (later.logits[None], later.target[None])
@@ -221,6 +224,10 @@ def _refuse_masks(step: Step, call: LossCall) -> None:
     weight = call.options.get("weight")
     if weight is not None and (call.independent or not weight.all()):
         raise step.refusal(f"the weight of its {call.name} call may be a mask")
+    _refuse_unreduced(step, call, origins)
+
+
+def _refuse_unreduced(step: Step, call: LossCall, origins: list[Tensor]) -> None:
     unreduced = call.options.get("reduction") == "none" or call.options.get("reduce") is False
     n_losses = call.logits.numel() // (1 if call.independent else torch.atleast_2d(call.logits).shape[1])
     if unreduced and not any(origin.shape[:1] == (n_losses,) for origin in origins):

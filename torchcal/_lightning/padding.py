@@ -30,10 +30,15 @@ class Padding(NamedTuple):
     caveat: str | None = None
 
 
-def find_padding(loader: Any, ranks: Ranks) -> Padding:
-    """A collective: every rank must call it."""
+def find_padding(loaders: list[Any], ranks: Ranks) -> Padding:
+    """Of loaders that are read side by side. A collective: every rank must call it."""
     if ranks.group is None:
         return Padding()
+    paddings = {_padding_of(loader, ranks) for loader in loaders}
+    return paddings.pop() if len(paddings) == 1 else Padding(caveat=_UNKNOWN_SAMPLES)
+
+
+def _padding_of(loader: Any, ranks: Ranks) -> Padding:
     batcher = getattr(loader, "batch_sampler", None)
     samplers = (getattr(holder, "sampler", None) for holder in (batcher, loader))
     sampler: Any = next((found for found in samplers if isinstance(found, DistributedSampler)), None)

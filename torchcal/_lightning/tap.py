@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from torchcal._data.layout import Contract
@@ -43,7 +44,9 @@ class Tap:
         if self.origin is None:
             self.origin = choose_origin(step, self._contract, self._extract)
         logits, labels = self.origin.pair(step)
-        return to_tensor("The logits", logits).detach(), to_tensor("labels", labels).detach(), step.batch
+        # `squeeze()` leaves a batch of one binary score with no axis at all.
+        logits, labels = torch.atleast_1d(to_tensor("The logits", logits), to_tensor("labels", labels))
+        return logits, labels, step.batch
 
     def close(self) -> None:
         """Stop watching, and let go of the step's tensors."""

@@ -1,8 +1,6 @@
-"""What the callback needs to know of a Trainer, from either of Lightning's namespaces."""
+"""What the callback needs to know of a Trainer."""
 
-import contextlib
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import lightning.pytorch as pl
 import torch.distributed as dist
@@ -12,18 +10,6 @@ from torchcal._lightning.fingerprint import fingerprint
 from torchcal._primitives.ranks import Ranks
 
 _SHARDING = ("FSDP", "DeepSpeed", "ModelParallel")
-
-if TYPE_CHECKING:
-    Callback = pl.Callback
-else:
-    _BASES = [pl.Callback]
-    with contextlib.suppress(ImportError):
-        import pytorch_lightning
-
-        _BASES.append(pytorch_lightning.Callback)
-
-    class Callback(*_BASES):
-        """Each namespace's Trainer and CLI accept only callbacks of their own."""
 
 
 def ranks_of(trainer: pl.Trainer) -> Ranks:
@@ -48,16 +34,11 @@ def batch_counts(trainer: pl.Trainer) -> list[int | float]:
     return trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
 
 
-def loader_at(trainer: pl.Trainer, index: int) -> Any:
-    """In the order of `dataloader_idx`."""
-    return _flattened(trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders)[index]
-
-
-def _flattened(loaders: Any) -> list[Any]:
-    parts = list(loaders.values()) if isinstance(loaders, Mapping) else loaders
-    if isinstance(parts, list | tuple) and parts:
-        return [loader for part in parts for loader in _flattened(part)]
-    return [loaders]
+def loaders_behind(trainer: pl.Trainer, dataloader_idx: int) -> list[Any]:
+    """The loaders whose batches arrive under this index: several if a CombinedLoader zips them."""
+    # `trainer.val_dataloaders` still gives those of `fit` during a later `validate`.
+    combined: Any = trainer._evaluation_loop._combined_loader
+    return [combined.flattened[dataloader_idx]] if combined._mode == "sequential" else combined.flattened
 
 
 def resumes_validation(trainer: pl.Trainer) -> bool:

@@ -8,9 +8,14 @@ import torch
 from torch import Tensor
 
 from torchcal._data.source import Source, add_over_ranks
+from torchcal._fitting.grid import SCALES
 from torchcal._kernels.block import Block
+from torchcal._measures.binned import BinSums
 from torchcal._measures.forecasts import Kind
 from torchcal._measures.scorecard import Scorecard, scorecard_sums
+
+BIN_SCALES = tuple(sorted({*SCALES, *(2 ** (power / 4) for power in range(-9, 5))}))
+"""The nodes of the temperature grid, and more from T = 1/2 to 5: sums by bin are less smooth than the NLL."""
 
 _STENCIL = 4
 
@@ -36,15 +41,15 @@ class StreamedScorecards:
         return torch.cat([scorecard_sums(block, kind, self._n_bins, scale) for scale in self._scales])
 
 
-def interpolated_scorecard(totals: Tensor, scales: Sequence[float], scale: float) -> Scorecard:
-    """The scorecard between rising scales, from a cubic in log(1/T) through the four nearest.
+def interpolated_scorecard(totals: Tensor, scale: float) -> Scorecard:
+    """From totals at `BIN_SCALES`, the scorecard between them: a cubic in log(1/T) through the four nearest.
 
     The sums are interpolated, and not the ECE, which has a sharp minimum near the fitted T.
     """
-    first = min(max(bisect.bisect(scales, scale) - _STENCIL // 2, 0), len(scales) - _STENCIL)
-    nodes = [math.log(node / scale) for node in scales[first : first + _STENCIL]]
+    first = min(max(bisect.bisect(BIN_SCALES, scale) - _STENCIL // 2, 0), len(BIN_SCALES) - _STENCIL)
+    nodes = [math.log(node / scale) for node in BIN_SCALES[first : first + _STENCIL]]
     lagrange = [math.prod(other / (other - node) for other in nodes if other != node) for node in nodes]
     card = Scorecard.from_sums(totals.new_tensor(lagrange) @ totals[first : first + _STENCIL])
     # A cubic can undershoot in a bin that is nearly empty.
     occupied = card.table.weight > 0
-    return Scorecard(card.nll, type(card.table)(*(sums * occupied for sums in card.table)))
+    return Scorecard(card.nll, BinSums(*(sums * occupied for sums in card.table)))
