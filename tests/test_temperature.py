@@ -90,7 +90,7 @@ def test_agrees_with_a_float64_root(temperature, n, k):
 
 @pytest.mark.parametrize("sampled", ["all right", "all wrong", "much cooler"])
 def test_a_misleading_sample_costs_only_passes(sampled):
-    logits, labels = simulated(17_000, 20)
+    logits, labels = simulated(34_000, 20)
     if sampled == "much cooler":
         logits[::17] /= 30
     else:

@@ -50,7 +50,7 @@ def causal_lm_step(model: Callable[..., Any], batch: Any) -> tuple[Tensor, Tenso
     """A `step=` for causal language models: pairs each position's logits with the next token.
 
     The batch is token ids, a pair of ids and unshifted labels, or a dict with `input_ids` and optionally
-    `attention_mask` and unshifted `labels`. Padding is ignored, by the label -100. Rows come back flat, as (tokens, vocabulary).
+    `attention_mask` and unshifted `labels`. Padding is skipped, and rows come back flat, as (tokens, vocabulary).
     """
     if isinstance(batch, Mapping):
         inputs = dict(batch)

@@ -16,7 +16,9 @@ from torchcal._primitives.ranks import Ranks
 
 Kernel = Callable[[Block], Tensor]
 
-_SAMPLE_STRIDE = 16
+_LEAST_STRIDE, _USUAL_STRIDE = 7, 17
+_ENOUGH_ROWS = 1500
+"""So many rows usually put T within the 3% from which one pass can finish."""
 _MOST_SAMPLE_ROWS = 2**15
 _LEAST_SAMPLE_ROWS = 16
 _WORTH_SAMPLING = 2**18
@@ -68,10 +70,10 @@ class Source:
     def sample(self) -> "Source | None":
         """Evenly spaced views of the kept rows, to start a fit from; None where it would not pay."""
         rows = self.n_scores // self.layout.n_classes
-        if self.n_scores < _WORTH_SAMPLING or rows < _SAMPLE_STRIDE * _LEAST_SAMPLE_ROWS:
+        if self.n_scores < _WORTH_SAMPLING or rows < _USUAL_STRIDE * _LEAST_SAMPLE_ROWS:
             return None
         # Odd, so that it does not fall in step with batches or the rows of an image.
-        stride = max(_SAMPLE_STRIDE, rows // _MOST_SAMPLE_ROWS) | 1
+        stride = max(_LEAST_STRIDE, min(_USUAL_STRIDE, rows // _ENOUGH_ROWS), rows // _MOST_SAMPLE_ROWS) | 1
         kept = [block[::stride] for block in self.kept]
         entries = sum(block.scores.numel() if block.independent else len(block) for block in kept)
         count = sum(self.ranks.gather(entries))

@@ -34,7 +34,7 @@ _NEAR_CHANCE = (
     "misaligned with the outputs (shuffled, shifted or in another class order)."
 )
 
-_TOLERANCE = 1e-6
+_TOLERANCE = 3e-6
 _CHEAP_TOLERANCE = 1e-9
 _SAMPLE_TOLERANCE = 3e-3
 _CHEAP_SCORES = 2**20
@@ -136,10 +136,8 @@ def _search(profile: _Profile, scale: float, tolerance: float) -> TemperatureFit
         sums = profile(scale_at(x))
         return Point(x, sums.nll, x.new_tensor([sums.slope]))
 
-    start = objective(torch.zeros(1, dtype=torch.float64, device=HOST))
-    inverse_curvature = start.x.new_tensor([_first_inverse_curvature(profile(origin))])
-    steps = descend(objective, start, inverse_curvature, history=1, longest_step=1.5)
-    for point, _ in itertools.islice(steps, _MOST_ITERATIONS):
+    point = objective(torch.zeros(1, dtype=torch.float64, device=HOST))
+    for iteration in range(_MOST_ITERATIONS):
         scale = scale_at(point.x)
         sums = profile(scale)
         step, error = _taylor_step(sums)
@@ -149,17 +147,27 @@ def _search(profile: _Profile, scale: float, tolerance: float) -> TemperatureFit
             )
             weight = profile.source.census.weight
             return converged(scale * (1 + step), profile.nll_before, sums.nll + change, sums, weight)
-        if sums.slope > sums.curvature / 2 and _rises_from_zero(profile, min(origin, 1 / mean_gap)):
+        heads_for_zero = iteration > 0 and sums.slope > sums.curvature / 2
+        # With one parameter the exact curvature beats any history, so L-BFGS starts afresh at each step.
+        steps = descend(objective, point, point.x.new_tensor([_inverse_curvature(sums)]), longest_step=2.0)
+        if heads_for_zero and _rises_from_zero(profile, min(origin, 1 / mean_gap)):
             return profile.unfinished(_bounded(1e-3 / mean_gap), WORSE_THAN_CHANCE)
+        if (moved := next(itertools.islice(steps, 1, None), None)) is None:
+            break
+        point = moved[0]
     return profile.unfinished(scale, _STALLED)
 
 
-def _first_inverse_curvature(sums: TemperatureSums) -> float:
-    """Exact at the optimum; near it, chosen so that the first step lands on the Taylor polynomial's minimum."""
+def _inverse_curvature(sums: TemperatureSums) -> float:
+    """In log b. Exact at the optimum, and elsewhere adjusted so that a unit step lands close to it."""
     step, error = _taylor_step(sums)
-    if error < 0.1 and step != 0:
+    if error < 0.01 and step != 0:
         return -math.log1p(step) / sums.slope
-    return 1 / max(sums.curvature, abs(sums.slope) / 2, 1e-300)
+    # At the optimum the expected shortfall equals the true one, and its logarithm is nearly linear in log b.
+    expected = sums.shortfall - sums.slope
+    if min(expected, sums.curvature) > 1e-20 * sums.shortfall > 0 and expected != sums.shortfall:
+        return math.log(sums.shortfall / expected) * expected / (sums.curvature * sums.slope)
+    return 2 / max(abs(sums.slope), 1e-300)
 
 
 def _taylor_step(sums: TemperatureSums) -> tuple[float, float]:
