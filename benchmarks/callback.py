@@ -1,10 +1,9 @@
-"""What the callback adds to the time of a validation during training: `python -m benchmarks.callback`.
+"""What the callback adds to the time of a validation during training.
 
 Within one `fit`, validations with and without it take turns, so that a drift in the machine's speed falls on all
 alike. The first round, in which the callback also checks where the logits come from, is left out.
 """
 
-import argparse
 import logging
 import statistics
 import time
@@ -16,9 +15,10 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
+from benchmarks.harness import duration, print_header, print_row
 from torchcal import CalibrationCallback
 
-ROUNDS = 15
+ROUNDS = 25
 VARIANTS = ("none", "loss watched", "logits returned")
 
 
@@ -118,8 +118,7 @@ def time_case(net: nn.Module, data: TensorDataset, batch_size: int, device: torc
 def main(device: str = "cpu") -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     torch.manual_seed(0)
-    print(f"Validation time on {device}, {torch.get_num_threads()} threads; medians of {ROUNDS} rounds\n")
-    print("| net | samples | callback | time | added |\n|---|---|---|---|---|")
+    print_header("net", "samples", "callback", "time", "added")
     for title, (build, shape, n_samples, batch_size) in CASES.items():
         net = build()
         with warnings.catch_warnings():
@@ -128,10 +127,4 @@ def main(device: str = "cpu") -> None:
         for variant, seconds in times.items():
             added = statistics.median(ours / plain - 1 for ours, plain in zip(seconds, times["none"], strict=True))
             shown = "" if variant == "none" else f"{added:+.1%}"
-            print(f"| {title} | {n_samples:,} | {variant} | {statistics.median(seconds) * 1e3:.0f} ms | {shown} |")
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
-    main(parser.parse_args().device)
+            print_row(title, f"{n_samples:,}", variant, duration(statistics.median(seconds)), shown)

@@ -24,6 +24,13 @@ class NotFittedError(RuntimeError):
     """A calibrator was used before it was fitted or loaded."""
 
 
+class NLLOverflowError(ValueError):
+    """Finite logits gave sums that are not."""
+
+    def __init__(self, *_: object) -> None:
+        super().__init__("The logits or weights are so large that the NLL overflows. Rescale them.")
+
+
 def warn(message: str) -> None:
     """Issue a CalibrationWarning that points at the caller's own line."""
     frame: FrameType | None = sys._getframe()

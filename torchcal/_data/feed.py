@@ -103,7 +103,7 @@ class Feed:
             owners = (self._data, self._data.sampler, getattr(self._data.batch_sampler, "sampler", None))
             generators = (getattr(owner, "generator", None) for owner in owners)
             self._rewind = save_random_state(g for g in generators if isinstance(g, torch.Generator))
-        return iter(self._data)
+        yield from self._data
 
     def _split_inputs(self) -> Iterator[tuple[Any, torch.Tensor | None]]:
         if isinstance(self._data, str) or not (hasattr(self._data, "shape") or isinstance(self._data, list | tuple)):

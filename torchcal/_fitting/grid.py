@@ -11,6 +11,7 @@ from numpy.polynomial import Polynomial
 from torch import Tensor
 
 from torchcal._data.source import Source, add_over_ranks
+from torchcal._errors import NLLOverflowError
 from torchcal._fitting.lbfgs import bisect
 from torchcal._fitting.temperature import SEPARABLE, TemperatureFit, converged, most_confidence
 from torchcal._kernels.block import Block
@@ -45,7 +46,7 @@ class GridSums:
 
 def fit_on_grid(sums: Tensor, weight: float) -> TemperatureFit:
     if not torch.isfinite(sums).all():
-        raise ValueError("The logits or weights are so large that the NLL overflows. Rescale them.")
+        raise NLLOverflowError
     nodes = [TemperatureSums(*row) for row in (sums.view(len(SCALES), -1) / weight).tolist()]
     nll_before = nodes[SCALES.index(1.0)].nll
 

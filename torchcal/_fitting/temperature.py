@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchcal._data.source import Source
+from torchcal._errors import NLLOverflowError
 from torchcal._fitting.lbfgs import Point, bisect, descend
 from torchcal._fitting.solution import Solution
 from torchcal._kernels.block import Block
@@ -93,7 +94,7 @@ class _Profile:
             total = self.source.total(kernel, N_TEMPERATURE_SUMS + baseline)
             means = [value / self.source.census.weight for value in total.tolist()]
             if not all(map(math.isfinite, means)):
-                raise ValueError("The logits or weights are so large that the NLL overflows. Rescale them.")
+                raise NLLOverflowError
             self._known[scale] = TemperatureSums(*means[:N_TEMPERATURE_SUMS])
             if self._wants_baseline:
                 self.nll_before, self._wants_baseline = means[-1 if baseline else 0], False

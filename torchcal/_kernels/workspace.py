@@ -1,6 +1,7 @@
 """Buffers that the torch kernels reuse from tile to tile."""
 
 import math
+import threading
 
 import torch
 from torch import Tensor
@@ -13,6 +14,21 @@ LOWEST_EXPONENT = -100.0
 """Base-2 exponents are clamped here: denormals are slow, and 0 * -inf is NaN."""
 
 _FEW_CLASSES = 48
+_MOST_KEPT_BYTES = 2**25
+
+_per_thread = threading.local()
+
+
+def _scratch(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Memory for one kernel call. A CPU's is kept for the next, since fresh pages can cost more than the kernel."""
+    needed = size * dtype.itemsize
+    if device.type != "cpu" or needed > _MOST_KEPT_BYTES:
+        return torch.empty(size, dtype=dtype, device=device)
+    if len(getattr(_per_thread, "memory", ())) < needed:
+        with torch.inference_mode(False):
+            _per_thread.memory = torch.empty(needed, dtype=torch.uint8, device=device)
+    memory: Tensor = _per_thread.memory
+    return memory[:needed].view(dtype)
 
 
 class Workspace:
@@ -23,9 +39,8 @@ class Workspace:
         self.dtype = work_dtype(scores.dtype)
         self._width = block.width
         self._class_major = block.width <= _FEW_CLASSES or scores.stride(0) == 1
-        self._storage = [
-            torch.empty(block.tile_rows() * block.width, dtype=self.dtype, device=scores.device) for _ in range(count)
-        ]
+        size = block.tile_rows() * block.width
+        self._storage = _scratch(count * size, self.dtype, scores.device).split(size)
 
     def buffers(self, tile: Block) -> list[Tensor]:
         """Each buffer, as a (rows, classes) view."""

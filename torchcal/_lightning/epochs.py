@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from torchcal._data.backlog import Backlog, joined
 from torchcal._data.checks import NotFiniteError
 from torchcal._data.collector import Collector, NoRowsError
 from torchcal._data.layout import Layout
 from torchcal._data.reader import Batch, Reader
 from torchcal._data.source import Source
+from torchcal._errors import NLLOverflowError
 from torchcal._fitting.grid import GridSums
 from torchcal._fitting.temperature import fit_temperature
 from torchcal._kernels.block import Block
@@ -58,30 +60,51 @@ class Epoch:
         self._reader: Reader | None = None
         self._n_values = 0
         self._declared_by_loss = False
+        self._backlog = Backlog()
         self._collector = Collector(0, self._spill)
         self._cards = StreamedScorecards((1.0, 1 / temperature), n_bins)
 
     def add(self, logits: Tensor, labels: Tensor, origin: Origin, name: str) -> None:
-        if self.obstacle is not None:
-            return
-        reader = self._reader = self._reader or Reader(origin.contract)
+        """The first batch is read at once. Small later ones wait and are read together, which spares a GPU syncs."""
+        first = self._reader is None
+        self._reader = self._reader or Reader(origin.contract)
         self._declared_by_loss = origin.watches_loss
-        batch = Batch(logits, labels, name=name)
+        # A loss's arguments were copied already.
+        batch = Batch(logits, labels, name=name, memory="ours" if origin.watches_loss else "volatile")
+        for ready in self._backlog.push(batch, urgent=first):
+            self._read(ready)
+
+    def _read(self, batches: list[Batch]) -> None:
+        reader = self._reader
+        if self.obstacle is not None or reader is None:
+            return
+        batch = joined(batches)
         try:
             blocks = reader.read(batch)
-        except NotFiniteError as fault:
-            self.obstacle = str(fault)
+        except ValueError as fault:
+            if batches[1:]:  # Again one by one, so that the message names the batch.
+                for single in batches:
+                    self._read([single])
+            elif isinstance(fault, NotFiniteError):
+                self.obstacle = str(fault)
+            else:
+                raise
             return
-        self._n_values += logits.numel()
+        self._n_values += batch.outputs.numel()
         softmax = reader.layout is not None and not reader.layout.independent
         if softmax and self._n_values >= _SOFTMAX_EVIDENCE and reader.resembles_probabilities():
             raise ValueError(_LOOK_LIKE_PROBABILITIES)
-        # A loss's arguments were copied already; a second copy pays only if it leaves out ignored rows.
-        ours = origin.watches_loss and all(block.weights is None for block in blocks)
-        self._collector.add(replace(batch, memory="ours") if ours else batch, blocks)
+        # Another copy pays only if it leaves out ignored rows.
+        has_ignored_rows = any(block.weights is not None for block in blocks)
+        self._collector.add(replace(batch, memory="volatile") if has_ignored_rows else batch, blocks)
 
     def finish(self) -> Scored | None:
         """A collective. Afterwards `obstacle` and `caveats` are those of all ranks; None goes with an obstacle."""
+        try:
+            for ready in self._backlog.drain() if self.error is None else ():
+                self._read(ready)
+        except Exception as error:
+            self.error = error
         reader = self._reader
         if reader is not None and not self._declared_by_loss and reader.resembles_probabilities(_BINARY_EVIDENCE):
             self.caveats.append(_LOOK_LIKE_PROBABILITIES)
@@ -92,9 +115,7 @@ class Epoch:
         if self.obstacle is None:
             try:
                 return self._score(self._collector.finish(None if reader is None else reader.layout, self.ranks))
-            except ValueError as fault:
-                if not (isinstance(fault, NoRowsError) or "overflows" in str(fault)):
-                    raise
+            except (NoRowsError, NLLOverflowError) as fault:
                 self.obstacle = str(fault)
         return None
 
@@ -117,6 +138,7 @@ class FittingEpoch(Epoch):
 
     def __init__(self, ranks: Ranks, n_bins: int, temperature: float, max_memory: int | None) -> None:
         super().__init__(ranks, n_bins, temperature)
+        self._backlog = Backlog(max_memory)
         self._collector = Collector(max_memory, self._spill)
         self._cards = StreamedScorecards(BIN_SCALES, n_bins)
         self._grid = GridSums()
