@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks.harness import duration, print_header, print_row
 from torchcal import CalibrationCallback
 
-ROUNDS = 25
+ROUNDS = 15
 VARIANTS = ("none", "loss watched", "logits returned")
 
 
@@ -32,6 +32,7 @@ def convnet(n_classes: int) -> nn.Module:
 CASES = {
     # The net, one input's shape, samples, batch size.
     "small convolutional net, 10 classes": (lambda: convnet(10), (3, 32, 32), 2048, 128),
+    "the same on a validation set of CIFAR's size": (lambda: convnet(10), (3, 32, 32), 10_000, 128),
     "the same with a 1,000-class head": (lambda: convnet(1000), (3, 32, 32), 2048, 128),
     "a 2,048 x 1,000 head with no net before it": (lambda: nn.Linear(2048, 1000), (2048,), 5120, 256),
 }

@@ -1,6 +1,7 @@
 """A temperature fit, from raw tensors to T, beside other libraries' and the cost of touching the logits."""
 
 import math
+import multiprocessing
 import warnings
 
 import torch
@@ -85,6 +86,27 @@ def compare_on(shape, dtype, peers, device):
         title = ""
 
 
+def torchcal(logits, labels):
+    return TemperatureScaler().fit(logits, labels).temperature
+
+
+def seconds_alone(fit):
+    rows = overconfident(*INPUTS[0][0])
+    fit(*rows)
+    return measure(lambda: fit(*rows)).seconds
+
+
+def compare_in_new_processes(peers):
+    """Small fits depend on whether malloc already holds large free blocks, as it does after other work."""
+    print()
+    print_header("10,000 x 100, each in a new process", "time", "over ours")
+    methods = {"torchcal": torchcal, **peers}
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        times = pool.map(seconds_alone, methods.values(), chunksize=1)
+    for name, seconds in zip(methods, times, strict=True):
+        print_row(name, duration(seconds), f"{seconds / times[0]:.3g}")
+
+
 def main(device="cpu"):
     warnings.filterwarnings("ignore", ".*are missing", CalibrationWarning)
     peers = {"scikit-learn": scikit_learn, "probmetrics": probmetrics, "autograd L-BFGS": autograd_lbfgs}
@@ -98,3 +120,5 @@ def main(device="cpu"):
     print_header("logits", "method", "time", "over ours", "error in T", "peak MB")
     for shape, dtype in INPUTS:
         compare_on(shape, dtype, peers, device)
+    if torch.device(device).type == "cpu":
+        compare_in_new_processes(peers)

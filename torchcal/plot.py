@@ -57,7 +57,7 @@ def reliability_diagram(
 
 
 def draw_reliability(curves: Mapping[str, functional.ReliabilityCurve], *, ax: Axes | None = None) -> Axes:
-    """The reliability diagram of named curves. A calibrated model's bars end inside the black bands."""
+    """The reliability diagram of named curves. A calibrated model's bars end inside the thin lines."""
     from scipy.stats import binom
 
     ax, counts_ax = _stack(ax, [5, 1])
@@ -74,10 +74,10 @@ def draw_reliability(curves: Mapping[str, functional.ReliabilityCurve], *, ax: A
         trials = np.ceil(count)
         low, high = binom.interval(0.95, trials, confidence.clip(1e-12, 1 - 1e-12))
         label = "95% range if calibrated" if position == len(curves) - 1 else ""
-        ax.vlines(centres, low / trials, high / trials, color="black", linewidth=1.2, label=label)
+        ax.vlines(centres, low / trials, high / trials, color="0.2", linewidth=0.8, label=label)
     ax.plot([0, 1], [0, 1], **_GUIDE)
     ax.set(xlim=(0, 1), ylim=(0, 1), ylabel="observed frequency")
-    ax.legend(loc="upper left", edgecolor="none", framealpha=0.9)
+    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False, fontsize="small", columnspacing=1)
     counts_ax.set(xlabel="stated probability", ylabel="count", ylim=(0.5, None))
     counts_ax.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     counts_ax.yaxis.set_minor_formatter(NullFormatter())

@@ -1,6 +1,7 @@
 """How much memory there is, and how users write an amount of it."""
 
 import contextlib
+import functools
 import numbers
 import os
 import re
@@ -38,14 +39,19 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
+    available = []
+    with contextlib.suppress(OSError), open("/proc/meminfo", "rb") as file:
+        available = [int(amount) * 1024 for amount in re.findall(rb"MemAvailable:\s*(\d+) kB", file.read(256))]
+    return min([*available, *_host_limits()], default=_ASSUMED_FREE)
+
+
+@functools.cache
+def _host_limits() -> list[int]:
     limits = []
     with contextlib.suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    with contextlib.suppress(OSError):
-        if match := re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text()):
-            limits.append(int(match[1]) * 1024)
     # In a container, /proc/meminfo describes the host.
     for path in _CGROUP_LIMITS:
         with contextlib.suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))
-    return min(limits, default=_ASSUMED_FREE)
+    return limits
