@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+from collections import OrderedDict
 from collections.abc import Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -237,13 +238,15 @@ def _as_outputs(values: Any) -> Tensor:
 
 
 def _with_logits(output: Any, logits: Tensor) -> Any:
-    """A shallow copy of a model's output with other logits."""
+    """A shallow copy of a model's output with other logits. Common types are rebuilt, which torch.compile can trace."""
     if isinstance(output, Tensor):
         return logits
-    if hasattr(output, "_replace"):
-        return output._replace(logits=logits)
+    if isinstance(output, tuple) and hasattr(output, "_fields"):
+        return type(output)(*(logits if name == "logits" else getattr(output, name) for name in output._fields))
     if dataclasses.is_dataclass(output) and not isinstance(output, type):
         return dataclasses.replace(output, logits=logits)
+    if type(output) is OrderedDict:
+        return OrderedDict({**output, "logits": logits})
     if isinstance(output, Mapping) and (type(output) is dict or not isinstance(output, MutableMapping)):
         return {**output, "logits": logits}
     changed = copy.copy(output)
