@@ -81,7 +81,7 @@ def _tiling(block: Block, elements: int, widest: int) -> _Tiling:
     if block.scores.stride(0) == 1:
         widest = 16  # Class-major: neighbours in memory are rows.
     columns = min(triton.next_power_of_2(block.width), widest, elements)
-    return _Tiling(min(elements // columns, 256), columns)
+    return _Tiling(min(elements // columns, 128), columns)
 
 
 def _launch(
