@@ -1,6 +1,8 @@
 """Jobs that write shards: storing a model's outputs, and calibrating stored ones."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor, nn
 
 from torchcal._calibrators.base import Calibrator
 from torchcal._data.batches import Step, undisturbed
+from torchcal._data.checks import RowError
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Contract
 from torchcal._data.progress import Progress
@@ -46,7 +49,8 @@ def write_shards(
     reader = Reader(Contract(), needs_labels=False)
     feed = Feed(reader, data, labels, model=model, step=step, batch_size=batch_size)
     with undisturbed(model):
-        return _write(feed, path, "logits", lambda batch: _narrowed(batch.outputs, dtype), shard_size, progress)
+        batches = (replace(batch, outputs=_narrowed(batch.outputs, dtype)) for batch in feed.batches())
+        return _write(batches, path, "logits", shard_size, progress)
 
 
 def apply_to_shards(
@@ -64,31 +68,50 @@ def apply_to_shards(
     Args:
         probabilities: Write probabilities, under the name "probs", and not logits.
     """
+    batches = calibrated_batches(calibrator, source, probabilities=probabilities, device=device, whole_samples=True)
+    with torch.no_grad():
+        return _write(batches, destination, "probs" if probabilities else "logits", shard_size, progress)
+
+
+def calibrated_batches(
+    calibrator: Calibrator, data: Any, labels: Any = None, *, probabilities: bool, check: bool = True, **reading: Any
+) -> Iterator[Batch]:
+    """Stored outputs, calibrated a page at a time. `reading` goes to the Feed."""
     calibrator._fitted_values()
     reader = Reader(calibrator._contract, needs_labels=False)
     reader.layout = calibrator._layout
-    feed = Feed(reader, source, device=device, whole_samples=True)
-
-    def calibrated(batch: Batch) -> Tensor:
-        reader.read(batch)  # Refuses what a fit would refuse, so that no NaN is written in silence.
+    for batch in Feed(reader, data, labels, **reading).batches():
+        if batch.outputs.numel() == 0:
+            continue
+        if check:
+            _check_outputs(reader, batch)
         logits = calibrator.calibrate(batch.outputs)
-        return calibrator._probabilities(logits) if probabilities else logits
-
-    with torch.no_grad():
-        return _write(feed, destination, "probs" if probabilities else "logits", calibrated, shard_size, progress)
+        yield replace(batch, outputs=calibrator._probabilities(logits) if probabilities else logits)
 
 
-def _write(
-    feed: Feed, path: PathLike, name: str, outputs_of: Callable[[Batch], Tensor], size: int | str, show: bool | None
-) -> Shards:
-    def part(batch: Batch) -> dict[str, Tensor]:
-        progress.advance(len(batch.outputs), "writing")
-        tensors = {name: outputs_of(batch), "labels": batch.labels, "weights": batch.weights}
-        return {key: value for key, value in tensors.items() if value is not None}
+def _check_outputs(reader: Reader, batch: Batch) -> None:
+    """Refuse outputs that a fit would. Labels, which a test set may fill with -1, serve only to excuse padding."""
+    try:
+        reader.read(replace(batch, labels=None, weights=None))
+    except RowError as fault:
+        try:
+            copy.copy(reader).read(batch)
+        except ValueError:
+            raise fault from None
 
-    with Progress(show) as progress:
-        parts = (part(batch) for batch in feed.batches() if batch.outputs.numel() > 0)
-        return write_folder(path, parts, parse_bytes("shard_size", size))
+
+def named_parts(batches: Iterator[Batch], name: str, show_progress: bool | None) -> Iterator[dict[str, Tensor]]:
+    """Each batch as the tensors to store, with its outputs under `name`."""
+    with Progress(show_progress) as progress:
+        for batch in batches:
+            tensors = {name: batch.outputs, "labels": batch.labels, "weights": batch.weights}
+            if batch.outputs.numel() > 0:
+                progress.advance(len(batch.outputs), "writing")
+                yield {key: value.cpu() for key, value in tensors.items() if value is not None}
+
+
+def _write(batches: Iterator[Batch], path: PathLike, name: str, size: int | str, show: bool | None) -> Shards:
+    return write_folder(path, named_parts(batches, name, show), parse_bytes("shard_size", size))
 
 
 def _as_given(model: None, batch: Any) -> tuple[Any, ...]:

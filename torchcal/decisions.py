@@ -5,6 +5,7 @@ multilabel task its rows are negative and positive, so `[[0, 5], [20, 0]]` charg
 for a false negative.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Unpack
 
 import torch
@@ -12,19 +13,17 @@ from torch import Tensor
 
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.crossing import crossing
-from torchcal._data.batches import undisturbed
 from torchcal._data.checks import checked_block
 from torchcal._data.collector import NoRowsError
-from torchcal._data.feed import Feed
-from torchcal._data.layout import Contract, Inputs, Task
-from torchcal._data.progress import Progress
+from torchcal._data.layout import Contract, Inputs, Layout, Task
 from torchcal._data.reader import Batch, Reader
 from torchcal._errors import check_number
-from torchcal._fitting.columns import column_scores
 from torchcal._kernels.block import Block
-from torchcal._kernels.precision import HOST, upcast, wide, work_dtype
-from torchcal._measures.tallies import BINARY_EVIDENCE
-from torchcal._primitives.bins import bin_indices, sum_by_bin, width_edges
+from torchcal._kernels.precision import upcast, wide, work_dtype
+from torchcal._measures.binned import BinSums, bin_sums
+from torchcal._measures.forecasts import forecasts
+from torchcal._measures.tallies import BINARY_EVIDENCE, tally_of
+from torchcal._primitives.bins import width_edges
 from torchcal._storage.arrays import to_tensor
 from torchcal.functional import Options
 
@@ -155,7 +154,9 @@ def cost_curve(
     if outside.any():
         raise ValueError(f"thresholds must be probabilities in [0, 1], but has {float(asked[outside][0]):g}.")
     ordered, places = asked.unique(return_inverse=True)
-    positives, negatives = _binned_outcomes(preds, target, torch.nn.functional.pad(ordered, (1, 1))[None], **options)
+    sums, _ = tally_of(_ThresholdTally(torch.nn.functional.pad(ordered, (1, 1))[None]), preds, target, **options)
+    table = BinSums(*sums[:, 0].cpu())
+    positives, negatives = table.outcome, table.weight - table.outcome
     missed, alarms = positives.cumsum(0)[:-1], negatives.flip(0).cumsum(0).flip(0)[1:]
     return CostCurve(asked, ((miss * missed + alarm * alarms) / (positives + negatives).sum())[places])
 
@@ -226,35 +227,17 @@ def _matched(name: str, values: Tensor, actions: Tensor, per_sample: bool) -> Te
     return values.flatten().to(actions.device)
 
 
-def _binned_outcomes(
-    preds: Any,
-    target: Any,
-    edges: Tensor,
-    *,
-    inputs: Inputs = "logits",
-    task: Task | None = None,
-    class_dim: int | None = None,
-    ignore_index: int | None = -100,
-    progress: bool | None = None,
-    **reading: Any,
-) -> Tensor:
-    """(2, bins) weight of the positives and of the negatives in each bin of stated probability."""
-    reader, n_bins = Reader(Contract(task, inputs, class_dim, ignore_index)), edges.shape[1] - 1
-    totals = torch.zeros(2, n_bins, dtype=torch.float64, device=HOST)
-    with undisturbed(None), Progress(progress) as bar:
-        for block in bar.over(Feed(reader, preds, target, **reading).blocks(), "reading"):
-            if not block.independent and block.width > 2:
-                raise ValueError(
-                    f"A threshold needs a binary or multilabel task, but the outputs have {block.width} classes. "
-                    "Use decide and expected_cost."
-                )
-            for tile in block.tiles():
-                scores = column_scores(tile.scores, tile.independent, tile.probs)
-                bins = bin_indices(scores if tile.probs else wide(scores).sigmoid(), edges)
-                yes = wide(tile.targets()[:, -scores.shape[1] :])
-                terms = torch.stack([yes, 1 - yes]) * wide(tile.all_weights()).reshape(len(tile), -1)
-                totals += sum_by_bin(bins, terms, n_bins).sum(1).to(HOST)
-    if totals.sum() == 0:
-        raise NoRowsError
-    reader.warn_if_probabilities(BINARY_EVIDENCE)
-    return totals
+@dataclass(frozen=True)
+class _ThresholdTally:
+    """Sums of the positive forecasts between neighbouring thresholds."""
+
+    edges: Tensor
+    keeps_rows = False
+
+    def __call__(self, block: Block, layout: Layout) -> Tensor:
+        if not block.independent and block.width > 2:
+            raise ValueError(
+                f"A threshold needs a binary or multilabel task, but the outputs have {block.width} classes. "
+                "Use decide and expected_cost."
+            )
+        return bin_sums(forecasts(block, "positive"), self.edges)

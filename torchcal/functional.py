@@ -10,13 +10,11 @@ from typing import Any, TypedDict, Unpack
 import torch
 from torch import Tensor
 
-from torchcal._data.feed import Feed
-from torchcal._data.layout import Contract, Inputs, Task
-from torchcal._data.reader import Reader
+from torchcal._data.layout import Inputs, Task
 from torchcal._measures.binned import BinSums, Norm, ReliabilityCurve, check_norm, curve_of, error_of, table_of
 from torchcal._measures.decomposition import BrierParts
 from torchcal._measures.forecasts import Kind
-from torchcal._measures.tallies import BrierTally, DecompositionTally, ForecastTally, NLLTally, Tally, accumulate
+from torchcal._measures.tallies import BrierTally, DecompositionTally, ForecastTally, NLLTally, tally_of
 from torchcal._measures.uncertainty import ErrorInterval, check_level, interval_of
 from torchcal._primitives.bins import Binning, check_bins
 
@@ -111,13 +109,13 @@ def nll(preds: Any, target: Any = None, **options: Unpack[Options]) -> Tensor:
     >>> round(float(nll(torch.zeros(3, 2), torch.tensor([0, 1, 1]))), 4)
     0.6931
     """
-    total, weight = _accumulate(NLLTally(), preds, target, **options)
+    total, weight = tally_of(NLLTally(), preds, target, **options)
     return total / weight
 
 
 def brier_score(preds: Any, target: Any = None, **options: Unpack[Options]) -> Tensor:
     """The mean of (p - y)^2: summed over classes if multiclass (0 to 2), else of the positive one (0 to 1)."""
-    total, weight = _accumulate(BrierTally(), preds, target, **options)
+    total, weight = tally_of(BrierTally(), preds, target, **options)
     return total / weight
 
 
@@ -131,7 +129,7 @@ def brier_decomposition(
         kind: By default each class is split against the rest, so that the parts add up to `brier_score`.
     """
     tally = DecompositionTally(kind, None if n_bins is None else check_bins(n_bins))
-    return tally.parts(*_accumulate(tally, preds, target, **options))
+    return tally.parts(*tally_of(tally, preds, target, **options))
 
 
 def _table(
@@ -139,21 +137,4 @@ def _table(
 ) -> tuple[BinSums, Tensor]:
     n_bins = check_bins(n_bins, binning)
     tally = ForecastTally(kind, n_bins if binning == "width" else None)
-    return table_of(_accumulate(tally, preds, target, **options)[0], n_bins, tally.keeps_rows)
-
-
-def _accumulate(
-    tally: Tally,
-    preds: Any,
-    target: Any,
-    *,
-    inputs: Inputs = "logits",
-    task: Task | None = None,
-    class_dim: int | None = None,
-    ignore_index: int | None = -100,
-    weights: Any = None,
-    device: torch.device | str | None = None,
-    progress: bool | None = None,
-) -> tuple[Tensor, Tensor]:
-    reader = Reader(Contract(task, inputs, class_dim, ignore_index))
-    return accumulate(tally, Feed(reader, preds, target, weights=weights, device=device), progress)
+    return table_of(tally_of(tally, preds, target, **options)[0], n_bins, tally.keeps_rows)

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.loading import load
-from torchcal._cli.calibrated import calibrated_batches
 from torchcal._cli.from_arrays import stored_scores
 from torchcal._cli.from_table import complete_rows, open_table, read_scores
 from torchcal._cli.outputs import Outcome, aligned, check_output
 from torchcal._cli.predictions import Predictions, declared_inputs, is_table
 from torchcal._errors import warn
+from torchcal._shard_jobs import calibrated_batches, named_parts
 from torchcal._storage.array_writer import write_arrays
 from torchcal._storage.arrays import ARRAY_SUFFIXES
 from torchcal._storage.calibrator_file import read_calibrator
@@ -60,10 +60,10 @@ def _parts(calibrator: Calibrator, found: Predictions, args: Namespace) -> Itera
             raise ValueError(f"--{name} is {getattr(args, name)}, but {args.calibrator} was fitted with {value}.")
     if contract.inputs == "logits":
         declared_inputs(args, found, f"{args.calibrator} was fitted on logits: if they are, pass --inputs logits.")
-    with found.naming_lines(), torch.no_grad():
-        for batch in calibrated_batches(calibrator, found, args, probabilities=args.write == "probs"):
-            tensors = {args.write: batch.outputs, "labels": batch.labels, "weights": batch.weights}
-            yield {name: tensor.cpu() for name, tensor in tensors.items() if tensor is not None}
+    reading = {"weights": found.weights, "device": args.device, "whole_samples": True}
+    batches = calibrated_batches(calibrator, found.scores, found.labels, probabilities=args.write == "probs", **reading)
+    with found.naming_lines():
+        yield from named_parts(batches, args.write, args.progress)
 
 
 def _from_arrays(calibrator: Calibrator, args: Namespace) -> int:

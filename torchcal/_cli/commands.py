@@ -8,12 +8,12 @@ import torchcal
 from torchcal import functional
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.loading import KINDS
-from torchcal._cli.calibrated import calibrated_batches
 from torchcal._cli.from_arrays import labelled_arrays
 from torchcal._cli.from_table import labelled_table
 from torchcal._cli.outputs import Outcome, aligned, check_output
 from torchcal._cli.predictions import Predictions, is_table, library_options
 from torchcal._errors import CalibrationWarning, warn
+from torchcal._shard_jobs import calibrated_batches
 from torchcal._storage.atomic import atomic_path
 from torchcal._storage.calibrator_file import write_calibrator
 
@@ -116,7 +116,8 @@ def _comparison(
 
 def _errors(calibrator: Calibrator, found: Predictions, args: Namespace, contract: dict[str, Any]) -> list[float]:
     """The ECE before and after. The calibrated scores are never all in memory."""
-    batches = calibrated_batches(calibrator, found, args, probabilities=False, for_scoring=True)
+    reading = {"weights": found.weights, "device": args.device, "max_memory": args.max_memory}
+    batches = calibrated_batches(calibrator, found.scores, found.labels, probabilities=False, check=False, **reading)
     assert calibrator._layout is not None
     options: dict[str, Any] = {**contract, "n_bins": args.bins, "device": args.device}
     options["class_dim"] = calibrator._layout.class_dim
@@ -127,7 +128,7 @@ def _errors(calibrator: Calibrator, found: Predictions, args: Namespace, contrac
         )
         rows = ((batch.outputs, batch.labels, batch.weights) for batch in batches)
         options["inputs"] = "logits"
-        after = functional.calibration_error(rows, progress=False, **options)
+        after = functional.calibration_error(rows, progress=args.progress, **options)
     return [float(before), float(after)]
 
 

@@ -14,6 +14,7 @@ from torchcal._data.progress import Progress
 from torchcal._data.reader import Batch
 from torchcal._data.source import Source, add_over_ranks
 from torchcal._kernels.block import Block, join
+from torchcal._kernels.precision import added
 from torchcal._primitives.memory import format_bytes, free_memory
 from torchcal._primitives.ranks import Ranks
 
@@ -58,8 +59,7 @@ class Collector:
 
     def add(self, batch: Batch, blocks: list[Block]) -> None:
         for block in blocks:
-            sums = census_sums(block)
-            self._census = sums if self._census is None else self._census + sums.to(self._census.device)
+            self._census = added(self._census, census_sums(block))
             self._spread, self._device = max(self._spread, block.spread), block.scores.device
         if not self.overflowed and self._keep(batch, blocks):
             self.batches_kept += 1

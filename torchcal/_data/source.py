@@ -11,7 +11,7 @@ from torchcal._data.census import Census
 from torchcal._data.layout import Layout
 from torchcal._data.progress import Progress
 from torchcal._kernels.block import Block
-from torchcal._kernels.precision import HOST
+from torchcal._kernels.precision import HOST, added
 from torchcal._primitives.ranks import Ranks
 
 Kernel = Callable[[Block], Tensor]
@@ -59,8 +59,7 @@ class Source:
         sums, error = None, None
         try:
             for block in self.progress.over(self.blocks(), f"pass {math.ceil(whole.passes)}"):
-                part = kernel(block).flatten()
-                sums = part if sums is None else sums + part.to(sums.device)
+                sums = added(sums, kernel(block).flatten())
         except Exception as caught:
             if self.ranks.group is None:
                 raise

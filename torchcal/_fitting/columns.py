@@ -15,8 +15,6 @@ from torchcal._kernels.precision import upcast, wide
 FARTHEST = 1e30
 """Stands for infinity where a difference or a gradient would otherwise be NaN."""
 
-_SHRINK = 4
-
 
 class Columns(NamedTuple):
     """Each is (n, C). Where a mask settles the answer, the weight is 0."""
@@ -72,10 +70,6 @@ def as_outputs(odds: Tensor, mask: Tensor, independent: bool) -> Tensor:
     return odds.masked_fill(mask, -math.inf)
 
 
-def small_tiles(block: Block) -> Iterator[Block]:
-    return block.tiles(_SHRINK)
-
-
 def columns_of(block: Block) -> Columns:
     """Scores as the map will see them, with float64 targets and weights."""
     scores = column_scores(block.scores, block.independent, block.probs)
@@ -98,7 +92,7 @@ def each_column(source: Source) -> Iterator[Columns]:
     source.passes += 1
     parts = []
     for block in source.progress.over(source.blocks(), "sorting"):
-        for tile in small_tiles(block):
+        for tile in block.small_tiles():
             scores, targets, weights = columns_of(tile)
             parts.append(
                 (scores.cpu(), targets.cpu().to(torch.promote_types(scores.dtype, torch.float32)), weights.cpu())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchcal._data.source import Source
-from torchcal._fitting.columns import FARTHEST, small_tiles
+from torchcal._fitting.columns import FARTHEST
 from torchcal._kernels.block import Block
 from torchcal._kernels.interface import correctness
 from torchcal._kernels.precision import upcast, wide
@@ -62,7 +62,7 @@ def summed(source: Source, tile_sums: Callable[[Block], Tensor], *shape: int) ->
     size = torch.Size(shape).numel()
 
     def kernel(block: Block) -> Tensor:
-        tiles = small_tiles(block)
+        tiles = block.small_tiles()
         return sum(map(tile_sums, tiles), start=tile_sums(next(tiles)))
 
     return source.total(kernel, size).view(shape)

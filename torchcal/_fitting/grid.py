@@ -17,6 +17,7 @@ from torchcal._fitting.temperature import SEPARABLE, TemperatureFit, converged, 
 from torchcal._kernels.block import Block
 from torchcal._kernels.choice import backend_for
 from torchcal._kernels.interface import N_TEMPERATURE_SUMS, TemperatureSums
+from torchcal._kernels.precision import added
 
 SCALES = tuple(2 ** (power / 2) for power in range(-12, 9))
 """b = 1/T at the nodes, rising: T runs from 64 down to 1/16."""
@@ -35,8 +36,7 @@ class GridSums:
         self._sums: Tensor | None = None
 
     def add(self, block: Block) -> None:
-        sums = grid_sums(block)
-        self._sums = sums if self._sums is None else self._sums + sums.to(self._sums.device)
+        self._sums = added(self._sums, grid_sums(block))
 
     def fit(self, source: Source) -> TemperatureFit:
         """From what was added, and what the source still holds on ranks that had room."""

@@ -71,9 +71,15 @@ class Block:
         # Per-row results weigh as much as a few more columns.
         return max(1, min(len(self), size // shrink // (self.width + 4)))
 
-    def tiles(self, shrink: int = 1) -> Iterator[Self]:
-        """Pieces whose temporaries fit in cache. Work with many temporaries asks for smaller ones."""
-        step = self.tile_rows(shrink)
+    def tiles(self) -> Iterator[Self]:
+        """Pieces whose temporaries fit in cache."""
+        return self._pieces(self.tile_rows())
+
+    def small_tiles(self) -> Iterator[Self]:
+        """For work that holds several float64 copies of every score."""
+        return self._pieces(self.tile_rows(shrink=4))
+
+    def _pieces(self, step: int) -> Iterator[Self]:
         if step == len(self):
             yield self
         else:

@@ -19,12 +19,13 @@ from torchcal._lightning.origins import Origin
 from torchcal._measures.forecasts import kind_for
 from torchcal._measures.scorecard import Scorecard, scorecard_of
 from torchcal._measures.streamed import BIN_SCALES, StreamedScorecards, interpolated_scorecard
+from torchcal._measures.tallies import BINARY_EVIDENCE
 from torchcal._primitives.ranks import Ranks
 
 WORST_NLL = torch.finfo(torch.float32).max
 WORST_SCORES = {"ece_before": 1.0, "ece_after": 1.0, "nll_before": WORST_NLL, "nll_after": WORST_NLL}
 
-_SOFTMAX_EVIDENCE, _BINARY_EVIDENCE = 8, 32
+_SOFTMAX_EVIDENCE = 8
 """How many values must look like probabilities before chance is ruled out."""
 _LOOK_LIKE_PROBABILITIES = (
     'The outputs were declared as logits, but all look like probabilities. If they are, pass inputs="probs": '
@@ -106,7 +107,7 @@ class Epoch:
         except Exception as error:
             self.error = error
         reader = self._reader
-        if reader is not None and not self._declared_by_loss and reader.resembles_probabilities(_BINARY_EVIDENCE):
+        if reader is not None and not self._declared_by_loss and reader.resembles_probabilities(BINARY_EVIDENCE):
             self.caveats.append(_LOOK_LIKE_PROBABILITIES)
         self.ranks.raise_together(self.error)
         obstacles, caveats = zip(*self.ranks.gather((self.obstacle, self.caveats)), strict=True)

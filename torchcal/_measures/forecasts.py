@@ -15,8 +15,6 @@ from torchcal._kernels.precision import upcast, wide, work_dtype
 
 Kind = Literal["top_label", "positive", "classwise"]
 
-_TEMPORARIES = 8
-
 
 class Forecasts(NamedTuple):
     """Each is (n, C), with a column for each class if classwise and otherwise one."""
@@ -54,17 +52,12 @@ def probabilities(block: Block, scale: float = 1.0) -> Tensor:
     return logits.sigmoid_() if block.independent else logits.softmax(1)
 
 
-def small_tiles(block: Block) -> Iterator[Block]:
-    """Tiles for work that holds several float64 copies of every score."""
-    return block.tiles(shrink=_TEMPORARIES)
-
-
 def forecasts(block: Block, kind: Kind, scale: float = 1.0) -> Iterator[Forecasts]:
     if kind == "top_label" and uses_row_kernel(block, scale):
         confidence, correct, _ = backend_for(block).row_scores(block.as_logits(), scale)
         yield from row_forecasts(block, confidence, correct)
         return
-    for tile in small_tiles(block):
+    for tile in block.small_tiles():
         stated = probabilities(tile, scale)
         if kind == "top_label" and not tile.independent:
             confidence, predictions = stated.max(1)

@@ -8,7 +8,7 @@ from torchcal._kernels.block import Block
 from torchcal._kernels.blocked_linear import binary_nll
 from torchcal._kernels.choice import backend_for
 from torchcal._kernels.precision import upcast, wide
-from torchcal._measures.forecasts import Kind, forecasts, probabilities, small_tiles, uses_row_kernel
+from torchcal._measures.forecasts import Kind, forecasts, probabilities, uses_row_kernel
 
 
 def weight_sum(block: Block) -> Tensor:
@@ -19,7 +19,7 @@ def nll_sum(block: Block, scale: float = 1.0) -> Tensor:
     """Infinite if a stated probability of 0 falls on a true outcome."""
     if uses_row_kernel(block, scale):
         return block.weighted_sum(backend_for(block).row_scores(block.as_logits(), scale).nll)
-    return torch.stack([_tile_nll(tile, scale) for tile in small_tiles(block)]).sum()
+    return torch.stack([_tile_nll(tile, scale) for tile in block.small_tiles()]).sum()
 
 
 def _tile_nll(tile: Block, scale: float) -> Tensor:

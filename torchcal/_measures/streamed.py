@@ -10,6 +10,7 @@ from torch import Tensor
 from torchcal._data.source import Source, add_over_ranks
 from torchcal._fitting.grid import SCALES
 from torchcal._kernels.block import Block
+from torchcal._kernels.precision import added
 from torchcal._measures.binned import BinSums
 from torchcal._measures.forecasts import Kind
 from torchcal._measures.scorecard import Scorecard, scorecard_sums
@@ -28,8 +29,7 @@ class StreamedScorecards:
         self._sums: Tensor | None = None
 
     def add(self, block: Block, kind: Kind) -> None:
-        sums = self._sums_of(block, kind)
-        self._sums = sums if self._sums is None else self._sums + sums.to(self._sums.device)
+        self._sums = added(self._sums, self._sums_of(block, kind))
 
     def totals(self, source: Source, kind: Kind) -> Tensor:
         """A row of `Scorecard` sums for each scale: of what was added, and what ranks with room still hold."""

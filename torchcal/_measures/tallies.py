@@ -1,17 +1,19 @@
 """What each metric accumulates. Functions and torchmetrics classes share these, so they cannot differ."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from torchcal._data.collector import NoRowsError
 from torchcal._data.feed import Feed
-from torchcal._data.layout import Layout
+from torchcal._data.layout import Contract, Inputs, Layout, Task
 from torchcal._data.progress import Progress
+from torchcal._data.reader import Reader
 from torchcal._fitting.grid import grid_sums
 from torchcal._kernels.block import Block
+from torchcal._kernels.precision import added
 from torchcal._measures.binned import BinSums, bin_sums
 from torchcal._measures.decomposition import BrierParts, binned_parts, isotonic_parts
 from torchcal._measures.forecasts import Kind, check_kind, forecasts, kind_for
@@ -96,8 +98,26 @@ def accumulate(tally: Tally, feed: Feed, show_progress: bool | None = False) -> 
             assert feed.reader.layout is not None
             state = tally(block, feed.reader.layout)
             states.append(state if tally.keeps_rows or not states else states.pop() + state)
-            weight = weight_sum(block) if weight is None else weight + weight_sum(block)
+            weight = added(weight, weight_sum(block))
     if weight is None or not weight > 0:
         raise NoRowsError
     feed.reader.warn_if_probabilities(BINARY_EVIDENCE)
     return torch.cat(states) if states[1:] else states[0], weight
+
+
+def tally_of(
+    tally: Tally,
+    preds: Any,
+    target: Any,
+    *,
+    inputs: Inputs = "logits",
+    task: Task | None = None,
+    class_dim: int | None = None,
+    ignore_index: int | None = -100,
+    weights: Any = None,
+    device: torch.device | str | None = None,
+    progress: bool | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`accumulate`, from a public function's arguments."""
+    reader = Reader(Contract(task, inputs, class_dim, ignore_index))
+    return accumulate(tally, Feed(reader, preds, target, weights=weights, device=device), progress)
