@@ -243,10 +243,10 @@ def _with_logits(output: Any, logits: Tensor) -> Any:
         return logits
     if isinstance(output, tuple) and hasattr(output, "_fields"):
         return type(output)(*(logits if name == "logits" else getattr(output, name) for name in output._fields))
-    if dataclasses.is_dataclass(output) and not isinstance(output, type):
-        return dataclasses.replace(output, logits=logits)
     if type(output) is OrderedDict:
         return OrderedDict({**output, "logits": logits})
+    if dataclasses.is_dataclass(output) and not isinstance(output, type):
+        return dataclasses.replace(output, logits=logits)
     if isinstance(output, Mapping) and (type(output) is dict or not isinstance(output, MutableMapping)):
         return {**output, "logits": logits}
     changed = copy.copy(output)
