@@ -8,20 +8,20 @@ from tests.support import ROOT, simulated
 from torchcal import functional, plot
 
 
-def test_only_occupied_bins_get_bars():
+def test_occupied_bins_are_drawn_at_their_mean_probability():
     ax = Figure().subplots()
-    assert plot.reliability_diagram([0.05, 0.95], [1, 1], inputs="probs", n_bins=10, ax=ax) is ax
-    assert [bar.get_center()[0] for bar in ax.patches] == pytest.approx([0.05, 0.95])
-    assert [bar.get_height() for bar in ax.figure.axes[1].patches] == [1, 1]
+    assert plot.reliability_diagram([0.02, 0.998, 1.0], [1, 1, 0], inputs="probs", n_bins=10, ax=ax) is ax
+    assert ax.lines[0].get_xydata().flatten() == pytest.approx([0.02, 1, 0.999, 0.5])
+    assert [bar.get_height() for bar in ax.figure.axes[1].patches] == [1, 2]
 
 
-def test_bars_are_the_reliability_curves(tmp_path):
+def test_lines_are_the_reliability_curves(tmp_path):
     logits, labels = simulated()
     ax = plot.reliability_diagram(logits, labels, after=logits / 2)
-    for bars, values in zip(ax.containers, (logits, logits / 2), strict=True):
+    for line, values in zip(ax.lines[:2], (logits, logits / 2), strict=True):
         curve = functional.reliability_curve(values, labels)
-        assert [bar.get_height() for bar in bars] == curve.frequency[curve.count > 0].tolist()
-        assert f"{functional.calibration_error(values, labels):.1%}" in bars.get_label()
+        assert line.get_ydata().tolist() == curve.frequency[curve.count > 0].tolist()
+        assert f"{functional.calibration_error(values, labels):.1%}" in line.get_label()
     ax.figure.savefig(tmp_path / "figure.png")
 
 

@@ -57,7 +57,7 @@ def reliability_diagram(
 
 
 def draw_reliability(curves: Mapping[str, functional.ReliabilityCurve], *, ax: Axes | None = None) -> Axes:
-    """The reliability diagram of named curves. A calibrated model's bars end inside the thin lines."""
+    """The reliability diagram of named curves. A calibrated model's points lie inside their bands."""
     from scipy.stats import binom
 
     ax, counts_ax = _stack(ax, [5, 1])
@@ -65,18 +65,19 @@ def draw_reliability(curves: Mapping[str, functional.ReliabilityCurve], *, ax: A
         confidence, frequency, count, edges = (part.cpu().numpy() for part in curve)
         full = count > 0
         confidence, frequency, count = confidence[full], frequency[full], count[full]
-        width = np.diff(edges)[full] / len(curves)
-        centres = edges[:-1][full] + width * (position + 0.5)
+        colour = _COLOURS[position % len(_COLOURS)]
+        # At the bin's mean, not its centre: most of a confident net's rows lie at the very end of the last bin.
         ece = np.average(np.abs(frequency - confidence), weights=count)
-        style: dict[str, Any] = {"color": _COLOURS[position % len(_COLOURS)], "alpha": 0.85}
-        ax.bar(centres, frequency, width * 0.9, label=f"{name}: ECE {ece:.1%}".removeprefix(": "), **style)
-        counts_ax.bar(centres, count, width * 0.9, log=True, **style)
+        ax.plot(confidence, frequency, ".-", color=colour, label=f"{name}: ECE {ece:.1%}".removeprefix(": "))
+        ax.scatter(confidence, frequency, s=150 * count / count.sum(), color=colour, clip_on=False, zorder=3)
         trials = np.ceil(count)
         low, high = binom.interval(0.95, trials, confidence.clip(1e-12, 1 - 1e-12))
         label = "95% range if calibrated" if position == len(curves) - 1 else ""
-        ax.vlines(centres, low / trials, high / trials, color="0.2", linewidth=0.8, label=label)
+        ax.vlines(confidence, low / trials, high / trials, color=colour, alpha=0.2, linewidth=4, zorder=1, label=label)
+        width = np.diff(edges)[full] / len(curves)
+        counts_ax.bar(edges[:-1][full] + width * (position + 0.5), count, width * 0.9, log=True, color=colour)
     ax.plot([0, 1], [0, 1], **_GUIDE)
-    ax.set(xlim=(0, 1), ylim=(0, 1), ylabel="observed frequency")
+    ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02), ylabel="observed frequency")
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False, fontsize="small", columnspacing=1)
     counts_ax.set(xlabel="stated probability", ylabel="count", ylim=(0.5, None))
     counts_ax.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
