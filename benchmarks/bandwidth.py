@@ -29,6 +29,7 @@ def main(device="cpu"):
         return
 
     def seconds(call):
+        call()  # Compiles.
         # Several launches to each wait, so that the host's latency does not count.
         return measure(lambda: [call() for _ in range(_REPEATS)], device, budget=0.5).seconds / _REPEATS
 

@@ -73,6 +73,8 @@ def compare_on(shape, dtype, peers, device):
     labels, exact = row_labels.view(shape[0], *shape[2:]), exact_temperature(rows, row_labels)
     rows = rows.float()  # The peers get what they need, flat float32 rows, free of charge.
 
+    if logits.is_cuda:
+        TemperatureScaler().fit(logits, labels)  # Compiles the kernels for this class count.
     ours = measure(lambda: TemperatureScaler().fit(logits, labels), device)
     results = {f"torchcal, {ours.value.result.passes:.2f} passes": ours._replace(value=ours.value.temperature)}
     results["one read"] = measure(logits.sum, device, budget=1)._replace(value=None)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from scipy.optimize import minimize
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import ignoring, shared_outputs, simulated, simulated_binary
 from torchcal import CalibrationWarning, MatrixScaler, TemperatureScaler, VectorScaler
@@ -194,3 +195,39 @@ def test_a_few_confident_mistakes_are_not_taken_for_class_bias(cls, n, k):
     logits = 7 * (torch.randn(4000, k) + 4.5 * torch.eye(k)[labels])
     labels[::33] = torch.randint(k, labels[::33].shape)
     assert held_out_nll(cls, logits, labels, n) <= 1.01 * held_out_nll(TemperatureScaler, logits, labels, n)
+
+
+class TF32(TorchDispatchMode):
+    """Rounds the factors of float32 products to 10 bits, as a GPU may."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm_) and args[0].dtype == torch.float32:
+            rounded = (((part.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32) for part in args[-2:])
+            args = (*args[:-2], *rounded)
+        return func(*args, **(kwargs or {}))
+
+
+def test_tf32_neither_stalls_a_fit_nor_rounds_the_diagonal():
+    logits, labels = simulated(5000, 10, bias=1.0)
+    confused = logits + 0.6 * logits.roll(1, 1)
+    expected, diagonal = MatrixScaler().fit(confused, labels), MatrixScaler().fit(logits, labels)
+    torch.set_float32_matmul_precision("high")
+    try:
+        with TF32():
+            result, probs = MatrixScaler().fit(confused, labels).result, diagonal.predict_proba(logits)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert result.converged
+    assert result.nll_after == pytest.approx(expected.result.nll_after, abs=1e-6)
+    torch.testing.assert_close(probs, diagonal.predict_proba(logits), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("padding", [-100.0, math.nan])
+def test_a_multilabel_matrix_warns_of_padding_that_it_would_mix_in(padding):
+    scores, labels = simulated_binary(600, 3)
+    ignored = torch.rand(600, 3) < 0.2
+    scaler = MatrixScaler(task="multilabel").fit(scores, labels.masked_fill(ignored, -100))
+    whole = ignored.any(1, keepdim=True)
+    scaler.fit(scores.masked_fill(whole, padding), labels.masked_fill(whole, -100))
+    with pytest.warns(CalibrationWarning, match="look like padding"):
+        scaler.fit(scores.masked_fill(ignored, padding), labels.masked_fill(ignored, -100))

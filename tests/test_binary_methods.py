@@ -356,3 +356,23 @@ def test_a_finite_mask_is_refused():
 def test_bad_settings_are_named(make, setting):
     with pytest.raises(ValueError, match=f"{next(iter(setting))} must be"):
         make(**setting)
+
+
+def test_rounding_does_not_move_tied_scores_to_another_bin_of_equal_mass():
+    tenths = torch.arange(11, dtype=torch.float64) / 10
+    probs = tenths.repeat(300)
+    labels = torch.bernoulli(probs)
+    histogram = HistogramCalibrator(binning="mass", smooth=False, inputs="probs").fit(probs.float(), labels)
+    assert_close(histogram.predict_proba(tenths), labels.view(300, 11).mean(0))
+
+    rows = simulated(12, 4, temperature=0.5)[0]
+    logits = rows.repeat(500, 1)
+    with ignoring("accuracy"):
+        histogram = HistogramCalibrator(binning="mass").fit(logits, torch.multinomial(logits.softmax(1), 1))
+    assert_close(histogram.predict_proba(rows.double() + 1).float(), histogram.predict_proba(rows))
+
+
+def test_half_precision_probabilities_fall_in_the_bins_of_their_values():
+    probs = torch.rand(5000).bfloat16()
+    histogram = HistogramCalibrator(inputs="probs").fit(probs, torch.bernoulli(probs.float()))
+    assert torch.equal(histogram.predict_proba(probs), histogram.predict_proba(probs.float()))

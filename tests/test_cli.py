@@ -342,3 +342,11 @@ def test_an_interrupted_write_cleans_up(tmp_path, monkeypatch, number):
     finally:
         signal.signal(signal.SIGINT, handler)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_fit_that_leaves_the_error_says_so():
+    scores, labels = simulated_binary(3000, temperature=1)
+    np.savez("shifted.npz", logits=scores + 2, labels=labels)
+    for method, remains in (("temperature", True), ("platt", False)):
+        code, out, _ = run("fit", "shifted.npz", "--method", method, "-o", "map.safetensors")
+        assert (code, "--method auto" in out) == (0, remains)

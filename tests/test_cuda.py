@@ -42,6 +42,33 @@ def test_host_to_device(tmp_path, max_memory, mode):
         assert scaler.temperature == pytest.approx(expected, rel=1e-5)
 
 
+def test_device_to_host_keeps_its_own_labels():
+    def batches():
+        reused = torch.empty(5000, dtype=torch.int64)
+        for logits, labels in zip(LOGITS.split(5000), LABELS.split(5000), strict=True):
+            yield logits.cuda(), reused.copy_(labels)
+
+    assert torchcal.report(batches(), device="cpu").brier == pytest.approx(torchcal.report(LOGITS, LABELS).brier)
+
+
+def test_fitted_values_lie_beside_the_model():
+    model, restored = torch.nn.Linear(50, 50).cuda(), VectorScaler(torch.nn.Linear(50, 50).cuda())
+    stored = VectorScaler(model).fit_logits(LOGITS, LABELS)
+    restored.load_state_dict(stored.state_dict())
+    for scaler in (TemperatureScaler(model, temperature=2), stored, restored):
+        assert all(buffer.is_cuda for buffer in scaler.buffers())
+
+
+def test_a_matrix_fit_converges_under_tf32():
+    confused = LOGITS + 0.6 * LOGITS.roll(1, 1)
+    expected = MatrixScaler().fit(confused, LABELS).result.nll_after
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert MatrixScaler().fit(confused.cuda(), LABELS).result.nll_after == pytest.approx(expected, abs=1e-5)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 def test_one_pass():
     batches = zip(LOGITS.split(5000), LABELS.split(5000), strict=True)
     scaler = TemperatureScaler().fit(batches, device="cuda", max_memory="2MB")

@@ -162,3 +162,21 @@ def test_the_refund_queue_reproduces_the_known_figures():
         assert np.all(np.abs(np.subtract(found, expected)) < [0.004, 0.003, 0.045, 1e-4])
         assert (row["AUC"], row["accuracy"]) == pytest.approx((table[1]["AUC"], table[1]["accuracy"]))
         assert row["cost after"] < 1.02 * row["ideal cost"]
+
+
+def test_the_default_thresholds_reach_a_tiny_optimum():
+    probs = torch.tensor([0.0002, 0.0004, 0.002, 0.003])
+    curve = cost_curve(probs, [0, 0, 1, 1], false_positive=1, false_negative=1000, inputs="probs")
+    assert curve.cost[curve.threshold == optimal_threshold(1, 1000)].tolist() == [0]
+
+
+def test_a_cost_is_one_number():
+    with pytest.raises(TypeError, match=r"false_negative must be one number, but has shape \(3,\)"):
+        optimal_threshold(5, np.ones(3))
+
+
+def test_raw_thresholds_of_priors_that_were_never_fitted():
+    shift = torchcal.PriorShift(source_prior=[0.5, 0.2], target_prior=[0.1, 0.4], task="multilabel")
+    assert raw_threshold(shift, 0.5).tolist() == pytest.approx([math.log(9), math.log(3 / 8)])
+    with pytest.raises(ValueError, match="has 3 classes"):
+        raw_threshold(torchcal.PriorShift(source_prior=[0.5, 0.2, 0.3], target_prior=[0.1, 0.4, 0.5]), 0.5)

@@ -88,3 +88,10 @@ def test_masks_survive_onnx():
         layer = torchcal.VectorScaler().fit(logits, (logits + torch.randn(300, 3)).argmax(1)).eval()
     masked = torch.tensor([[1.0, -torch.inf, 0.0], [torch.finfo().min, 2.0, 0.5]])
     torch.testing.assert_close(in_onnxruntime(layer, logits)(masked), layer(masked))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_a_known_temperature_can_be_traced():
+    logits = torch.randn(4, 3)
+    traced = torch.jit.trace(torchcal.TemperatureScaler(temperature=2), logits)
+    torch.testing.assert_close(traced(3 * logits), 1.5 * logits)

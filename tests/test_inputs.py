@@ -336,3 +336,46 @@ def test_an_encoder_decoder_is_given_its_labels():
 def test_weights_that_sum_to_one_warn_where_the_count_matters(call):
     with pytest.warns(CalibrationWarning, match="scale them to a mean of 1"):
         call(LOGITS, LABELS, weights=torch.full((240,), 1 / 240))
+
+
+def test_a_declared_class_axis_holds_for_more_axes():
+    images = LOGITS.view(10, 4, 6, 5).movedim(-1, 1)
+    scaler = TemperatureScaler(class_dim=-3).fit(images, LABELS.view(10, 4, 6))
+    clips = images.reshape(2, 5, 5, 4, 6)
+    torch.testing.assert_close(scaler.predict_proba(clips), (clips / scaler.temperature).softmax(-3))
+
+
+def test_a_one_channel_signal_is_predicted_as_it_was_fitted():
+    scores, labels = simulated_binary(20, 30)
+    scaler = TemperatureScaler().fit(scores[:, None], labels)
+    torch.testing.assert_close(scaler.predict_proba(scores[:, None])[:, 0], (scores / scaler.temperature).sigmoid())
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_predict_proba_runs_the_model_as_the_fit_did(compiled):
+    model = nn.Sequential(nn.BatchNorm1d(5), nn.Dropout(), nn.Dropout().eval())
+    scaler = TemperatureScaler(model, temperature=2)
+    predict = torch.compile(scaler.predict_proba, fullgraph=True, backend="eager") if compiled else scaler.predict_proba
+    torch.testing.assert_close(predict(LOGITS), (LOGITS / 2).softmax(1), atol=1e-4, rtol=0)
+    assert [module.training for module in model.modules()] == [True, True, True, False]
+    assert not model[0].running_mean.any()
+
+
+def test_a_layer_that_changes_with_its_mode_is_told_to_change_back():
+    class Merging(nn.Identity):
+        def train(self, mode=True):
+            self.merged = not mode
+            return super().train(mode)
+
+    model = nn.Sequential(Merging())
+    TemperatureScaler(model).fit(LOGITS, LABELS)
+    assert not model[0].merged
+
+
+def test_a_model_or_its_output_in_place_of_data_gets_its_own_remedy():
+    with pytest.raises(TypeError, match=r"a module.*for x, y in loader"):
+        torchcal.report(nn.Sequential(nn.Identity()), [(LOGITS, LABELS)])
+    with pytest.raises(TypeError, match=r"Pass its \.logits"):
+        torchcal.report(Output(LOGITS, 7), LABELS)
+    with pytest.raises(TypeError, match=r"calls model\(batch\[0\]\), here on a dict.*step="):
+        TemperatureScaler(nn.Linear(5, 5)).fit([({"input": LOGITS}, LABELS)])

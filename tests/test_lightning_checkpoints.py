@@ -253,6 +253,32 @@ def test_a_forward_that_does_not_return_the_logits_warns(kind, tmp_path):
         load_calibrated(kind, trained(tmp_path, CalibrationCallback(), module=kind()))
 
 
+class Switched(Predicts):
+    def forward(self, x, probs=True):
+        return self.net(x).softmax(1) if probs else self.net(x)
+
+    def validation_step(self, batch, batch_idx):
+        return F.cross_entropy(self(batch[0], probs=False), batch[1])
+
+
+class Indirect(Predicts):
+    def forward(self, x):
+        return Predicts.forward(self, x)
+
+
+@pytest.mark.parametrize("kind", [Switched, Indirect])
+def test_probabilities_that_only_a_call_can_show_warn_once(kind, tmp_path):
+    scaler = load_calibrated(kind, trained(tmp_path, CalibrationCallback(), module=kind()))
+    with pytest.warns(CalibrationWarning, match="forward seems to return probabilities"):
+        scaler.predict_proba(features()[0][:1])
+    scaler.predict_proba(features()[0])
+
+
+def test_a_loaded_scaler_compiles_before_its_first_call(tmp_path):
+    scaler, x = load_calibrated(Learner, trained(tmp_path, CalibrationCallback())), features()[0]
+    torch.testing.assert_close(torch.compile(scaler, fullgraph=True, backend="eager")(x), scaler(x))
+
+
 def test_a_module_with_no_forward_gives_its_network(tmp_path):
     module, x = Headless(), features()[0]
     scaler = load_calibrated(Headless, trained(tmp_path, CalibrationCallback(), module=module))

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
@@ -8,19 +9,30 @@ from tests.support import ROOT, simulated
 from torchcal import functional, plot
 
 
-def test_occupied_bins_are_drawn_at_their_mean_probability():
+def test_only_occupied_bins_get_bars():
     ax = Figure().subplots()
-    assert plot.reliability_diagram([0.02, 0.998, 1.0], [1, 1, 0], inputs="probs", n_bins=10, ax=ax) is ax
-    assert ax.lines[0].get_xydata().flatten() == pytest.approx([0.02, 1, 0.999, 0.5])
-    assert [bar.get_height() for bar in ax.figure.axes[1].patches] == [1, 2]
+    assert plot.reliability_diagram([0.05, 0.95], [1, 1], inputs="probs", n_bins=10, ax=ax) is ax
+    assert [bar.get_center()[0] for bar in ax.patches] == pytest.approx([0.05, 0.95])
+    assert [bar.get_height() for bar in ax.figure.axes[1].patches] == [1, 1]
+    assert np.isnan(ax.lines[0].get_ydata()[1:-1]).all()
 
 
-def test_lines_are_the_reliability_curves(tmp_path):
+def test_a_bins_point_is_at_its_mean_probability():
+    ax = plot.reliability_diagram([0.998, 1.0], [1, 0], inputs="probs", n_bins=10)
+    assert ax.lines[0].get_xydata()[-1] == pytest.approx([0.999, 0.5])
+
+
+def test_a_fault_in_after_is_said_to_be_there():
+    with pytest.raises(ValueError, match=r"in after=.*predict_proba"):
+        plot.reliability_diagram([0.2, 0.9], [0, 1], after=[-1.0, 2.0], inputs="probs")
+
+
+def test_bars_are_the_reliability_curves(tmp_path):
     logits, labels = simulated()
     ax = plot.reliability_diagram(logits, labels, after=logits / 2)
-    for line, values in zip(ax.lines[:2], (logits, logits / 2), strict=True):
+    for bars, line, values in zip(ax.containers, ax.lines[:2], (logits, logits / 2), strict=True):
         curve = functional.reliability_curve(values, labels)
-        assert line.get_ydata().tolist() == curve.frequency[curve.count > 0].tolist()
+        assert [bar.get_height() for bar in bars] == curve.frequency[curve.count > 0].tolist()
         assert f"{functional.calibration_error(values, labels):.1%}" in line.get_label()
     ax.figure.savefig(tmp_path / "figure.png")
 

@@ -124,3 +124,10 @@ def test_the_width_must_match_and_one_prior_is_not_enough():
         PriorShift(source_prior=EVEN).fit(torch.randn(9, 3))
     with pytest.raises(NotFittedError):
         PriorShift(source_prior=EVEN)(torch.zeros(3, 4))
+
+
+@pytest.mark.parametrize(("scores", "prior"), [(simulated(2000, 4, 1)[0], EVEN), (simulated_binary(2000)[0], 0.5)])
+def test_unlabelled_rows_are_never_ignored(scores, prior):
+    shift = PriorShift(source_prior=prior, ignore_index=0).fit(scores)
+    assert shift.result.n_samples == 2000
+    assert_close(shift.target_prior, PriorShift(source_prior=prior).fit(scores).target_prior)

@@ -72,3 +72,10 @@ def test_the_report_holds_what_it_says(max_memory, form):
     assert {key: values[key] for key in expected} == pytest.approx({k: float(v) for k, v in expected.items()}, rel=1e-4)
     assert report.decomposition == form
     assert f"{report.nll:.6f}" in str(report)
+
+
+def test_a_binary_report_sets_the_mean_probability_beside_the_positive_rate():
+    found = torchcal.report([0.1, 0.3, 0.6, 0.9], [0, 1, 1, 1], inputs="probs")
+    assert (found.positive_rate, found.mean_probability) == pytest.approx((0.75, 0.475))
+    assert "positive rate" in str(found)
+    assert "positive rate" not in str(torchcal.report(*simulated()))

@@ -57,6 +57,8 @@ def check_number(name: str, value: object, *, allow_zero: bool = False) -> float
     """Return a finite, positive (or non-negative) scalar as a float."""
     if isinstance(value, bool) or not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a number, but is {value!r}.")
+    if math.prod(shape := tuple(getattr(value, "shape", ()))) != 1:
+        raise TypeError(f"{name} must be one number, but has shape {shape}.")
     number = float(value)
     if not math.isfinite(number) or number < 0 or (number == 0 and not allow_zero):
         sign = "non-negative" if allow_zero else "positive"

@@ -17,7 +17,7 @@ from torchcal._data.source import Source
 from torchcal._errors import warn
 from torchcal._fitting.temperature import WORSE_THAN_CHANCE, TemperatureFit, fit_temperature
 from torchcal._kernels.block import PROBABILITY_FLOOR
-from torchcal._measures.binned import N_BIN_SUMS
+from torchcal._measures.binned import N_BIN_SUMS, BinSums
 from torchcal._measures.decomposition import BrierParts
 from torchcal._measures.forecasts import kind_for
 from torchcal._measures.scorecard import scorecard_of
@@ -45,6 +45,9 @@ class Report:
     n_samples: int
     accuracy: float
     mean_confidence: float
+    positive_rate: float | None
+    mean_probability: float | None
+    """Of a positive. Both are None unless the task is binary or multilabel."""
     nll: float
     brier: float
     reliability: float
@@ -71,9 +74,14 @@ class Report:
 
     def __repr__(self) -> str:
         ece_notes = f"{self.kind}, {self.n_bins} bins; 95% interval {self.ece_low:.4f} to {self.ece_high:.4f}"
+        rates = [
+            ("positive rate", self.positive_rate, ""),
+            ("mean probability", self.mean_probability, "of a positive"),
+        ]
         rows = [
             ("accuracy", self.accuracy, ""),
-            ("mean confidence", self.mean_confidence, ""),
+            ("mean confidence", self.mean_confidence, "in the predicted class"),
+            *(row for row in rates if row[1] is not None),
             ("NLL", self.nll, ""),
             ("Brier score", self.brier, f"{self.decomposition} split:"),
             *((f"  {name}", getattr(self, name), "") for name in BrierParts._fields),
@@ -81,7 +89,7 @@ class Report:
             ("  noise floor", self.noise_floor, f"p = {self.p_value:.4f}"),
             ("optimal T", self.temperature, "fitted on these rows" if self.temperature_converged else "no optimum"),
             ("  NLL at that T", self.nll_after, ""),
-            ("  ECE at that T", self.ece_after, ""),
+            ("  ECE at that T", self.ece_after, "compare tries other methods" * (self.verdict == BEYOND_TEMPERATURE)),
         ]
         lines = [f"{name:<16}{value:>12.6f}  {note}".rstrip() for name, value, note in rows]
         return "\n".join([f"{'samples':<16}{self.n_samples:>12,}", *lines, f"verdict: {self.verdict}"])
@@ -133,7 +141,8 @@ def report(
         warn(message)
 
     interval = interval_of(before.table, _LEVEL, seed)
-    accuracy, confidence = (float(sums.sum() / top.weight.sum()) for sums in (top.outcome, top.probability))
+    accuracy, confidence = _means(top)
+    rate, probability = _means(before.table) if kind == "positive" and not top_label else (None, None)
     verdict = _verdict(interval, interval_of(after.table, _LEVEL, seed), fit, source.census.weight)
     if top_label and verdict != NO_EVIDENCE:
         # Without the other classes' logits, what the model's own temperature would do cannot be tried.
@@ -143,6 +152,8 @@ def report(
         n_samples=source.census.n_samples,
         accuracy=accuracy,
         mean_confidence=confidence,
+        positive_rate=rate,
+        mean_probability=probability,
         nll=before.nll,
         brier=float(parts.reliability - parts.resolution + parts.uncertainty + parts.remainder),
         reliability=float(parts.reliability),
@@ -165,6 +176,18 @@ def report(
     )
 
 
+def _means(table: BinSums) -> tuple[float, float]:
+    """The mean outcome, and the mean stated probability."""
+    weight = table.weight.sum()
+    return float(table.outcome.sum() / weight), float(table.probability.sum() / weight)
+
+
+def error_remains(before: ErrorInterval, after: ErrorInterval) -> bool:
+    """Whether the ECE is still significant after a map, with over half of its excess above the noise floor."""
+    excess_before, excess_after = (found.estimate - found.noise_floor for found in (before, after))
+    return after.p_value < _ALPHA and excess_after > excess_before / 2
+
+
 def _split_brier(source: Source, n_bins: int, max_memory: int | None) -> tuple[BrierParts, str]:
     layout, weight = source.layout, torch.tensor(source.census.weight, dtype=torch.float64)
     if source.mode == "resident" and source.n_scores * _ISOTONIC_BYTES <= (max_memory or _ISOTONIC_MEMORY):
@@ -181,8 +204,6 @@ def _verdict(before: ErrorInterval, after: ErrorInterval, fit: TemperatureFit, w
     ratio_p_value = math.erfc(math.sqrt(weight * max(fit.nll_before - fit.nll_after, 0)))
     if min(before.p_value, ratio_p_value) >= _ALPHA:
         return NO_EVIDENCE
-    excess_before, excess_after = (found.estimate - found.noise_floor for found in (before, after))
-    remains = after.p_value < _ALPHA and excess_after > excess_before / 2
-    if remains or fit.problem == WORSE_THAN_CHANCE:
+    if error_remains(before, after) or fit.problem == WORSE_THAN_CHANCE:
         return BEYOND_TEMPERATURE
     return OVERCONFIDENT if fit.temperature > 1 else UNDERCONFIDENT

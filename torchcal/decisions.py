@@ -16,13 +16,13 @@ from torchcal._calibrators.crossing import crossing
 from torchcal._data.checks import checked_block
 from torchcal._data.collector import NoRowsError
 from torchcal._data.layout import Contract, Inputs, Layout, Task
-from torchcal._data.reader import Batch, Reader
+from torchcal._data.reader import BINARY_EVIDENCE, Batch, Reader
 from torchcal._errors import check_number
 from torchcal._kernels.block import Block
-from torchcal._kernels.precision import upcast, wide, work_dtype
+from torchcal._kernels.precision import HOST, moved, upcast, wide, work_dtype
 from torchcal._measures.binned import BinSums, bin_sums
 from torchcal._measures.forecasts import forecasts
-from torchcal._measures.tallies import BINARY_EVIDENCE, tally_of
+from torchcal._measures.tallies import tally_of
 from torchcal._primitives.bins import width_edges
 from torchcal._storage.arrays import to_tensor
 from torchcal.functional import Options
@@ -140,7 +140,7 @@ def cost_curve(
     """The realised cost of each threshold on the stated probability, for a binary or multilabel task.
 
     Args:
-        thresholds: Probabilities, by default 0 to 1 in steps of 0.005.
+        thresholds: Probabilities, by default 0 to 1 in steps of 0.005, with finer ones round the optimal threshold.
 
     The other arguments are those of the metrics in `functional`.
 
@@ -149,7 +149,7 @@ def cost_curve(
     tensor([1.2500, 6.2500], dtype=torch.float64)
     """
     alarm, miss = check_number("false_positive", false_positive), check_number("false_negative", false_negative)
-    asked = width_edges(200)[0] if thresholds is None else _values("thresholds", thresholds).cpu().double().flatten()
+    asked = _values("thresholds", _grid(alarm, miss) if thresholds is None else thresholds).cpu().double().flatten()
     outside = ~((asked >= 0) & (asked <= 1))
     if outside.any():
         raise ValueError(f"thresholds must be probabilities in [0, 1], but has {float(asked[outside][0]):g}.")
@@ -179,6 +179,13 @@ def raw_threshold(calibrator: Calibrator, threshold: float) -> float | Tensor:
         raise ValueError(f"threshold must be a probability below 1, but is {level}. See optimal_threshold.")
     found = crossing(calibrator, level)
     return float(found) if len(found) == 1 else found
+
+
+def _grid(alarm: float, miss: float) -> Tensor:
+    # Even steps alone would miss all that happens near a threshold such as 0.001.
+    odds_ratios = (torch.arange(-30, 31, dtype=torch.float64, device=HOST) / 10).exp()
+    grid: Tensor = torch.cat([width_edges(200)[0], (alarm * odds_ratios) / (alarm * odds_ratios + miss)]).unique()
+    return grid
 
 
 def _values(name: str, values: Any) -> Tensor:
@@ -224,7 +231,7 @@ def _matched(name: str, values: Tensor, actions: Tensor, per_sample: bool) -> Te
             f"{name} must have the shape of actions, {tuple(actions.shape)}, but has {tuple(values.shape)}. "
             "Turn scores into actions with decide, and give classes as indices."
         )
-    return values.flatten().to(actions.device)
+    return moved(values.flatten(), actions.device)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ Each function draws on `ax` and returns it. Without one it makes a figure of its
 global state is touched: save it with `ax.figure.savefig(path)`.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Unpack
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, Unpack
 
 import numpy as np
 
@@ -23,6 +23,8 @@ except ImportError as error:
     ) from error
 
 __all__ = ["cost_curve", "draw_reliability", "reliability_diagram", "temperature_history"]
+
+_Curve = TypeVar("_Curve")
 
 _COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00")
 _GUIDE: dict[str, Any] = {"color": "0.45", "linewidth": 1, "linestyle": "--"}
@@ -48,12 +50,11 @@ def reliability_diagram(
     """
     if kind == "classwise":
         raise ValueError('kind must be "top_label" or "positive". Draw one class by passing its column as binary.')
-    series = {"": preds} if after is None else {"before": preds, "after": after}
-    curves = {
-        name: functional.reliability_curve(values, target, n_bins=n_bins, kind=kind, binning=binning, **options)
-        for name, values in series.items()
-    }
-    return draw_reliability(curves, ax=ax)
+
+    def curve_of(values: Any) -> functional.ReliabilityCurve:
+        return functional.reliability_curve(values, target, n_bins=n_bins, kind=kind, binning=binning, **options)
+
+    return draw_reliability(_before_and_after(curve_of, preds, after), ax=ax)
 
 
 def draw_reliability(curves: Mapping[str, functional.ReliabilityCurve], *, ax: Axes | None = None) -> Axes:
@@ -63,19 +64,21 @@ def draw_reliability(curves: Mapping[str, functional.ReliabilityCurve], *, ax: A
     ax, counts_ax = _stack(ax, [5, 1])
     for position, (name, curve) in enumerate(curves.items()):
         confidence, frequency, count, edges = (part.cpu().numpy() for part in curve)
-        full = count > 0
-        confidence, frequency, count = confidence[full], frequency[full], count[full]
-        colour = _COLOURS[position % len(_COLOURS)]
-        # At the bin's mean, not its centre: most of a confident net's rows lie at the very end of the last bin.
-        ece = np.average(np.abs(frequency - confidence), weights=count)
+        colour, full = _COLOURS[position % len(_COLOURS)], count > 0
+        ece = np.average(np.abs(frequency - confidence)[full], weights=count[full])
+        # At the bin's mean, since most of a confident net's rows lie at the very end of the last bin.
+        # Empty bins are NaN, which breaks the line.
         ax.plot(confidence, frequency, ".-", color=colour, label=f"{name}: ECE {ece:.1%}".removeprefix(": "))
+        confidence, frequency, count = confidence[full], frequency[full], count[full]
         ax.scatter(confidence, frequency, s=150 * count / count.sum(), color=colour, clip_on=False, zorder=3)
+        starts, widths = edges[:-1][full], np.diff(edges)[full]
+        ax.bar(starts, frequency, widths, align="edge", color=colour, alpha=0.12)
+        share = widths / len(curves)
+        counts_ax.bar(starts + share * (position + 0.5), count, share * 0.9, log=True, color=colour)
         trials = np.ceil(count)
         low, high = binom.interval(0.95, trials, confidence.clip(1e-12, 1 - 1e-12))
         label = "95% range if calibrated" if position == len(curves) - 1 else ""
-        ax.vlines(confidence, low / trials, high / trials, color=colour, alpha=0.2, linewidth=4, zorder=1, label=label)
-        width = np.diff(edges)[full] / len(curves)
-        counts_ax.bar(edges[:-1][full] + width * (position + 0.5), count, width * 0.9, log=True, color=colour)
+        ax.vlines(confidence, low / trials, high / trials, color=colour, alpha=0.6, linewidth=0.7, label=label)
     ax.plot([0, 1], [0, 1], **_GUIDE)
     ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02), ylabel="observed frequency")
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False, fontsize="small", columnspacing=1)
@@ -134,27 +137,28 @@ def cost_curve(
     The other arguments are those of `decisions.cost_curve`.
     """
     threshold = decisions.optimal_threshold(false_positive=false_positive, false_negative=false_negative)
-    # Even steps alone would miss all that happens near a threshold such as 0.001.
-    near = 1 / (1 + np.exp(np.linspace(-3, 3, 60)) * false_negative / false_positive)
-    thresholds = np.unique(np.r_[np.linspace(0, 1, 201), near, threshold])
-    series = {"": preds} if after is None else {"before": preds, "after": after}
     ax = ax or _new_axes(5.5, 4)
-    for (name, values), colour in zip(series.items(), _COLOURS, strict=False):
-        curve = decisions.cost_curve(
-            values,
-            target,
-            false_positive=false_positive,
-            false_negative=false_negative,
-            thresholds=thresholds,
-            **options,
-        )
-        cost = float(curve.cost[np.searchsorted(thresholds, threshold)])
+    costs: dict[str, Any] = {"false_positive": false_positive, "false_negative": false_negative}
+    curves = _before_and_after(lambda values: decisions.cost_curve(values, target, **costs, **options), preds, after)
+    for (name, curve), colour in zip(curves.items(), _COLOURS, strict=False):
+        cost = float(curve.cost[curve.threshold == threshold])
         label = f"{name}: {cost:.4g} at {threshold:.3g}".removeprefix(": ")
-        ax.plot(thresholds, curve.cost.numpy(), color=colour, label=label)
+        ax.plot(curve.threshold.numpy(), curve.cost.numpy(), color=colour, label=label)
     ax.axvline(threshold, label="threshold from the costs", **_GUIDE)
     ax.set(xlim=(0, 1), xlabel="threshold on the stated probability", ylabel="mean cost")
     ax.legend(frameon=False)
     return ax
+
+
+def _before_and_after(curve_of: Callable[[Any], _Curve], preds: Any, after: Any) -> dict[str, _Curve]:
+    before = curve_of(preds)
+    if after is None:
+        return {"": before}
+    try:
+        return {"before": before, "after": curve_of(after)}
+    except ValueError as error:
+        error.add_note('The fault is in after=, which needs the form of preds: with inputs="probs", use predict_proba.')
+        raise
 
 
 def _new_axes(width: float, height: float) -> Axes:

@@ -1,5 +1,6 @@
 """What all calibrators share: wrapping a model, fitting, and applying the map."""
 
+import contextlib
 import copy
 import dataclasses
 import math
@@ -11,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from torchcal._calibrators.state import FittedMap
-from torchcal._data.batches import Step, logits_of, undisturbed
+from torchcal._data.batches import Step, device_of, in_eval_mode, logits_of, undisturbed
 from torchcal._data.collector import collect
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Contract, Inputs, Layout, Task, find_layout, holds_single_scores
 from torchcal._data.progress import Progress
-from torchcal._data.reader import Reader, check_floating
+from torchcal._data.reader import BINARY_EVIDENCE, Batch, Reader, check_floating
 from torchcal._data.source import Source
 from torchcal._errors import warn
 from torchcal._fitting.solution import FitResult, Solution
@@ -59,6 +60,8 @@ class Calibrator(FittedMap):
             raise TypeError(f"model must be an nn.Module or None, but is a {type(model).__name__}.")
         super().__init__(Contract(task, inputs, class_dim, ignore_index))
         self.model = model
+        self._screen: Reader | None = None
+        """Set where nothing shows that the model's forward returns logits, until its first outputs do."""
 
     def fit(
         self,
@@ -113,8 +116,10 @@ class Calibrator(FittedMap):
         return _with_logits(output, self.calibrate(logits_of(output)))
 
     def predict_proba(self, *args: Any, **kwargs: Any) -> Tensor:
-        """Calibrated probabilities, in the shape of the model's outputs."""
-        return self._probabilities(self.calibrate(logits_of(self._run_model(args, kwargs))))
+        """Calibrated probabilities, in the shape of the model's outputs. The model runs in eval mode, as in a fit."""
+        with in_eval_mode(self.model):
+            output = self._run_model(args, kwargs)
+        return self._probabilities(self.calibrate(logits_of(output)))
 
     def calibrate(self, logits: Tensor) -> Tensor:
         """Apply the map to the model's outputs (probabilities, with `inputs="probs"`), and return logits."""
@@ -131,6 +136,10 @@ class Calibrator(FittedMap):
 
     def _solve(self, source: Source) -> Solution:
         raise NotImplementedError
+
+    def _home(self) -> torch.device:
+        beside_model = None if self.is_fitted or self.model is None else device_of(self.model)
+        return beside_model or super()._home()
 
     def _admit(self, layout: Layout, feed: Feed, ranks: Ranks) -> None:
         """Raise if this calibrator cannot take such data. Called after the first batch."""
@@ -164,7 +173,8 @@ class Calibrator(FittedMap):
     def _locate(self, outputs: Tensor) -> tuple[Layout, int | None]:
         shape = tuple(outputs.shape)
         layout = self._layout or find_layout(self._contract, shape, None)
-        if layout.n_classes == 1 and not holds_single_scores(self._contract, shape, None):
+        on_known_axis = layout.class_dim == 1 and shape[1:2] == (1,)
+        if layout.n_classes == 1 and not (on_known_axis or holds_single_scores(self._contract, shape, None)):
             raise ValueError(
                 f"This calibrator was fitted on one score a row, but the outputs have shape {shape}. "
                 "Pass the positive class's score alone; flatten the outputs if each value is one."
@@ -174,7 +184,10 @@ class Calibrator(FittedMap):
     def _run_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._fitted_values()
         if self.model is not None:
-            return self.model(*args, **kwargs)
+            output = self.model(*args, **kwargs)
+            if not torch.compiler.is_compiling() and self._screen is not None:
+                self._screen = _screened(self._screen, logits_of(output))
+            return output
         if len(args) != 1 or kwargs:
             raise TypeError("A calibrator with no model takes one argument, the model's outputs.")
         has_logits = isinstance(args[0], Tensor | Mapping) or hasattr(args[0], "logits")
@@ -209,7 +222,11 @@ class Calibrator(FittedMap):
             mode=source.mode,
             changed_predictions=solution.changed_predictions,
         )
-        self._adopt(solution.parameters, source.device)
+        # The values go where forward will find the outputs. Stored or moved ones do not show that.
+        device = source.device
+        if self.model is not None and (model is None or feed.device is not None):
+            device = device_of(self.model) or device
+        self._adopt(solution.parameters, device)
         self._layout, self._result = source.layout, result
         return self
 
@@ -229,6 +246,19 @@ def _floor_caveat(source: Source) -> str | None:
         f"(a loss of {-math.log(PROBABILITY_FLOOR):.0f} each), which can dominate the NLL. Pass the "
         "model's logits if it has them."
     )
+
+
+def _screened(reader: Reader, outputs: Tensor) -> Reader | None:
+    """Warn if the outputs are probabilities. Gives the reader back while they are too few to tell."""
+    with contextlib.suppress(ValueError, RuntimeError):  # forward refuses no value, and may have none to read.
+        reader.read(Batch(outputs.detach(), None))
+    if not reader.resembles_probabilities(BINARY_EVIDENCE):
+        return reader if reader.resembles_probabilities(0) else None
+    warn(
+        "The model's forward seems to return probabilities, but the map was fitted on logits, so this result is "
+        "wrong. Make forward return the logits, or pass them to .calibrate(logits)."
+    )
+    return None
 
 
 def _as_outputs(values: Any) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchcal._calibrators.affine import AffineScaler
 from torchcal._calibrators.base import Calibrator, Parameters
 from torchcal._calibrators.histogram import HistogramCalibrator
+from torchcal._calibrators.prior_shift import PriorShift
 from torchcal._data.layout import Layout
 from torchcal._fitting.columns import FARTHEST, has_rivals, n_columns
 from torchcal._kernels.precision import HOST
@@ -19,7 +20,7 @@ _HALVINGS = 200
 def crossing(calibrator: Calibrator, level: float) -> Tensor:
     """(C,) the greatest raw scores whose probability is at most `level`; infinite where it is never crossed."""
     parameters = {name: values.cpu().double() for name, values in calibrator._fitted_values().items()}
-    layout, probs = calibrator._layout or Layout("binary", 1), calibrator._contract.inputs == "probs"
+    layout, probs = calibrator._layout or _unfitted_layout(calibrator), calibrator._contract.inputs == "probs"
     _require_one_score(calibrator, layout)
     # The slack keeps rounding from deciding a flat stretch of the map that lies exactly on the level.
     level_odds = math.log(level / (1 - level)) + 1e-12
@@ -44,6 +45,14 @@ def crossing(calibrator: Calibrator, level: float) -> Tensor:
         above = passes(middle)
         low, high = torch.where(above, low, middle), torch.where(above, middle, high)
     return low.masked_fill(passed[0], -math.inf).masked_fill(~passed[-1], math.inf)
+
+
+def _unfitted_layout(calibrator: Calibrator) -> Layout:
+    """Of a calibrator that was given its values. Two shares of a prior are one binary score."""
+    width = calibrator.target_prior.numel() if isinstance(calibrator, PriorShift) else 1
+    if calibrator._contract.task == "multilabel":
+        return Layout("multilabel", width)
+    return Layout("multiclass", width) if width > 2 else Layout("binary", 1)
 
 
 def _require_one_score(calibrator: Calibrator, layout: Layout) -> None:

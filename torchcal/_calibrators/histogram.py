@@ -8,7 +8,7 @@ from torchcal._calibrators.one_against_rest import ColumnFit
 from torchcal._calibrators.tabulated import CERTAIN, Tabulated, pick
 from torchcal._data.layout import Inputs, Task
 from torchcal._data.source import Source
-from torchcal._fitting.columns import columns_of, each_column, learnt_columns, n_columns
+from torchcal._fitting.columns import FARTHEST, columns_of, each_column, learnt_columns, n_columns
 from torchcal._fitting.effect import summed
 from torchcal._kernels.block import Block
 from torchcal._kernels.precision import work_dtype
@@ -59,6 +59,7 @@ class HistogramCalibrator(Tabulated):
     def _bins(self, scores: Tensor, edges: Tensor) -> Tensor:
         # Equal masses need only the order, which a sigmoid would lose among large log-odds.
         squashed = self.binning == "width" and not self._takes_probabilities
+        scores = scores.to(work_dtype(scores.dtype))
         return bin_indices(scores.sigmoid() if squashed else scores, edges)
 
     def _fit_columns(self, source: Source) -> ColumnFit:
@@ -75,12 +76,21 @@ class HistogramCalibrator(Tabulated):
         return ColumnFit({"_edges": edges, "_odds": odds.clamp(-CERTAIN, CERTAIN), "_learnt": learnt.double()})
 
     def _mass_edges(self, source: Source) -> Tensor:
-        return torch.cat(
-            [
-                mass_edges(scores[:, None], weights[:, None], self.n_bins) if len(scores) else width_edges(self.n_bins)
-                for scores, _, weights in each_column(source)
-            ]
-        )
+        return torch.cat([self._column_edges(scores, weights) for scores, _, weights in each_column(source)])
+
+    def _column_edges(self, scores: Tensor, weights: Tensor) -> Tensor:
+        """Each edge lies midway to the next score. On a score, rounding would move all its ties to another bin."""
+        if len(scores) == 0:
+            return width_edges(self.n_bins)
+        distinct = scores.to(work_dtype(scores.dtype)).unique()
+        edges = mass_edges(scores[:, None], weights[:, None], self.n_bins)
+        cuts = edges[0, 1:-1].to(distinct.dtype)
+        following = torch.searchsorted(distinct, cuts, right=True)
+        above = distinct[following.clamp(max=len(distinct) - 1)]
+        middle = cuts / 2 + above / 2
+        top = 1.0 if self._takes_probabilities else FARTHEST
+        edges[0, 1:-1] = torch.where(middle < above, middle, cuts).masked_fill(following == len(distinct), top)
+        return edges
 
     def _centres(self, edges: Tensor) -> Tensor:
         if self.binning == "mass" and not self._takes_probabilities:

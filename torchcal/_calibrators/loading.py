@@ -13,7 +13,6 @@ from torchcal._calibrators.platt import PlattScaler
 from torchcal._calibrators.prior_shift import PriorShift
 from torchcal._calibrators.temperature import TemperatureScaler
 from torchcal._calibrators.vector import VectorScaler
-from torchcal._data.batches import device_of
 from torchcal._storage.arrays import naming_damage
 from torchcal._storage.atomic import PathLike
 from torchcal._storage.calibrator_file import read_calibrator
@@ -39,5 +38,5 @@ def load(path: PathLike, model: nn.Module | None = None) -> Calibrator:
     calibrator = KINDS[description["kind"]](model)
     with naming_damage(Path(path)):
         calibrator._restore(description)
-        calibrator._adopt(tensors, None if model is None else device_of(model))
+        calibrator._adopt(tensors)
     return calibrator

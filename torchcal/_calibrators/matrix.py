@@ -1,16 +1,28 @@
 """Matrix scaling."""
 
+from dataclasses import replace
+
+import torch
 from torch import Tensor
 
 from torchcal._calibrators.affine import AffineScaler
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Layout
+from torchcal._data.source import Source
 from torchcal._fitting.affine import BYTES_PER_MATRIX_ENTRY
-from torchcal._kernels.precision import HOST, without_autocast
+from torchcal._fitting.effect import summed
+from torchcal._fitting.solution import Solution
+from torchcal._kernels.block import Block
+from torchcal._kernels.precision import HOST, is_masked, upcast, wide, without_autocast
 from torchcal._primitives.memory import format_bytes, free_memory
 from torchcal._primitives.ranks import Ranks
 
 _WORKSPACE = 64 * 2**20
+_LEAST_PADDING = 3
+_PADDED = (
+    "The outputs of ignored labels look like padding, but a matrix computes the other labels of a row from them. "
+    "Pass the model's real outputs there, ignore such rows whole, or use VectorScaler."
+)
 
 
 class MatrixScaler(AffineScaler):
@@ -31,6 +43,26 @@ class MatrixScaler(AffineScaler):
                 f"memory, but only {format_bytes(allowed)} may be used (max_memory). Use VectorScaler."
             )
 
+    def _solve(self, source: Source) -> Solution:
+        solution = super()._solve(source)
+        mixes = source.layout.independent and source.layout.n_classes > 1
+        return replace(solution, caveats=(*solution.caveats, _PADDED)) if mixes and _is_padded(source) else solution
+
     def _weigh(self, features: Tensor, weight: Tensor) -> Tensor:
+        # The diagonal stays out of the product, so that TF32 can only round the small cross terms.
+        classes = torch.arange(len(weight), device=weight.device)
+        mixing = weight.masked_fill(classes[:, None] == classes, 0)
         with without_autocast(features.device):
-            return features @ weight.T
+            return features * weight[classes, classes] + features @ mixing.T
+
+
+def _is_padded(source: Source) -> bool:
+    """Whether some label's ignored entries, in rows that count, all have the same output."""
+
+    def tile_sums(tile: Block) -> Tensor:
+        ignored, scores = tile.all_weights() == 0, wide(upcast(tile.scores).nan_to_num(neginf=0))
+        used = wide(ignored & ~ignored.all(1, keepdim=True) & ~is_masked(tile.scores))
+        return torch.stack([used, used * scores, used * scores.square()]).sum(1)
+
+    count, total, squares = summed(source, tile_sums, 3, source.layout.n_classes)
+    return bool(((count >= _LEAST_PADDING) & (total.square() >= count * squares * (1 - 1e-9))).any())

@@ -45,6 +45,11 @@ class FittedMap(nn.Module):
             raise NotFittedError(f"This {type(self).__name__} has no result: call fit first.")
         return self._result
 
+    def __dir__(self) -> list[str]:
+        # torch.jit.trace reads every listed attribute, and a map that was given its values has no result.
+        names = super().__dir__()  # type: ignore[no-untyped-call]
+        return [name for name in names if name != "result" or self._result is not None]
+
     def save(self, path: PathLike) -> None:
         """Write the map, without the wrapped model, to a file that `torchcal.load` opens."""
         write_calibrator(path, self._description(), self._fitted_values())
@@ -65,8 +70,12 @@ class FittedMap(nn.Module):
             raise NotFittedError(f"This {type(self).__name__} is not fitted: call fit, or load a saved one.")
         return self._parameter_values()
 
+    def _home(self) -> torch.device:
+        """Where fitted values belong, unless a fit knows better."""
+        return self._parameter_values()[self._parameter_names[0]].device
+
     def _adopt(self, parameters: Mapping[str, Tensor], device: torch.device | None = None) -> None:
-        device = device or getattr(self, self._parameter_names[0]).device
+        device = device or self._home()
         device = HOST if device.type == "meta" else device
         # Tensors made under inference mode would break a later backward pass.
         with torch.inference_mode(False):

@@ -13,6 +13,8 @@ from torchcal._cli.from_table import labelled_table
 from torchcal._cli.outputs import Outcome, aligned, check_output
 from torchcal._cli.predictions import Predictions, is_table, library_options
 from torchcal._errors import CalibrationWarning, warn
+from torchcal._measures.uncertainty import ErrorInterval
+from torchcal._report import error_remains
 from torchcal._shard_jobs import calibrated_batches
 from torchcal._storage.atomic import atomic_path
 from torchcal._storage.calibrator_file import write_calibrator
@@ -55,7 +57,8 @@ def fit(args: Namespace) -> Outcome:
     method = args.method if comparison is None else comparison.method
     values = {name: getattr(calibrator, name) for name in _SHOWN_VALUES.get(calibrator._kind, ())}
     values = {name: float(value) for name, value in values.items() if isinstance(value, float) or value.numel() == 1}
-    ece_before, ece_after = _errors(calibrator, found, args, contract)
+    before, after = _errors(calibrator, found, args, contract)
+    ece_before, ece_after = before.estimate, after.estimate
     if comparison is not None and method == "none":  # Nothing was fitted, so there is no result.
         n_samples, converged = comparison.n_samples, True
         nll_before = nll_after = comparison.rows["none"].nll
@@ -74,6 +77,8 @@ def fit(args: Namespace) -> Outcome:
     shown = {"method": method, **values, "samples": n_samples, "NLL before": nll_before, "NLL after": nll_after}
     shown |= {"ECE before": ece_before, "ECE after": ece_after, "converged": "yes" if converged else "no"}
     text = f"{aligned(shown)}\nscored on the rows that it was fitted on; saved to {args.output}"
+    if comparison is None and error_remains(before, after):
+        text += "\nmost of the calibration error remains: --method auto tries the other methods"
     if comparison is not None:
         fields["comparison"], text = comparison.to_dict(), f"{comparison}\n\n{text}"
     return _with_reading(fields, text, found, contract)
@@ -114,7 +119,9 @@ def _comparison(
     return torchcal.compare(found.scores, found.labels, n_bins=args.bins, smooth=args.smooth, **contract, **running)
 
 
-def _errors(calibrator: Calibrator, found: Predictions, args: Namespace, contract: dict[str, Any]) -> list[float]:
+def _errors(
+    calibrator: Calibrator, found: Predictions, args: Namespace, contract: dict[str, Any]
+) -> list[ErrorInterval]:
     """The ECE before and after. The calibrated scores are never all in memory."""
     reading = {"weights": found.weights, "device": args.device, "max_memory": args.max_memory}
     batches = calibrated_batches(calibrator, found.scores, found.labels, probabilities=False, check=False, **reading)
@@ -123,13 +130,13 @@ def _errors(calibrator: Calibrator, found: Predictions, args: Namespace, contrac
     options["class_dim"] = calibrator._layout.class_dim
     # The fit has said all there is to say about these rows.
     with warnings.catch_warnings(action="ignore", category=CalibrationWarning):
-        before = functional.calibration_error(
+        before = functional.calibration_interval(
             found.scores, found.labels, weights=found.weights, progress=args.progress, **options
         )
         rows = ((batch.outputs, batch.labels, batch.weights) for batch in batches)
         options["inputs"] = "logits"
-        after = functional.calibration_error(rows, progress=args.progress, **options)
-    return [float(before), float(after)]
+        after = functional.calibration_interval(rows, progress=args.progress, **options)
+    return [before, after]
 
 
 def _with_reading(fields: dict[str, Any], text: str, found: Predictions, contract: dict[str, Any]) -> Outcome:

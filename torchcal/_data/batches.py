@@ -135,7 +135,7 @@ def _run(model: nn.Module, raw: Any, needs_labels: bool) -> tuple[Any, ...]:
     if labels is None and needs_labels:
         return (None,)
     if not isinstance(raw, Mapping):
-        logits, tokens = logits_of(model(inputs)), [inputs]
+        logits, tokens = logits_of(_called_on(model, inputs)), [inputs]
     elif getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         # Such a model makes its decoder's inputs from the labels, and without them from the source text.
         logits, tokens = logits_of(model(**raw)), []
@@ -145,6 +145,15 @@ def _run(model: nn.Module, raw: Any, needs_labels: bool) -> tuple[Any, ...]:
     for token_ids in tokens:
         refuse_unshifted(token_ids, labels, logits, _SHIFT_HINT)
     return logits, labels
+
+
+def _called_on(model: nn.Module, inputs: Any) -> Any:
+    try:
+        return model(inputs)
+    except Exception as error:
+        if not isinstance(inputs, Tensor):
+            error.add_note(f"A tuple batch calls model(batch[0]), here on {_form(inputs)}. {_STEP_HINT}")
+        raise
 
 
 def _form(value: Any) -> str:
@@ -191,19 +200,31 @@ def save_random_state(generators: Iterable[torch.Generator] = ()) -> Callable[[]
 
 
 @contextlib.contextmanager
+def in_eval_mode(model: nn.Module | None) -> Iterator[None]:
+    """Afterwards every submodule has its own mode again."""
+    modes = [] if model is None else [(module, module.training) for module in model.modules()]
+    if model is None or not any(training for _, training in modes):
+        yield
+        return
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes:
+            if module.training != training:
+                module.train(training)  # Some layers merge weights or fill caches in eval mode, and undo that here.
+                module.training = training
+
+
+@contextlib.contextmanager
 def undisturbed(model: nn.Module | None) -> Iterator[None]:
     """Evaluate without gradients, then put back every submodule's mode and the global random state.
 
     Never yield from inside it: an abandoned generator would leave it at some arbitrary later time.
     """
-    modes = [] if model is None else [(module, module.training) for module in model.modules()]
     restore_random_state = save_random_state(torch.cuda.default_generators)
     try:
-        with torch.no_grad():
-            if model is not None:
-                model.eval()
+        with torch.no_grad(), in_eval_mode(model):
             yield
     finally:
-        for module, training in modes:
-            module.training = training
         restore_random_state()

@@ -136,7 +136,7 @@ def _probabilities(probs: Tensor, weights: Tensor | None, independent: bool, low
     if not (low >= 0 and high <= 1):
         if weights is not None:
             probs = probs.masked_fill(_uncounted(weights), 0)
-        remedy = "Check the model for divergence."
+        remedy = "Check the model for divergence, and the data for missing values."
         _require(~probs.isnan(), probs, "Probabilities must not be NaN", remedy, NotFiniteError)
         remedy = 'If these are logits or margins, pass inputs="logits".'
         _require(_in_unit_range(probs), probs, 'With inputs="probs", values must lie in [0, 1]', remedy)

@@ -100,7 +100,7 @@ class Collector:
         device = blocks[0].scores.device
         if self.budget is None:
             self.budget = free_memory(device) // 2
-            if batch.memory == "ours" and device.type == "cpu" and self._spill is None:
+            if batch.from_file and device.type == "cpu" and self._spill is None:
                 self.budget = min(self.budget, _FILE_CACHE)  # The system caches files already.
         if self._as_logits:
             blocks = [block.as_logits() for block in blocks]

@@ -46,6 +46,7 @@ class Feed:
         self._step, self._data, self._labels, self._weights = step, data, labels, weights
 
         self._rewind: Callable[[], None] | None = None
+        _refuse_model(data)
         runs_code = model is not None or step is not None
         self._arrays = is_stored(data, labels)
         if not self._arrays:
@@ -121,12 +122,21 @@ class Feed:
             yield raw, None if weights is None else weights.read(rows)
 
 
+def _refuse_model(data: Any) -> None:
+    if isinstance(data, nn.Module):
+        raise TypeError(
+            f"data must hold samples, but is a {type(data).__name__}, a module. To measure a model, put it in eval "
+            "mode and pass ((model(x), y) for x, y in loader). To calibrate one, give it to the constructor."
+        )
+
+
 def _check_iterable(data: Any, labels: Any, weights: Any) -> None:
     single_samples = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
     if single_samples or isinstance(data, Mapping) or not isinstance(data, Iterable):
+        usual = "Put a Dataset in a DataLoader, and a single batch in a list."
         raise TypeError(
             f"data must be a tensor, an array, a path or an iterable of batches, but is a {type(data).__name__}. "
-            "Put a Dataset in a DataLoader, and a single batch in a list."
+            + ("Pass its .logits." if hasattr(data, "logits") else usual)
         )
     for name, value in (("labels", labels), ("weights", weights)):
         if value is not None:

@@ -1,7 +1,7 @@
 """What a user declares about model outputs, and what follows from their shape."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torchcal._errors import check_choice, check_integer
@@ -71,14 +71,14 @@ def find_layout(contract: Contract, shape: Shape, label_shape: Shape | None) -> 
         return Layout(task or "binary", 1)
     axis = _class_axis(contract, shape, label_shape)
     if shape[axis] == 1:
-        return find_layout(Contract(task), shape[:1], None)
+        return replace(find_layout(Contract(task), shape[:1], None), class_dim=axis)
     if task == "binary" and shape[axis] != 2:
         raise ValueError(
             f'task="binary" takes one or two scores a row, but the outputs have shape {shape}. '
             'Use task="multiclass" or "multilabel".'
         )
-    remembered = (-1 if axis == len(shape) - 1 else axis) if len(shape) > 2 else contract.class_dim
-    return Layout(task or "multiclass", shape[axis], remembered)
+    found = None if len(shape) <= 2 else -1 if axis == len(shape) - 1 else axis
+    return Layout(task or "multiclass", shape[axis], contract.class_dim or found)
 
 
 def holds_single_scores(contract: Contract, shape: Shape, label_shape: Shape | None) -> bool:

@@ -110,7 +110,8 @@ def _read_page(shard: Shard, axis: int | None, index: Index) -> Batch:
         return array.read((index[0], *[slice(None)] * (along - 1), index[-1]))
 
     outputs, labels, weights = shard.scores.read(index), column(shard.labels), column(shard.weights)
-    return Batch(outputs, labels, weights, shard.name, "ours" if shard.scores.on_disk else "lent")
+    on_disk = shard.scores.on_disk
+    return Batch(outputs, labels, weights, shard.name, "ours" if on_disk else "lent", from_file=on_disk)
 
 
 def is_stored(data: Any, labels: Any) -> bool:

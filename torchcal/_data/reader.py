@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -12,6 +12,10 @@ from torchcal._data.checks import RowError, checked_block, resembles_probabiliti
 from torchcal._data.layout import Contract, Layout, Shape, find_layout, index_shapes, mismatch
 from torchcal._errors import warn
 from torchcal._kernels.block import Block
+from torchcal._kernels.precision import moved
+
+BINARY_EVIDENCE = 32
+"""So many binary "logits" must all lie in [0, 1] before anything but a fit suspects them."""
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _WORTH_A_BLOCK = 2**18
@@ -26,6 +30,7 @@ class Batch:
     """The batch or file, for messages. Rows are counted from the first batch of the same name."""
     memory: Literal["lent", "ours", "volatile"] = "volatile"
     """Whose the outputs are: the caller's for the whole fit, a copy of our own, or liable to be reused."""
+    from_file: bool = False
 
 
 class Reader:
@@ -55,9 +60,11 @@ class Reader:
         if batch.name != self._name:
             self._name, self._rows_before = batch.name, 0
         blocks, error = [], None
+        # Stand-ins for missing labels must not be taken for a request to ignore a row.
+        contract = replace(self.contract, ignore_index=None) if batch.labels is None else self.contract
         for scores, labels, weights in _as_rows(*_classes_last(batch, layout)):
             try:
-                blocks.append(checked_block(scores, labels, weights, layout.independent, self.contract))
+                blocks.append(checked_block(scores, labels, weights, layout.independent, contract))
             except RowError as fault:
                 fault.first += self._rows_before
                 fault.place = f" of {batch.name}" if batch.name else ""
@@ -107,7 +114,7 @@ def _classes_last(batch: Batch, layout: Layout) -> tuple[Tensor, Tensor, Tensor 
     axis = layout.axis_in(shape)
     scores = outputs[..., None] if axis is None else outputs.movedim(axis, -1)
     if batch.labels is not None:
-        labels = _aligned(batch.labels.to(outputs.device), shape, axis, layout.task == "multilabel")
+        labels = _aligned(moved(batch.labels, outputs.device), shape, axis, layout.task == "multilabel")
         if labels is None:
             raise mismatch(shape, tuple(batch.labels.shape))
     else:  # A stand-in that breaks no rule.
@@ -116,8 +123,7 @@ def _classes_last(batch: Batch, layout: Layout) -> tuple[Tensor, Tensor, Tensor 
         return scores, labels, None
 
     row_shape = scores.shape if layout.independent else scores.shape[:-1]
-    given = batch.weights.cpu().float() if outputs.device.type == "mps" else batch.weights
-    given = given.to(outputs.device)
+    given = moved(batch.weights, outputs.device)
     weights = given if given.shape == shape[:1] else _aligned(given, shape, axis, same_shape_only=False)
     if weights is None or weights.ndim > len(row_shape):
         raise ValueError(

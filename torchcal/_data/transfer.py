@@ -1,7 +1,6 @@
 """Brings batches to the device that does the work."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 
@@ -32,7 +31,7 @@ def on_device(batches: Iterator[Batch], device: torch.device | None) -> Iterator
         if in_flight:
             yield _receive(*in_flight.pop())
         if device is not None and batch.outputs.device != device:
-            batch = replace(batch, outputs=batch.outputs.to(device), memory="ours")
+            batch = _owning(batch, batch.outputs.to(device))
         yield batch
     if in_flight:
         yield _receive(*in_flight.pop())
@@ -43,9 +42,13 @@ def _send(batch: Batch, stream: torch.cuda.Stream) -> tuple[Batch, torch.cuda.Ev
     pinned = torch.empty_like(batch.outputs, pin_memory=True).copy_(batch.outputs)
     with torch.cuda.stream(stream):
         outputs = pinned.to(stream.device, non_blocking=True)
-    # The producer runs again before this batch is used, and may reuse its tensors.
+    return _owning(batch, outputs), stream.record_event()
+
+
+def _owning(batch: Batch, copied_outputs: torch.Tensor) -> Batch:
+    # The producer may reuse its tensors while we still hold this batch.
     labels, weights = (None if part is None else part.clone() for part in (batch.labels, batch.weights))
-    return Batch(outputs, labels, weights, batch.name, "ours"), stream.record_event()
+    return Batch(copied_outputs, labels, weights, batch.name, "ours")
 
 
 def _receive(batch: Batch, copied: torch.cuda.Event) -> Batch:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchcal._kernels.block import Block
-from torchcal._kernels.precision import is_masked, wide, without_autocast
+from torchcal._kernels.precision import is_masked, product_dtype, wide, without_autocast
 from torchcal._kernels.workspace import LOG2_E, LOWEST_EXPONENT, Workspace
 
 # Leaves room for the products that follow, which must not become denormal either.
@@ -15,10 +15,7 @@ _LOWEST_EXPONENT = LOWEST_EXPONENT * 0.6
 
 
 def linear_sums(block: Block, weight: Tensor, bias: Tensor, mixing: Tensor | None, center: bool) -> Tensor:
-    """The NLL, then its gradients in weight, in bias and (flattened) in mixing if that is given.
-
-    The diagonal stays out of the product, so that TF32 can only round the small cross terms.
-    """
+    """The NLL, then its gradients in weight, in bias and (flattened) in mixing if that is given."""
     workspace = Workspace(block, 2)
     weight, bias = (_on(block, workspace, values) for values in (weight, bias))
     mixing = None if mixing is None else _on(block, workspace, mixing)
@@ -28,7 +25,7 @@ def linear_sums(block: Block, weight: Tensor, bias: Tensor, mixing: Tensor | Non
         features, mask = _features(workspace, tile, center, features)
         torch.addcmul(bias, features, weight, out=logits)
         if mixing is not None:
-            logits.addmm_(features, mixing.T)
+            _add_product(logits, features, mixing)
         if mask is not None:
             logits.masked_fill_(mask, -math.inf)
         nll, residuals = (_sigmoid_loss if tile.independent else _softmax_loss)(tile, logits)
@@ -70,8 +67,16 @@ def _on(block: Block, workspace: Workspace, parameter: Tensor) -> Tensor:
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
+    dtype = product_dtype(left)
     with without_autocast(left.device):
-        return left.T @ right
+        return left.T.to(dtype) @ right.to(dtype)
+
+
+def _add_product(logits: Tensor, features: Tensor, mixing: Tensor) -> None:
+    if product_dtype(logits) == logits.dtype:
+        logits.addmm_(features, mixing.T)
+    else:
+        logits += _product(features.T, mixing.T)
 
 
 def _accumulate(totals: list[Tensor], parts: list[Tensor]) -> None:

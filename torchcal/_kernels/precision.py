@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +24,11 @@ def wide(values: Tensor) -> Tensor:
     return (values.cpu() if values.device.type == "mps" else values).double()
 
 
+def moved(values: Tensor, device: torch.device) -> Tensor:
+    """The values on a device, narrowed first if it has no float64."""
+    return (values.to(widest_dtype(device)) if values.dtype == torch.float64 else values).to(device)
+
+
 def is_masked(logits: Tensor) -> Tensor:
     return logits <= torch.finfo(logits.dtype).min
 
@@ -37,6 +43,13 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
+
+
+def product_dtype(values: Tensor) -> torch.dtype:
+    """float64 where the user lets float32 products round to TF32 or bfloat16, which stalls a line search."""
+    settings: Any = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(values.device.type)
+    rounds = settings is not None and settings.matmul.fp32_precision in ("tf32", "bf16")
+    return torch.float64 if rounds else values.dtype
 
 
 def keeping_precision(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

@@ -12,6 +12,7 @@ from torch import nn
 
 from torchcal._calibrators.temperature import TemperatureScaler
 from torchcal._data.batches import device_of
+from torchcal._data.reader import Reader
 from torchcal._errors import warn
 from torchcal._lightning.fingerprint import fingerprint
 from torchcal._lightning.ledger import FORMAT, Fit, Ledger, Subject
@@ -68,6 +69,9 @@ def load_calibrated(
     )
     # The class count shows the class axis where the step flattened its logits.
     scaler._layout = layout
+    if subject.inputs == "logits":
+        scaler._screen = Reader(scaler._contract, needs_labels=False)
+        scaler._screen.layout = layout
     scaler._adopt(scaler._fitted_values(), device_of(module))
     module.eval()
     return scaler.eval()

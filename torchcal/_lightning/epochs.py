@@ -9,7 +9,7 @@ from torchcal._data.backlog import Backlog, joined
 from torchcal._data.checks import NotFiniteError
 from torchcal._data.collector import Collector, NoRowsError
 from torchcal._data.layout import Layout
-from torchcal._data.reader import Batch, Reader
+from torchcal._data.reader import BINARY_EVIDENCE, Batch, Reader
 from torchcal._data.source import Source
 from torchcal._errors import NLLOverflowError
 from torchcal._fitting.grid import GridSums
@@ -19,7 +19,6 @@ from torchcal._lightning.origins import Origin
 from torchcal._measures.forecasts import kind_for
 from torchcal._measures.scorecard import Scorecard, scorecard_of
 from torchcal._measures.streamed import BIN_SCALES, StreamedScorecards, interpolated_scorecard
-from torchcal._measures.tallies import BINARY_EVIDENCE
 from torchcal._primitives.ranks import Ranks
 
 WORST_NLL = torch.finfo(torch.float32).max

@@ -223,7 +223,8 @@ def _refuse_masks(step: Step, call: LossCall) -> None:
         raise step.refusal(f"the target of its {call.name} call is not taken from the batch")
     weight = call.options.get("weight")
     if weight is not None and (call.independent or not weight.all()):
-        raise step.refusal(f"the weight of its {call.name} call may be a mask")
+        hint = "" if call.independent else " (a class of weight 0 is left out only if it is also the ignore_index)"
+        raise step.refusal(f"the weight of its {call.name} call may be a mask{hint}")
     _refuse_unreduced(step, call, origins)
 
 

@@ -10,7 +10,7 @@ from torchcal._data.collector import NoRowsError
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Contract, Inputs, Layout, Task
 from torchcal._data.progress import Progress
-from torchcal._data.reader import Reader
+from torchcal._data.reader import BINARY_EVIDENCE, Reader
 from torchcal._fitting.grid import grid_sums
 from torchcal._kernels.block import Block
 from torchcal._kernels.precision import added
@@ -19,9 +19,6 @@ from torchcal._measures.decomposition import BrierParts, binned_parts, isotonic_
 from torchcal._measures.forecasts import Kind, check_kind, forecasts, kind_for
 from torchcal._measures.scores import brier_kind, brier_sum, nll_sum, weight_sum
 from torchcal._primitives.bins import width_edges
-
-BINARY_EVIDENCE = 32
-"""So many binary "logits" must all lie in [0, 1] before a metric suspects them."""
 
 
 class Tally(Protocol):

@@ -11,7 +11,8 @@ from torchcal._measures.binned import BinSums, error_of, warn_of_light_weights
 
 Floats = NDArray[np.floating[Any]]
 
-_DRAWS = 2000
+_DRAWS, _LEAST_DRAWS = 2000, 200
+_MOST_VALUES = 2 * 10**7
 _NORMAL_ENOUGH = 10.0
 _CLEAR_GAP = 3.0
 
@@ -43,12 +44,12 @@ def interval_of(table: BinSums, level: float = 0.95, seed: int = 0) -> ErrorInte
 
     null_variance = np.maximum(stated - stated_squared, 0)
     null_errors = np.abs(_calibrated_gaps(count, stated, null_variance, generator)).sum(1) / total
-    p_value = (1 + np.sum(null_errors >= estimate * (1 - 1e-9))) / (1 + _DRAWS)
+    p_value = (1 + np.sum(null_errors >= estimate * (1 - 1e-9))) / (1 + len(null_errors))
 
     # A bin with no mistakes shows no variance, and a miscalibrated one hides some: take the larger.
     observed_variance = error_squared - (happened - stated) ** 2 / count
     deviations = np.sqrt(np.maximum(null_variance, observed_variance)) / total
-    noise = generator.standard_normal((_DRAWS, len(count)))
+    noise = _normal_draws(len(count), generator)
     tail = (1 - level) / 2
     low = estimate - _largest_excess(gaps, deviations, noise, tail)
     if p_value > tail:
@@ -57,12 +58,16 @@ def interval_of(table: BinSums, level: float = 0.95, seed: int = 0) -> ErrorInte
     return ErrorInterval(estimate, max(low, 0.0), min(high, 1.0), float(null_errors.mean()), float(p_value))
 
 
+def _normal_draws(n_bins: int, generator: np.random.Generator) -> Floats:
+    return generator.standard_normal((min(_DRAWS, max(_LEAST_DRAWS, _MOST_VALUES // n_bins)), n_bins))
+
+
 def _calibrated_gaps(count: Floats, stated: Floats, variance: Floats, generator: np.random.Generator) -> Floats:
     """Draws of each bin's outcomes less its probabilities, were outcomes drawn from those probabilities."""
-    gaps = generator.standard_normal((_DRAWS, len(count))) * np.sqrt(variance)
+    gaps = _normal_draws(len(count), generator) * np.sqrt(variance)
     few = (variance < _NORMAL_ENOUGH) & (count == np.round(count)) & (count < 2**53)
     rates = np.clip(stated[few] / count[few], 0, 1)
-    gaps[:, few] = generator.binomial(count[few].astype(np.int64), rates, (_DRAWS, len(rates))) - stated[few]
+    gaps[:, few] = generator.binomial(count[few].astype(np.int64), rates, (len(gaps), len(rates))) - stated[few]
     return gaps
 
 
