@@ -379,3 +379,10 @@ def test_a_model_or_its_output_in_place_of_data_gets_its_own_remedy():
         torchcal.report(Output(LOGITS, 7), LABELS)
     with pytest.raises(TypeError, match=r"calls model\(batch\[0\]\), here on a dict.*step="):
         TemperatureScaler(nn.Linear(5, 5)).fit([({"input": LOGITS}, LABELS)])
+
+
+def test_autocast_to_the_other_half_precision_changes_nothing():
+    batches = list(zip(LOGITS.half().split(100), LABELS.split(100), strict=True))
+    with torch.autocast("cpu", torch.bfloat16):
+        found = temperature(batches)
+    assert found == temperature(batches)

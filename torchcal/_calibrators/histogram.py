@@ -11,7 +11,6 @@ from torchcal._data.source import Source
 from torchcal._fitting.columns import FARTHEST, columns_of, each_column, learnt_columns, n_columns
 from torchcal._fitting.effect import summed
 from torchcal._kernels.block import Block
-from torchcal._kernels.precision import work_dtype
 from torchcal._primitives.bins import Binning, bin_indices, check_bins, mass_edges, sum_by_bin, width_edges
 
 
@@ -59,7 +58,6 @@ class HistogramCalibrator(Tabulated):
     def _bins(self, scores: Tensor, edges: Tensor) -> Tensor:
         # Equal masses need only the order, which a sigmoid would lose among large log-odds.
         squashed = self.binning == "width" and not self._takes_probabilities
-        scores = scores.to(work_dtype(scores.dtype))
         return bin_indices(scores.sigmoid() if squashed else scores, edges)
 
     def _fit_columns(self, source: Source) -> ColumnFit:
@@ -82,7 +80,7 @@ class HistogramCalibrator(Tabulated):
         """Each edge lies midway to the next score. On a score, rounding would move all its ties to another bin."""
         if len(scores) == 0:
             return width_edges(self.n_bins)
-        distinct = scores.to(work_dtype(scores.dtype)).unique()
+        distinct = scores.unique()
         edges = mass_edges(scores[:, None], weights[:, None], self.n_bins)
         cuts = edges[0, 1:-1].to(distinct.dtype)
         following = torch.searchsorted(distinct, cuts, right=True)
@@ -101,4 +99,4 @@ class HistogramCalibrator(Tabulated):
 
     def _look_up(self, scores: Tensor, parameters: Parameters) -> Tensor:
         bins = self._bins(scores.detach(), parameters["_edges"])
-        return pick(parameters["_odds"], bins, scores.to(work_dtype(scores.dtype)))
+        return pick(parameters["_odds"], bins, scores)

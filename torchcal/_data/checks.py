@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchcal._data.layout import Contract
 from torchcal._kernels.block import Block, true_scores_of
-from torchcal._kernels.precision import is_masked, upcast, widest_dtype, work_dtype
+from torchcal._kernels.precision import is_masked, upcast, widest_dtype, without_autocast, work_dtype
 
 RANGE_SLACK = 1e-3
 SUM_SLACK = 0.02
@@ -69,7 +69,8 @@ def value_range(values: Tensor) -> tuple[float, float]:
     """The least and greatest value, both NaN if any is. One read, and no copy."""
     in_order = values.T if values.ndim == 2 and values.stride(0) == 1 else values
     ends = torch.aminmax(in_order) if in_order.is_contiguous() else (values.amin(), values.amax())
-    low, high = torch.stack(tuple(ends)).tolist()
+    with without_autocast(values.device):
+        low, high = torch.stack(tuple(ends)).tolist()
     return low, high
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchcal._data.layout import Layout
 from torchcal._data.source import Source
 from torchcal._kernels.block import Block
-from torchcal._kernels.precision import upcast, wide
+from torchcal._kernels.precision import upcast, wide, work_dtype
 
 FARTHEST = 1e30
 """Stands for infinity where a difference or a gradient would otherwise be NaN."""
@@ -43,7 +43,7 @@ def column_scores(outputs: Tensor, independent: bool, probs: bool) -> Tensor:
     """(..., C) stated probabilities, or finite log-odds, of outputs with their classes last."""
     two_classes = not independent and outputs.shape[-1] == 2
     if probs:
-        return outputs[..., 1:] if two_classes else outputs
+        return (outputs[..., 1:] if two_classes else outputs).to(work_dtype(outputs.dtype))
     logits = upcast(outputs).clamp(-FARTHEST, FARTHEST)
     if independent:
         return logits
@@ -94,9 +94,7 @@ def each_column(source: Source) -> Iterator[Columns]:
     for block in source.progress.over(source.blocks(), "sorting"):
         for tile in block.small_tiles():
             scores, targets, weights = columns_of(tile)
-            parts.append(
-                (scores.cpu(), targets.cpu().to(torch.promote_types(scores.dtype, torch.float32)), weights.cpu())
-            )
+            parts.append((scores.cpu(), targets.cpu().to(scores.dtype), weights.cpu()))
     for k in range(n_columns(source.layout)):
         column = Columns(*(torch.cat([values[:, k] for values in field]) for field in zip(*parts, strict=True)))
         counted = column.weights > 0

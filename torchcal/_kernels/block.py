@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from torchcal._kernels.precision import upcast, wide, widest_dtype, work_dtype
+from torchcal._kernels.precision import upcast, wide, widest_dtype, without_autocast, work_dtype
 
 PROBABILITY_FLOOR = 1e-12
 """Where a stated probability of exactly 0 is moved, so that it has a logarithm."""
@@ -141,9 +141,11 @@ def join(blocks: Sequence[Block]) -> Block:
     """One block that owns a copy of the rows of blocks with the same dtype and form of labels."""
     weighted = any(block.weights is not None for block in blocks)
     true_scores = [block.true_scores for block in blocks if block.true_scores is not None]
+    with without_autocast(blocks[0].scores.device):  # A CPU's refuses to join the other half precision.
+        scores = torch.cat([block.scores for block in blocks]) if blocks[1:] else blocks[0].scores.clone()
     return replace(
         blocks[0],
-        scores=torch.cat([block.scores for block in blocks]) if blocks[1:] else blocks[0].scores.clone(),
+        scores=scores,
         labels=torch.cat([block.labels for block in blocks]),
         weights=torch.cat([block.all_weights() for block in blocks]) if weighted else None,
         true_scores=torch.cat(true_scores) if true_scores else None,
