@@ -12,7 +12,7 @@ from torchcal._data.source import Source
 from torchcal._fitting.columns import Columns, as_outputs, column_scores, each_column, has_rivals, learnt_columns
 from torchcal._fitting.effect import Effect, effect_of
 from torchcal._kernels.block import Block
-from torchcal._kernels.precision import HOST, is_masked, work_dtype
+from torchcal._kernels.precision import HOST, is_masked
 from torchcal._primitives.bins import bin_indices
 from torchcal._primitives.isotonic import Pools, pool_adjacent_violators
 
@@ -62,7 +62,7 @@ class IsotonicCalibrator(Tabulated):
         return ColumnFit(parameters, None, flat & (positives > 0) & (negatives > 0), effect)
 
     def _look_up(self, scores: Tensor, parameters: Parameters) -> Tensor:
-        scores, knots = scores.to(work_dtype(scores.dtype)), parameters["_knots"]
+        knots = parameters["_knots"]
         segment = bin_indices(scores.detach(), knots)
 
         def ends(table: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,7 +84,7 @@ def _pools_of(column: Columns, doubt: float) -> Pools:
     scores, targets, weights = column
     if len(scores) == 0:
         return Pools(*torch.tensor([[0], [0], [0.5], [2 * doubt]], dtype=torch.float64, device=HOST))
-    return pool_adjacent_violators(scores.to(work_dtype(scores.dtype)), targets, weights, doubt)
+    return pool_adjacent_violators(scores, targets, weights, doubt)
 
 
 def _counts(pools: Pools, doubt: float) -> Tensor:
@@ -101,7 +101,6 @@ def _effect_of_pools(source: Source, columns: list[Pools], doubt: float) -> Effe
 
     def signs(tile: Block) -> Tensor:
         scores = column_scores(tile.scores, tile.independent, tile.probs)
-        scores = scores.to(work_dtype(scores.dtype))
         odds = 2 * (scores >= like(cuts, scores)).float() - 1
         return as_outputs(odds, is_masked(tile.scores), tile.independent)
 
