@@ -32,5 +32,7 @@ def main(device="cpu"):
         with tempfile.TemporaryDirectory() as folder:
             shards = write_shards(None, stream(pool, n_batches), Path(folder) / "logits")
             fit(f"{n_batches * ROWS * CLASSES * 2 / 1e9:g} GB of float16 shards", n_batches, shards, device)
+            # A small set is still in the system's cache after writing, and a large one may not be.
+            fit("the same, read again", n_batches, shards, device)
     for n_batches in (50, 500):
         fit('generator, `max_memory="200MB"`', n_batches, stream(pool, n_batches), device, max_memory="200MB")
