@@ -27,7 +27,7 @@ from torchcal._fitting.folds import assign_folds, mean_and_error
 from torchcal._kernels.block import Block, join
 from torchcal._kernels.precision import HOST, upcast, wide, work_dtype
 from torchcal._primitives.bins import check_bins
-from torchcal._primitives.memory import format_bytes, free_memory
+from torchcal._primitives.memory import default_budget, format_bytes
 from torchcal._primitives.ranks import Ranks
 
 METHODS = ("none", "temperature", "platt", "beta", "vector", "matrix", "histogram", "isotonic")
@@ -187,7 +187,7 @@ def _method_names(methods: Sequence[str] | None) -> list[str]:
 def _all_rows(source: Source, max_memory: int | None, n_folds: int) -> Block:
     """One block of the rows that count."""
     needed = source.n_scores * _BYTES_PER_SCORE
-    allowed = free_memory(source.device or HOST) // 2 if max_memory is None else max_memory
+    allowed = default_budget(source.device or HOST) if max_memory is None else max_memory
     if needed > allowed:
         raise ValueError(
             f"compare holds all rows, which needs about {format_bytes(needed)}, but only {format_bytes(allowed)} "
@@ -196,9 +196,7 @@ def _all_rows(source: Source, max_memory: int | None, n_folds: int) -> Block:
     blocks = list(source.blocks())
     if len({(block.scores.dtype, block.soft) for block in blocks}) > 1:
         blocks = [replace(block, scores=upcast(block.scores), labels=block.targets()) for block in blocks]
-    data = join(blocks) if blocks[1:] else blocks[0]
-    if data.weights is not None:
-        data = data[(data.weights > 0).reshape(len(data), -1).any(1)]
+    data = (join(blocks) if blocks[1:] else blocks[0]).without_ignored_rows()
     if len(data) < n_folds:
         raise ValueError(f"n_folds must be at most the {len(data)} rows that count, but is {n_folds}. Use more data.")
     return data

@@ -40,6 +40,11 @@ def warn(message: str) -> None:
     warnings.warn(message, CalibrationWarning, stacklevel=level)
 
 
+def first_few(items: Sequence[object], most: int = 8) -> str:
+    """A list for a message, cut short with an ellipsis."""
+    return ", ".join(map(str, items[:most])) + ", ..." * (len(items) > most)
+
+
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}.")

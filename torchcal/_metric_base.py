@@ -52,8 +52,7 @@ class TallyMetric(Metric):
 
     def update(self, preds: Tensor, target: Tensor, weights: Tensor | None = None) -> None:
         """Add a batch. If it is refused, what was added before stays."""
-        reader = Reader(self._contract)
-        reader.layout = self._layout
+        reader = Reader(self._contract, layout=self._layout)
         self._last_batch = None
         with contextlib.suppress(NoRowsError):
             self._last_batch = accumulate(self._tally, Feed(reader, preds, target, weights=weights))

@@ -78,8 +78,7 @@ def calibrated_batches(
 ) -> Iterator[Batch]:
     """Stored outputs, calibrated a page at a time. `reading` goes to the Feed."""
     calibrator._fitted_values()
-    reader = Reader(calibrator._contract, needs_labels=False)
-    reader.layout = calibrator._layout
+    reader = Reader(calibrator._contract, needs_labels=False, layout=calibrator._layout)
     for batch in Feed(reader, data, labels, **reading).batches():
         if batch.outputs.numel() == 0:
             continue

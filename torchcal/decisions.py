@@ -18,6 +18,7 @@ from torchcal._data.collector import NoRowsError
 from torchcal._data.layout import Contract, Inputs, Layout, Task
 from torchcal._data.reader import BINARY_EVIDENCE, Batch, Reader
 from torchcal._errors import check_number
+from torchcal._fitting.columns import has_rivals
 from torchcal._kernels.block import Block
 from torchcal._kernels.precision import HOST, moved, upcast, wide, work_dtype
 from torchcal._measures.binned import BinSums, bin_sums
@@ -242,7 +243,7 @@ class _ThresholdTally:
     keeps_rows = False
 
     def __call__(self, block: Block, layout: Layout) -> Tensor:
-        if not block.independent and block.width > 2:
+        if has_rivals(layout):
             raise ValueError(
                 f"A threshold needs a binary or multilabel task, but the outputs have {block.width} classes. "
                 "Use decide and expected_cost."

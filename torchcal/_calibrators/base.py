@@ -19,7 +19,7 @@ from torchcal._data.layout import Contract, Inputs, Layout, Task, find_layout, h
 from torchcal._data.progress import Progress
 from torchcal._data.reader import BINARY_EVIDENCE, Batch, Reader, check_floating
 from torchcal._data.source import Source
-from torchcal._errors import warn
+from torchcal._errors import first_few, warn
 from torchcal._fitting.solution import FitResult, Solution
 from torchcal._kernels.block import PROBABILITY_FLOOR, log_odds, log_probabilities
 from torchcal._kernels.precision import upcast
@@ -154,7 +154,7 @@ class Calibrator(FittedMap):
         missing = missing_classes(source, self._contract)
         if not missing:
             return None
-        listed = ", ".join(map(str, missing[:8])) + ", ..." * (len(missing) > 8)
+        listed = first_few(missing)
         what = "have only one outcome" if source.layout.independent else "are missing"
         return (
             f"{len(missing)} of {source.layout.n_classes} classes {what} in the calibration data ({listed}). "
@@ -232,8 +232,8 @@ class Calibrator(FittedMap):
 
 
 def missing_classes(source: Source, contract: Contract) -> list[int]:
-    census, independent = source.census, source.layout.independent
-    absent = (census.positives == 0) | ((census.negatives == 0) & independent)
+    independent = source.layout.independent
+    absent = source.census.absent(independent)
     return [k for k in absent.nonzero()[:, 0].tolist() if independent or k != contract.ignore_index]
 
 

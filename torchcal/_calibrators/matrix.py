@@ -14,7 +14,7 @@ from torchcal._fitting.effect import summed
 from torchcal._fitting.solution import Solution
 from torchcal._kernels.block import Block
 from torchcal._kernels.precision import HOST, is_masked, upcast, wide, without_autocast
-from torchcal._primitives.memory import format_bytes, free_memory
+from torchcal._primitives.memory import default_budget, format_bytes
 from torchcal._primitives.ranks import Ranks
 
 _WORKSPACE = 64 * 2**20
@@ -36,7 +36,7 @@ class MatrixScaler(AffineScaler):
 
     def _admit(self, layout: Layout, feed: Feed, ranks: Ranks) -> None:
         needed = layout.n_classes**2 * BYTES_PER_MATRIX_ENTRY
-        allowed = free_memory(HOST) // 2 if feed.max_memory is None else max(feed.max_memory, _WORKSPACE)
+        allowed = default_budget(HOST) if feed.max_memory is None else max(feed.max_memory, _WORKSPACE)
         if needed > allowed:
             raise ValueError(
                 f"Fitting a {layout.n_classes} x {layout.n_classes} matrix needs about {format_bytes(needed)} of "

@@ -15,7 +15,7 @@ from torchcal._fitting.columns import bytes_to_keep
 from torchcal._fitting.solution import Solution
 from torchcal._kernels.block import log_odds
 from torchcal._kernels.precision import HOST
-from torchcal._primitives.memory import format_bytes, free_memory
+from torchcal._primitives.memory import default_budget, format_bytes
 from torchcal._primitives.ranks import Ranks
 
 CERTAIN = 750.0
@@ -68,7 +68,7 @@ class Tabulated(OneAgainstRest):
             )
         source = collect(feed, ranks, progress)
         needed = bytes_to_keep(source)
-        allowed = free_memory(HOST) // 2 if feed.max_memory is None else feed.max_memory
+        allowed = default_budget(HOST) if feed.max_memory is None else feed.max_memory
         if name is not None and needed > allowed:
             raise ValueError(
                 f"{name} sorts all scores, so it cannot stream: it needs about {format_bytes(needed)}, but only "

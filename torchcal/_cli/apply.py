@@ -108,7 +108,7 @@ def _from_table(calibrator: Calibrator, args: Namespace) -> tuple[int, int]:
     decimal = args.decimal or decimal_mark(table, columns)
     scores = read_scores(table, columns, decimal)
     kept = complete_rows(table, [scores], "given no result")
-    lines = [table.rows[row].start + 1 for row in kept.nonzero()[0]]
+    lines = table.line_numbers(kept.nonzero()[0])
     found = Predictions(args.file, torch.from_numpy(scores[kept]), lines=lines)
     values = np.full_like(scores, math.nan)
     values[kept] = torch.cat([part[args.write] for part in _parts(calibrator, found, args)]).numpy()

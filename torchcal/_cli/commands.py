@@ -12,7 +12,7 @@ from torchcal._cli.from_arrays import labelled_arrays
 from torchcal._cli.from_table import labelled_table
 from torchcal._cli.outputs import Outcome, aligned, check_output
 from torchcal._cli.predictions import Predictions, is_table, library_options
-from torchcal._errors import CalibrationWarning, warn
+from torchcal._errors import CalibrationWarning, first_few, warn
 from torchcal._measures.uncertainty import ErrorInterval
 from torchcal._report import error_remains
 from torchcal._shard_jobs import calibrated_batches
@@ -145,7 +145,7 @@ def _with_reading(fields: dict[str, Any], text: str, found: Predictions, contrac
     reading |= {"classes": found.classes, "rows_skipped": found.rows_skipped}
     notes = [_TOP_LABEL_NOTE if found.top_label else f"read as {contract['inputs']}"]
     if found.classes is not None:
-        notes.append(f"classes {', '.join(found.classes[:12])}{', ...' * (len(found.classes) > 12)}")
+        notes.append(f"classes {first_few(found.classes, 12)}")
     if found.rows_skipped:
         notes.append(f"rows left out for a missing value: {found.rows_skipped:,}")
     return fields | reading, f"{text}\n{'; '.join(notes)}"

@@ -9,7 +9,7 @@ import torch
 
 from torchcal._cli.labels import LabelColumn, Values, binary_labels, class_labels, class_names_in, correctness
 from torchcal._cli.predictions import Predictions, is_table
-from torchcal._errors import warn
+from torchcal._errors import first_few, warn
 from torchcal._storage.cells import decimal_mark, number_in, read_numbers
 from torchcal._storage.shards import LABEL_KEYS, open_column
 from torchcal._storage.table import Table, listed, read_table
@@ -43,12 +43,12 @@ def complete_rows(table: Table, parts: Sequence[Values], fate: str) -> "np.ndarr
     if missing.all():
         raise ValueError(f"Every row of {table.path} has a missing value in the chosen columns.")
     if missing.any():
-        lines = [str(table.rows[row].start + 1) for row in missing.nonzero()[0][:6]]
+        lines = table.line_numbers(missing.nonzero()[0][:6])
         count = int(missing.sum())
         warn(
             f"{count} of {len(missing)} rows of {table.path} {'has' if count == 1 else 'have'} a missing value in a "
             f"chosen column, and {'was' if count == 1 else 'were'} {fate} "
-            f"(line{'s' * (count > 1)} {', '.join(lines[:5])}{', ...' * (count > 5)})."
+            f"(line{'s' * (count > 1)} {first_few(lines, 5)})."
         )
     return ~missing
 
@@ -88,7 +88,7 @@ def labelled_table(args: Namespace) -> Predictions:
         top_label=predicted is not None,
         columns=names,
         classes=classes,
-        lines=[table.rows[row].start + 1 for row in kept.nonzero()[0]],
+        lines=table.line_numbers(kept.nonzero()[0]),
         rows_skipped=int((~kept).sum()),
     )
 

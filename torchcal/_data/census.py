@@ -21,6 +21,10 @@ class Census:
     negatives: Tensor
     """(K,) weight of the rows that are not of that class."""
 
+    def absent(self, independent: bool) -> Tensor:
+        """(K,) the classes with no rows; of independent labels, those with only one outcome."""
+        return (self.positives == 0) | ((self.negatives == 0) & independent)
+
     @staticmethod
     def size(n_classes: int) -> int:
         return 3 + 2 * n_classes

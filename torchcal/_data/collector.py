@@ -15,7 +15,7 @@ from torchcal._data.reader import Batch
 from torchcal._data.source import Source, add_over_ranks
 from torchcal._kernels.block import Block, join
 from torchcal._kernels.precision import added
-from torchcal._primitives.memory import format_bytes, free_memory
+from torchcal._primitives.memory import default_budget, format_bytes
 from torchcal._primitives.ranks import Ranks
 
 Spill = Callable[[Block], None]
@@ -99,13 +99,13 @@ class Collector:
             return True
         device = blocks[0].scores.device
         if self.budget is None:
-            self.budget = free_memory(device) // 2
+            self.budget = default_budget(device)
             if batch.from_file and device.type == "cpu" and self._spill is None:
                 self.budget = min(self.budget, _FILE_CACHE)  # The system caches files already.
         if self._as_logits:
             blocks = [block.as_logits() for block in blocks]
         if batch.memory == "volatile":
-            blocks = [_without_ignored_rows(block) for block in blocks]
+            blocks = [block.without_ignored_rows() for block in blocks]
         large = min(_HOST_BLOCK if device.type == "cpu" else _DEVICE_BLOCK, self.budget // 32)
         lent = batch.outputs.untyped_storage().data_ptr() if batch.memory == "lent" else None
         for block in blocks:
@@ -131,13 +131,6 @@ class Collector:
 
 def _form(block: Block) -> tuple[object, ...]:
     return block.scores.dtype, block.scores.device, block.soft
-
-
-def _without_ignored_rows(block: Block) -> Block:
-    if block.weights is None:
-        return block
-    counted = (block.weights > 0).reshape(len(block), -1).any(1)
-    return block if counted.all() else block[counted]
 
 
 def collect(

@@ -77,8 +77,12 @@ def find_layout(contract: Contract, shape: Shape, label_shape: Shape | None) -> 
             f'task="binary" takes one or two scores a row, but the outputs have shape {shape}. '
             'Use task="multiclass" or "multilabel".'
         )
-    found = None if len(shape) <= 2 else -1 if axis == len(shape) - 1 else axis
-    return Layout(task or "multiclass", shape[axis], contract.class_dim or found)
+    return Layout(task or "multiclass", shape[axis], contract.class_dim or remembered_axis(axis, len(shape)))
+
+
+def remembered_axis(axis: int, n_axes: int) -> int | None:
+    """A class axis that was found, in the form that `Layout.class_dim` keeps."""
+    return None if n_axes <= 2 else -1 if axis == n_axes - 1 else axis
 
 
 def holds_single_scores(contract: Contract, shape: Shape, label_shape: Shape | None) -> bool:

@@ -36,10 +36,10 @@ class Batch:
 class Reader:
     """Settles the layout on the first batch, and holds later ones to it."""
 
-    def __init__(self, contract: Contract, needs_labels: bool = True) -> None:
+    def __init__(self, contract: Contract, needs_labels: bool = True, layout: Layout | None = None) -> None:
         self.contract = contract
         self.needs_labels = needs_labels
-        self.layout: Layout | None = None
+        self.layout = layout
         self._name, self._rows_before = "", 0
         self._could_be_probs, self._fractions_seen = True, 0
 

@@ -45,8 +45,7 @@ class AffineObjective:
 
         # Unchecked, a class with no rows is pushed towards probability 0, so it sits out the fit. Where chance
         # explains its absence it stays in: leaving only the classes that did occur would bias them upwards.
-        census = source.census
-        absent = (census.positives == 0) | ((census.negatives == 0) & source.layout.independent)
+        absent = source.census.absent(source.layout.independent)
         self.present = ~(absent & (mass > math.log(20 * width) if penalised else True))
         self.hides_classes = not (source.layout.independent or bool(self.present.all()))
         self.free = {name: self._free_entries(name) for name in self.curvature}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchcal._data.layout import Layout
 from torchcal._data.source import Source
+from torchcal._errors import first_few
 from torchcal._kernels.block import Block
 from torchcal._kernels.precision import upcast, wide, work_dtype
 
@@ -111,5 +112,4 @@ def in_columns(layout: Layout, affected: Tensor) -> str:
     if len(affected) == 1:
         return ""
     found = affected.nonzero()[:, 0].tolist()
-    listed = ", ".join(map(str, found[:8])) + ", ..." * (len(found) > 8)
-    return f" in {len(found)} of {len(affected)} {'labels' if layout.independent else 'classes'} ({listed})"
+    return f" in {len(found)} of {len(affected)} {'labels' if layout.independent else 'classes'} ({first_few(found)})"

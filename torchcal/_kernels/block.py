@@ -85,6 +85,12 @@ class Block:
         else:
             yield from (self[start : start + step] for start in range(0, len(self), step))
 
+    def without_ignored_rows(self) -> Self:
+        if self.weights is None:
+            return self
+        counted = (self.weights > 0).reshape(len(self), -1).any(1)
+        return self if counted.all() else self[counted]
+
     def all_weights(self) -> Tensor:
         if self.weights is not None:
             return self.weights

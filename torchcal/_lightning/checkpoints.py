@@ -11,7 +11,6 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 from torch import nn
 
 from torchcal._calibrators.temperature import TemperatureScaler
-from torchcal._data.batches import device_of
 from torchcal._data.reader import Reader
 from torchcal._errors import warn
 from torchcal._lightning.fingerprint import fingerprint
@@ -70,9 +69,7 @@ def load_calibrated(
     # The class count shows the class axis where the step flattened its logits.
     scaler._layout = layout
     if subject.inputs == "logits":
-        scaler._screen = Reader(scaler._contract, needs_labels=False)
-        scaler._screen.layout = layout
-    scaler._adopt(scaler._fitted_values(), device_of(module))
+        scaler._screen = Reader(scaler._contract, needs_labels=False, layout=layout)
     module.eval()
     return scaler.eval()
 

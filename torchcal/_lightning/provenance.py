@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from torchcal._data.layout import Layout
+from torchcal._data.layout import Layout, remembered_axis
 from torchcal._kernels.precision import upcast
 from torchcal._lightning.watching import LossCall
 
@@ -34,7 +34,7 @@ def layout_within(call: LossCall, output: Tensor) -> Layout | None:
     width = rows.shape[1]
     for axis in reversed(range(output.ndim)):
         if output.shape[axis] == width and _holds_rows(output.movedim(axis, -1).reshape(-1, width), rows, slack):
-            return Layout("multiclass", width, None if output.ndim <= 2 else -1 if axis == output.ndim - 1 else axis)
+            return Layout("multiclass", width, remembered_axis(axis, output.ndim))
     return None
 
 

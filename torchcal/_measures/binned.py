@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchcal._errors import LIGHT_WEIGHTS, check_choice, warn
-from torchcal._kernels.precision import wide
+from torchcal._kernels.precision import added, wide
 from torchcal._measures.forecasts import Forecasts
 from torchcal._primitives.bins import bin_indices, mass_edges, sum_by_bin, width_edges
 
@@ -52,7 +52,7 @@ def bin_sums(parts: Iterable[Forecasts], edges: Tensor) -> Tensor:
         terms = torch.stack([torch.ones_like(stated), stated, outcome, stated, outcome, stated - outcome])
         terms[3:].square_()
         sums = sum_by_bin(bin_indices(part.probability, edges), terms.mul_(weight), edges.shape[1] - 1)
-        total = sums if total is None else total.add_(sums)
+        total = added(total, sums)
     assert total is not None
     return total
 

@@ -35,6 +35,11 @@ def format_bytes(size: float) -> str:
     return f"{size:.3g} TB"
 
 
+def default_budget(device: torch.device) -> int:
+    """What may be used where `max_memory` is not given."""
+    return free_memory(device) // 2
+
+
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

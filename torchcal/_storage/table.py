@@ -5,11 +5,12 @@ import csv
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from torchcal._errors import first_few
 from torchcal._storage.text_file import Encoding, read_lines
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
@@ -68,6 +69,10 @@ class Table:
     def cells(self, column: int) -> list[str]:
         return [row.cells[column].strip() for row in self.rows]
 
+    def line_numbers(self, rows: Iterable[int]) -> list[int]:
+        """Counted from 1, as an editor shows them."""
+        return [self.rows[row].start + 1 for row in rows]
+
     def place(self, row: int, column: int) -> str:
         return f"{self.path}, line {self.rows[row].start + 1}, column {self.names[column]!r}"
 
@@ -84,7 +89,7 @@ def name_key(name: str) -> str:
 
 
 def listed(names: Sequence[str], most: int = 8) -> str:
-    return ", ".join(repr(name[:40]) for name in names[:most]) + ", ..." * (len(names) > most)
+    return first_few([repr(name[:40]) for name in names], most)
 
 
 def read_table(path: Path, sought: Sequence[str], *, encoding: str | None = None, has_header: bool = True) -> Table:
