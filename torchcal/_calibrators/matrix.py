@@ -51,7 +51,7 @@ class MatrixScaler(AffineScaler):
     def _weigh(self, features: Tensor, weight: Tensor) -> Tensor:
         # The diagonal stays out of the product, so that TF32 can only round the small cross terms.
         classes = torch.arange(len(weight), device=weight.device)
-        mixing = weight.masked_fill(classes[:, None] == classes, 0)
+        mixing = weight.index_put((classes, classes), weight.new_zeros(len(weight)))
         with without_autocast(features.device):
             return features * weight[classes, classes] + features @ mixing.T
 
