@@ -6,7 +6,7 @@ from benchmarks.harness import duration, measure, overconfident, print_header, p
 from torchcal._data.layout import Contract
 from torchcal._data.reader import Batch, Reader
 from torchcal._fitting.grid import SCALES
-from torchcal._kernels.choice import backend_for
+from torchcal._kernels.backends import backend_for
 
 _REPEATS = 10
 

@@ -20,8 +20,8 @@ def steps(device):
     tests = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *workers]
     benchmarks = ["benchmarks", "--device", device]
     return [
-        ("CUDA tests", 90, [*tests, "tests/test_cuda.py"]),
-        ("Kernel tests", 170, [*tests, "tests/test_kernels.py"]),
+        ("CUDA tests", 90, [*tests, "tests/kernels/test_cuda.py"]),
+        ("Kernel tests", 170, [*tests, "tests/kernels/test_kernels.py"]),
         ("Kernel bandwidth", 50, [*benchmarks, "bandwidth"]),
         ("Fits and metrics", 150, [*benchmarks, "temperature", "metrics"]),
     ]

@@ -4,36 +4,41 @@ Names are imported on first use, so that nobody pays for Lightning, torchmetrics
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
+from torchcal._core.moved_modules import MovedModules as _MovedModules
+
 __version__ = "0.1.0"
+
+sys.meta_path.append(_MovedModules())
 
 _MODULES = ("decisions", "functional", "metrics", "plot")
 _HOMES = {
     "BetaCalibrator": "_calibrators.beta",
-    "CalibrationCallback": "_lightning.callback",
-    "CalibrationWarning": "_errors",
+    "CalibrationCallback": "_training.lightning.callback",
+    "CalibrationWarning": "_core.errors",
     "Calibrator": "_calibrators.base",
-    "Comparison": "_compare",
+    "Comparison": "_workflows.compare",
     "FitResult": "_fitting.solution",
     "HistogramCalibrator": "_calibrators.histogram",
     "IsotonicCalibrator": "_calibrators.isotonic",
     "MatrixScaler": "_calibrators.matrix",
-    "NotFittedError": "_errors",
+    "NotFittedError": "_core.errors",
     "PlattScaler": "_calibrators.platt",
     "PriorShift": "_calibrators.prior_shift",
-    "Report": "_report",
+    "Report": "_workflows.report",
     "Shards": "_storage.shards",
     "TemperatureScaler": "_calibrators.temperature",
     "VectorScaler": "_calibrators.vector",
-    "apply_to_shards": "_shard_jobs",
+    "apply_to_shards": "_workflows.shard_jobs",
     "causal_lm_step": "_data.batches",
-    "compare": "_compare",
-    "fold_into_linear": "_fold",
+    "compare": "_workflows.compare",
+    "fold_into_linear": "_workflows.fold",
     "load": "_calibrators.loading",
-    "load_calibrated": "_lightning.checkpoints",
-    "report": "_report",
-    "write_shards": "_shard_jobs",
+    "load_calibrated": "_training.lightning.checkpoints",
+    "report": "_workflows.report",
+    "write_shards": "_workflows.shard_jobs",
 }
 
 __all__ = [
@@ -79,16 +84,16 @@ if TYPE_CHECKING:
     from torchcal._calibrators.prior_shift import PriorShift
     from torchcal._calibrators.temperature import TemperatureScaler
     from torchcal._calibrators.vector import VectorScaler
-    from torchcal._compare import Comparison, compare
+    from torchcal._core.errors import CalibrationWarning, NotFittedError
     from torchcal._data.batches import causal_lm_step
-    from torchcal._errors import CalibrationWarning, NotFittedError
     from torchcal._fitting.solution import FitResult
-    from torchcal._fold import fold_into_linear
-    from torchcal._lightning.callback import CalibrationCallback
-    from torchcal._lightning.checkpoints import load_calibrated
-    from torchcal._report import Report, report
-    from torchcal._shard_jobs import apply_to_shards, write_shards
     from torchcal._storage.shards import Shards
+    from torchcal._training.lightning.callback import CalibrationCallback
+    from torchcal._training.lightning.checkpoints import load_calibrated
+    from torchcal._workflows.compare import Comparison, compare
+    from torchcal._workflows.fold import fold_into_linear
+    from torchcal._workflows.report import Report, report
+    from torchcal._workflows.shard_jobs import apply_to_shards, write_shards
 else:
 
     def __getattr__(name: str) -> object:

@@ -12,19 +12,19 @@ import torch
 from torch import Tensor
 
 from torchcal._calibrators.base import Calibrator
-from torchcal._calibrators.crossing import crossing
+from torchcal._calibrators.threshold import crossing
+from torchcal._core.bins import width_edges
+from torchcal._core.block import Block
+from torchcal._core.errors import check_number
+from torchcal._core.precision import HOST, moved, upcast, wide, work_dtype
 from torchcal._data.checks import checked_block
 from torchcal._data.collector import NoRowsError
 from torchcal._data.layout import Contract, Inputs, Layout, Task
 from torchcal._data.reader import BINARY_EVIDENCE, Batch, Reader
-from torchcal._errors import check_number
 from torchcal._fitting.columns import has_rivals
-from torchcal._kernels.block import Block
-from torchcal._kernels.precision import HOST, moved, upcast, wide, work_dtype
 from torchcal._measures.binned import BinSums, bin_sums
 from torchcal._measures.forecasts import forecasts
 from torchcal._measures.tallies import tally_of
-from torchcal._primitives.bins import width_edges
 from torchcal._storage.arrays import to_tensor
 from torchcal.functional import Options
 

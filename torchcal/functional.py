@@ -10,13 +10,13 @@ from typing import Any, TypedDict, Unpack
 import torch
 from torch import Tensor
 
+from torchcal._core.bins import Binning, check_bins
 from torchcal._data.layout import Inputs, Task
 from torchcal._measures.binned import BinSums, Norm, ReliabilityCurve, check_norm, curve_of, error_of, table_of
 from torchcal._measures.decomposition import BrierParts
 from torchcal._measures.forecasts import Kind
 from torchcal._measures.tallies import BrierTally, DecompositionTally, ForecastTally, NLLTally, tally_of
 from torchcal._measures.uncertainty import ErrorInterval, check_level, interval_of
-from torchcal._primitives.bins import Binning, check_bins
 
 __all__ = [
     "BrierParts",

@@ -8,14 +8,14 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from torchcal._errors import check_choice, warn
+from torchcal._core.bins import Binning, check_bins
+from torchcal._core.errors import check_choice, warn
 from torchcal._fitting.grid import fit_on_grid
 from torchcal._measures.binned import Norm, check_norm, error_of, table_of
 from torchcal._measures.decomposition import BrierParts
 from torchcal._measures.forecasts import Kind
+from torchcal._measures.metric_base import TallyMetric
 from torchcal._measures.tallies import BrierTally, DecompositionTally, ForecastTally, GridTally, NLLTally
-from torchcal._metric_base import TallyMetric
-from torchcal._primitives.bins import Binning, check_bins
 
 __all__ = ["NLL", "BrierDecomposition", "BrierScore", "CalibrationError", "OptimalTemperature"]
 

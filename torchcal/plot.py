@@ -10,8 +10,8 @@ from typing import Any, TypeVar, Unpack
 import numpy as np
 
 from torchcal import decisions, functional
+from torchcal._core.bins import Binning
 from torchcal._measures.forecasts import Kind
-from torchcal._primitives.bins import Binning
 
 try:
     from matplotlib.axes import Axes

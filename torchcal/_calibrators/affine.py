@@ -6,9 +6,9 @@ from typing import ClassVar, Literal
 from torch import Tensor, nn
 
 from torchcal._calibrators.base import Calibrator, Parameters, like
+from torchcal._core.errors import check_choice, check_number
 from torchcal._data.layout import Inputs, Layout, Task
 from torchcal._data.source import Source
-from torchcal._errors import check_choice, check_number
 from torchcal._fitting.affine import fit_affine
 from torchcal._fitting.solution import Solution
 

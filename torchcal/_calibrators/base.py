@@ -12,18 +12,19 @@ import torch
 from torch import Tensor, nn
 
 from torchcal._calibrators.state import FittedMap
-from torchcal._data.batches import Step, device_of, in_eval_mode, logits_of, undisturbed
+from torchcal._core.block import PROBABILITY_FLOOR, log_odds, log_probabilities
+from torchcal._core.errors import first_few, warn
+from torchcal._core.precision import upcast
+from torchcal._core.ranks import Ranks
+from torchcal._data.batches import Step, logits_of
 from torchcal._data.collector import collect
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Contract, Inputs, Layout, Task, find_layout, holds_single_scores
+from torchcal._data.model import device_of, in_eval_mode, undisturbed
 from torchcal._data.progress import Progress
 from torchcal._data.reader import BINARY_EVIDENCE, Batch, Reader, check_floating
 from torchcal._data.source import Source
-from torchcal._errors import first_few, warn
 from torchcal._fitting.solution import FitResult, Solution
-from torchcal._kernels.block import PROBABILITY_FLOOR, log_odds, log_probabilities
-from torchcal._kernels.precision import upcast
-from torchcal._primitives.ranks import Ranks
 from torchcal._storage.arrays import to_tensor
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ from torch import Tensor
 
 from torchcal._calibrators.base import Parameters, like
 from torchcal._calibrators.one_against_rest import ColumnFit, OneAgainstRest, one_or_each
+from torchcal._core.log_odds import log_sigmoid
 from torchcal._data.source import Source
-from torchcal._fitting.columns import log_sigmoid
 from torchcal._fitting.logistic import fit_logistic
 
 

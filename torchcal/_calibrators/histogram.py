@@ -6,12 +6,13 @@ from torch import Tensor, nn
 from torchcal._calibrators.base import Parameters
 from torchcal._calibrators.one_against_rest import ColumnFit
 from torchcal._calibrators.tabulated import CERTAIN, Tabulated, pick
+from torchcal._core.bins import Binning, bin_indices, check_bins, mass_edges, sum_by_bin, width_edges
+from torchcal._core.block import Block
+from torchcal._core.log_odds import FARTHEST
 from torchcal._data.layout import Inputs, Task
 from torchcal._data.source import Source
-from torchcal._fitting.columns import FARTHEST, columns_of, each_column, learnt_columns, n_columns
-from torchcal._fitting.effect import summed
-from torchcal._kernels.block import Block
-from torchcal._primitives.bins import Binning, bin_indices, check_bins, mass_edges, sum_by_bin, width_edges
+from torchcal._fitting.columns import columns_of, each_column, learnt_columns, n_columns
+from torchcal._fitting.fit_statistics import summed
 
 
 class HistogramCalibrator(Tabulated):

@@ -8,13 +8,14 @@ from torch import Tensor
 from torchcal._calibrators.base import Parameters, like
 from torchcal._calibrators.one_against_rest import ColumnFit
 from torchcal._calibrators.tabulated import CERTAIN, Tabulated, pick
+from torchcal._core.bins import bin_indices
+from torchcal._core.block import Block
+from torchcal._core.isotonic import Pools, pool_adjacent_violators
+from torchcal._core.log_odds import as_outputs, column_scores
+from torchcal._core.precision import HOST, is_masked
 from torchcal._data.source import Source
-from torchcal._fitting.columns import Columns, as_outputs, column_scores, each_column, has_rivals, learnt_columns
-from torchcal._fitting.effect import Effect, effect_of
-from torchcal._kernels.block import Block
-from torchcal._kernels.precision import HOST, is_masked
-from torchcal._primitives.bins import bin_indices
-from torchcal._primitives.isotonic import Pools, pool_adjacent_violators
+from torchcal._fitting.columns import Columns, each_column, has_rivals, learnt_columns
+from torchcal._fitting.fit_statistics import Effect, effect_of
 
 
 class IsotonicCalibrator(Tabulated):

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from torchcal._calibrators.affine import AffineScaler
+from torchcal._core.block import Block
+from torchcal._core.memory import default_budget, format_bytes
+from torchcal._core.precision import HOST, is_masked, upcast, wide, without_autocast
+from torchcal._core.ranks import Ranks
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Layout
 from torchcal._data.source import Source
 from torchcal._fitting.affine import BYTES_PER_MATRIX_ENTRY
-from torchcal._fitting.effect import summed
+from torchcal._fitting.fit_statistics import summed
 from torchcal._fitting.solution import Solution
-from torchcal._kernels.block import Block
-from torchcal._kernels.precision import HOST, is_masked, upcast, wide, without_autocast
-from torchcal._primitives.memory import default_budget, format_bytes
-from torchcal._primitives.ranks import Ranks
 
 _WORKSPACE = 64 * 2**20
 _LEAST_PADDING = 3

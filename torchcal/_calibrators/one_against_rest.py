@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from torchcal._calibrators.base import Calibrator, Parameters
+from torchcal._core.log_odds import as_outputs, column_scores
+from torchcal._core.precision import is_masked
 from torchcal._data.layout import Layout
 from torchcal._data.source import Source
-from torchcal._fitting.columns import as_outputs, column_scores, has_rivals, in_columns, n_columns
-from torchcal._fitting.effect import Effect, effect_of
+from torchcal._fitting.columns import has_rivals, in_columns, n_columns
+from torchcal._fitting.fit_statistics import Effect, effect_of
 from torchcal._fitting.solution import Solution
-from torchcal._kernels.precision import is_masked
 
 
 class ColumnFit(NamedTuple):

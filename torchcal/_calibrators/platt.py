@@ -4,9 +4,9 @@ from torch import Tensor, nn
 
 from torchcal._calibrators.base import Parameters, like
 from torchcal._calibrators.one_against_rest import ColumnFit, OneAgainstRest, one_or_each
+from torchcal._core.errors import check_choice
 from torchcal._data.layout import Inputs, Task
 from torchcal._data.source import Source
-from torchcal._errors import check_choice
 from torchcal._fitting.logistic import fit_logistic
 
 

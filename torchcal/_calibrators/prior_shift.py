@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from torchcal._calibrators.base import Calibrator, Parameters, like
+from torchcal._core.precision import HOST, upcast
+from torchcal._core.ranks import Ranks
 from torchcal._data.checks import SUM_SLACK
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Inputs, Layout, Task
 from torchcal._data.source import Source
 from torchcal._fitting.columns import in_columns
-from torchcal._fitting.effect import effect_of
+from torchcal._fitting.fit_statistics import effect_of
 from torchcal._fitting.prior import Expectation, estimate_prior, expectation
 from torchcal._fitting.solution import Solution
-from torchcal._kernels.precision import HOST, upcast
-from torchcal._primitives.ranks import Ranks
 from torchcal._storage.arrays import to_tensor
 
 _VAGUE = 0.1

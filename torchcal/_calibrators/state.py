@@ -8,10 +8,10 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from torchcal._core.errors import NotFittedError
+from torchcal._core.precision import HOST, keeping_precision, widest_dtype
 from torchcal._data.layout import Contract, Layout
-from torchcal._errors import NotFittedError
 from torchcal._fitting.solution import FitResult
-from torchcal._kernels.precision import HOST, keeping_precision, widest_dtype
 from torchcal._storage.atomic import PathLike
 from torchcal._storage.calibrator_file import FORMAT_VERSION, check_version, write_calibrator
 

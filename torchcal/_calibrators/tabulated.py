@@ -5,18 +5,18 @@ from torch import Tensor, nn
 
 from torchcal._calibrators.base import Parameters, like
 from torchcal._calibrators.one_against_rest import OneAgainstRest
+from torchcal._core.block import log_odds
+from torchcal._core.errors import check_choice
+from torchcal._core.memory import default_budget, format_bytes
+from torchcal._core.precision import HOST
+from torchcal._core.ranks import Ranks
 from torchcal._data.collector import collect
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Inputs, Task
 from torchcal._data.progress import Progress
 from torchcal._data.source import Source
-from torchcal._errors import check_choice
 from torchcal._fitting.columns import bytes_to_keep
 from torchcal._fitting.solution import Solution
-from torchcal._kernels.block import log_odds
-from torchcal._kernels.precision import HOST
-from torchcal._primitives.memory import default_budget, format_bytes
-from torchcal._primitives.ranks import Ranks
 
 CERTAIN = 750.0
 """The log-odds of a frequency of 1. Finite, so that it is no mask, yet exactly 0 and 1 even in float64."""

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor, nn
 
 from torchcal._calibrators.base import Calibrator, Parameters, like
+from torchcal._core.errors import check_number
+from torchcal._core.precision import HOST, upcast
+from torchcal._core.ranks import Ranks
 from torchcal._data.collector import collect
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Inputs, Layout, Task
 from torchcal._data.progress import Progress
 from torchcal._data.reader import check_floating
 from torchcal._data.source import Source
-from torchcal._errors import check_number
 from torchcal._fitting.grid import GridSums
 from torchcal._fitting.solution import Solution
 from torchcal._fitting.temperature import fit_temperature
-from torchcal._kernels.precision import HOST, upcast
-from torchcal._primitives.ranks import Ranks
 
 
 class TemperatureScaler(Calibrator):

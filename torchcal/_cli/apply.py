@@ -17,8 +17,7 @@ from torchcal._cli.from_arrays import stored_scores
 from torchcal._cli.from_table import complete_rows, open_table, read_scores
 from torchcal._cli.outputs import Outcome, aligned, check_output
 from torchcal._cli.predictions import Predictions, declared_inputs, is_table
-from torchcal._errors import warn
-from torchcal._shard_jobs import calibrated_batches, named_parts
+from torchcal._core.errors import warn
 from torchcal._storage.array_writer import write_arrays
 from torchcal._storage.arrays import ARRAY_SUFFIXES
 from torchcal._storage.calibrator_file import read_calibrator
@@ -26,6 +25,7 @@ from torchcal._storage.cells import decimal_mark, number_in
 from torchcal._storage.shards import write_folder
 from torchcal._storage.table import TABLE_SUFFIXES, Table, listed, name_key
 from torchcal._storage.table_writer import write_numbers, write_with_columns
+from torchcal._workflows.shard_jobs import calibrated_batches, named_parts
 
 _SHARD_BYTES = 128 * 10**6
 _PREFIX = "calibrated_"

@@ -12,12 +12,12 @@ from torchcal._cli.from_arrays import labelled_arrays
 from torchcal._cli.from_table import labelled_table
 from torchcal._cli.outputs import Outcome, aligned, check_output
 from torchcal._cli.predictions import Predictions, is_table, library_options
-from torchcal._errors import CalibrationWarning, first_few, warn
+from torchcal._core.errors import CalibrationWarning, first_few, warn
 from torchcal._measures.uncertainty import ErrorInterval
-from torchcal._report import error_remains
-from torchcal._shard_jobs import calibrated_batches
 from torchcal._storage.atomic import atomic_path
 from torchcal._storage.calibrator_file import write_calibrator
+from torchcal._workflows.report import error_remains
+from torchcal._workflows.shard_jobs import calibrated_batches
 
 _IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
 _SMOOTHING = {"platt": "smooth_targets", "isotonic": "smooth", "histogram": "smooth"}

@@ -10,7 +10,7 @@ import torch
 
 from torchcal._cli.from_table import separate_labels
 from torchcal._cli.predictions import Predictions, is_table
-from torchcal._errors import warn
+from torchcal._core.errors import warn
 from torchcal._storage.arrays import UNNAMED, Array, open_arrays
 from torchcal._storage.shards import LABEL_KEYS, WEIGHT_KEYS, Shards, open_column
 from torchcal._storage.table import listed

@@ -9,7 +9,7 @@ import torch
 
 from torchcal._cli.labels import LabelColumn, Values, binary_labels, class_labels, class_names_in, correctness
 from torchcal._cli.predictions import Predictions, is_table
-from torchcal._errors import first_few, warn
+from torchcal._core.errors import first_few, warn
 from torchcal._storage.cells import decimal_mark, number_in, read_numbers
 from torchcal._storage.shards import LABEL_KEYS, open_column
 from torchcal._storage.table import Table, listed, read_table

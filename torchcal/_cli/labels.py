@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from torchcal._errors import warn
+from torchcal._core.errors import warn
 from torchcal._storage.cells import decimal_mark, is_missing, not_a_number, number_in
 from torchcal._storage.table import Table, listed, name_key
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
 from torchcal._cli.arguments import parse
-from torchcal._errors import CalibrationWarning
+from torchcal._core.errors import CalibrationWarning
 
 _BAD_INPUT = 2
 _SIGNALLED = 128

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchcal._core.errors import warn
 from torchcal._data.checks import RANGE_SLACK, RowError
 from torchcal._data.layout import Inputs
-from torchcal._errors import warn
 from torchcal._storage.arrays import ARRAY_SUFFIXES, Array, as_array
 from torchcal._storage.shards import Shards
 from torchcal._storage.table import TABLE_SUFFIXES

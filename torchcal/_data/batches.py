@@ -1,16 +1,11 @@
 """Gets outputs and labels out of one batch of a user's loader, running the model if there is one."""
 
-import contextlib
-import copy
-import itertools
-import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
+from torchcal._data.model import batch_on, device_of
 from torchcal._data.reader import Batch
 from torchcal._storage.arrays import to_tensor
 from torchcal._storage.shards import LABEL_KEYS, SCORE_KEYS
@@ -83,7 +78,7 @@ def refuse_unshifted(token_ids: Any, labels: Any, logits: Tensor, remedy: str) -
 
 def unpack(raw: Any, model: nn.Module | None, step: Step | None, needs_labels: bool, name: str) -> Batch:
     if model is not None:
-        raw = _moved(raw, device_of(model))
+        raw = batch_on(raw, device_of(model))
     if step is not None:
         parts = step(model, raw)
         if not isinstance(parts, tuple | list) or len(parts) not in (2, 3):
@@ -161,70 +156,3 @@ def _form(value: Any) -> str:
         return f"a dict with the keys {list(value)}"
     length = f" of {len(value)}" if isinstance(value, tuple | list) else ""
     return f"a {type(value).__name__}{length}"
-
-
-def device_of(model: nn.Module) -> torch.device | None:
-    return next((tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())), None)
-
-
-def _moved(value: Any, device: torch.device | None) -> Any:
-    """The batch on the model's device. Containers that need no change are passed on as they are."""
-    if device is None:
-        return value
-    if isinstance(value, Tensor):
-        return value.to(device)
-    if callable(getattr(value, "to", None)):  # BatchEncoding, PackedSequence and graphs know best; some work in place.
-        return copy.copy(value).to(device)
-    if isinstance(value, Mapping):
-        items = {key: _moved(item, device) for key, item in value.items()}
-        return value if all(items[key] is value[key] for key in items) else items
-    if isinstance(value, tuple | list):
-        parts = [_moved(item, device) for item in value]
-        if any(new is not old for new, old in zip(parts, value, strict=True)):
-            return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
-    return value
-
-
-def save_random_state(generators: Iterable[torch.Generator] = ()) -> Callable[[], None]:
-    """A function that puts Python's, NumPy's and torch's global generators, and these, back as they are now."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    states = [(generator, generator.get_state()) for generator in (torch.default_generator, *generators)]
-
-    def restore() -> None:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for generator, state in states:
-            generator.set_state(state)
-
-    return restore
-
-
-@contextlib.contextmanager
-def in_eval_mode(model: nn.Module | None) -> Iterator[None]:
-    """Afterwards every submodule has its own mode again."""
-    modes = [] if model is None else [(module, module.training) for module in model.modules()]
-    if model is None or not any(training for _, training in modes):
-        yield
-        return
-    try:
-        model.eval()
-        yield
-    finally:
-        for module, training in modes:
-            if module.training != training:
-                module.train(training)  # Some layers merge weights or fill caches in eval mode, and undo that here.
-                module.training = training
-
-
-@contextlib.contextmanager
-def undisturbed(model: nn.Module | None) -> Iterator[None]:
-    """Evaluate without gradients, then put back every submodule's mode and the global random state.
-
-    Never yield from inside it: an abandoned generator would leave it at some arbitrary later time.
-    """
-    restore_random_state = save_random_state(torch.cuda.default_generators)
-    try:
-        with torch.no_grad(), in_eval_mode(model):
-            yield
-    finally:
-        restore_random_state()

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchcal._kernels.block import PROBABILITY_FLOOR, Block
-from torchcal._kernels.precision import wide
+from torchcal._core.block import PROBABILITY_FLOOR, Block
+from torchcal._core.precision import wide
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from torchcal._core.block import Block, true_scores_of
+from torchcal._core.precision import is_masked, upcast, widest_dtype, without_autocast, work_dtype
 from torchcal._data.layout import Contract
-from torchcal._kernels.block import Block, true_scores_of
-from torchcal._kernels.precision import is_masked, upcast, widest_dtype, without_autocast, work_dtype
 
 RANGE_SLACK = 1e-3
 SUM_SLACK = 0.02

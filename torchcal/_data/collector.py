@@ -7,16 +7,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchcal._core.block import Block, join
+from torchcal._core.memory import default_budget, format_bytes
+from torchcal._core.precision import added
+from torchcal._core.ranks import Ranks
 from torchcal._data.census import Census, census_sums
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Layout
 from torchcal._data.progress import Progress
 from torchcal._data.reader import Batch
 from torchcal._data.source import Source, add_over_ranks
-from torchcal._kernels.block import Block, join
-from torchcal._kernels.precision import added
-from torchcal._primitives.memory import default_budget, format_bytes
-from torchcal._primitives.ranks import Ranks
 
 Spill = Callable[[Block], None]
 

@@ -9,14 +9,15 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from torchcal._data.batches import Step, save_random_state, unpack
+from torchcal._core.block import Block
+from torchcal._core.errors import check_integer
+from torchcal._core.memory import parse_bytes
+from torchcal._data.batches import Step, unpack
 from torchcal._data.checks import RowError
+from torchcal._data.model import save_random_state
 from torchcal._data.pages import column_array, is_stored, pages_of, stored_shards
 from torchcal._data.reader import Batch, Reader, add_fault
 from torchcal._data.transfer import on_device, usable_device
-from torchcal._errors import check_integer
-from torchcal._kernels.block import Block
-from torchcal._primitives.memory import parse_bytes
 from torchcal._storage.arrays import as_array, to_tensor
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from torchcal._errors import check_choice, check_integer
+from torchcal._core.errors import check_choice, check_integer
 
 Task = Literal["multiclass", "binary", "multilabel"]
 Inputs = Literal["logits", "probs"]

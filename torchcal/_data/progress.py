@@ -4,8 +4,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any, Self
 
-from torchcal._errors import check_choice
-from torchcal._kernels.block import Block
+from torchcal._core.block import Block
+from torchcal._core.errors import check_choice
 
 _PATIENCE_SECONDS = 2.0
 

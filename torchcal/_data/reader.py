@@ -8,11 +8,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from torchcal._core.block import Block
+from torchcal._core.errors import warn
+from torchcal._core.precision import moved
 from torchcal._data.checks import RowError, checked_block, resembles_probabilities
 from torchcal._data.layout import Contract, Layout, Shape, find_layout, index_shapes, mismatch
-from torchcal._errors import warn
-from torchcal._kernels.block import Block
-from torchcal._kernels.precision import moved
 
 BINARY_EVIDENCE = 32
 """So many binary "logits" must all lie in [0, 1] before anything but a fit suspects them."""

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from torchcal._core.block import Block
+from torchcal._core.precision import HOST, added
+from torchcal._core.ranks import Ranks
 from torchcal._data.census import Census
 from torchcal._data.layout import Layout
 from torchcal._data.progress import Progress
-from torchcal._kernels.block import Block
-from torchcal._kernels.precision import HOST, added
-from torchcal._primitives.ranks import Ranks
 
 Kernel = Callable[[Block], Tensor]
 

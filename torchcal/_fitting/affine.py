@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchcal._core.errors import LIGHT_WEIGHTS
+from torchcal._core.precision import HOST
 from torchcal._data.source import Source
-from torchcal._errors import LIGHT_WEIGHTS
 from torchcal._fitting.affine_objective import AffineObjective, Groups
 from torchcal._fitting.lbfgs import Point, descend
 from torchcal._fitting.penalty import choose_ridge
 from torchcal._fitting.solution import Solution
 from torchcal._fitting.temperature import WORSE_THAN_CHANCE, fit_temperature
-from torchcal._kernels.precision import HOST
 
 BYTES_PER_MATRIX_ENTRY = 8 * 48
 """The solver's float64 copies of the matrix: its history, gradients, curvature and centres."""

@@ -9,10 +9,10 @@ import math
 import torch
 from torch import Tensor
 
+from torchcal._core.block import Block
 from torchcal._data.source import Source
-from torchcal._kernels.block import Block
-from torchcal._kernels.blocked_linear import curvature_sums, linear_sums
-from torchcal._kernels.choice import backend_for
+from torchcal._kernels.backends import backend_for
+from torchcal._kernels.torch_ops.linear import curvature_sums, linear_sums
 
 Groups = dict[str, Tensor]
 Moments = tuple[Tensor, Tensor, Tensor]

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from torchcal._kernels.block import Block
-from torchcal._kernels.precision import HOST
+from torchcal._core.block import Block
+from torchcal._core.precision import HOST
 
 
 def assign_folds(block: Block, n_folds: int, seed: int) -> Tensor:

@@ -10,14 +10,14 @@ import torch
 from numpy.polynomial import Polynomial
 from torch import Tensor
 
+from torchcal._core.block import Block
+from torchcal._core.errors import NLLOverflowError
+from torchcal._core.precision import added
 from torchcal._data.source import Source, add_over_ranks
-from torchcal._errors import NLLOverflowError
 from torchcal._fitting.lbfgs import bisect
 from torchcal._fitting.temperature import SEPARABLE, TemperatureFit, converged, most_confidence
-from torchcal._kernels.block import Block
-from torchcal._kernels.choice import backend_for
+from torchcal._kernels.backends import backend_for
 from torchcal._kernels.interface import N_TEMPERATURE_SUMS, TemperatureSums
-from torchcal._kernels.precision import added
 
 SCALES = tuple(2 ** (power / 2) for power in range(-12, 9))
 """b = 1/T at the nodes, rising: T runs from 64 down to 1/16."""

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchcal._core.block import Block
+from torchcal._core.precision import HOST, wide
 from torchcal._data.source import Source
 from torchcal._fitting.columns import columns_of, has_rivals, in_columns, learnt_columns, n_columns
-from torchcal._fitting.effect import summed
+from torchcal._fitting.fit_statistics import summed
 from torchcal._fitting.newton import Quadratic, minimise
-from torchcal._kernels.block import Block
-from torchcal._kernels.precision import HOST, wide
 
 Features = Callable[[Tensor], list[Tensor]]
 """Rising functions of the log-odds that add up to them, so that slopes of 1 are the identity."""

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchcal._core.block import Block
+from torchcal._core.log_odds import FARTHEST
+from torchcal._core.precision import upcast, wide
 from torchcal._data.source import Source
-from torchcal._fitting.columns import FARTHEST
-from torchcal._fitting.effect import summed
-from torchcal._kernels.block import Block
-from torchcal._kernels.precision import upcast, wide
+from torchcal._fitting.fit_statistics import summed
 
 _TOLERANCE = 1e-8
 _MOST_ROUNDS = 500

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torchcal._core.block import Block
+from torchcal._core.errors import NLLOverflowError
+from torchcal._core.precision import HOST
 from torchcal._data.source import Source
-from torchcal._errors import NLLOverflowError
 from torchcal._fitting.lbfgs import Point, bisect, descend
 from torchcal._fitting.solution import Solution
-from torchcal._kernels.block import Block
-from torchcal._kernels.choice import backend_for
+from torchcal._kernels.backends import backend_for
 from torchcal._kernels.interface import N_TEMPERATURE_SUMS, TemperatureSums
-from torchcal._kernels.precision import HOST
 
 SEPARABLE = (
     "Every calibration row is predicted correctly, so the NLL has no finite optimum. T was set to claim a mean "

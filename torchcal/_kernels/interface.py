@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from torchcal._kernels.block import Block
+from torchcal._core.block import Block
 
 
 class TemperatureSums(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from torchcal._errors import LIGHT_WEIGHTS, check_choice, warn
-from torchcal._kernels.precision import added, wide
+from torchcal._core.bins import bin_indices, mass_edges, sum_by_bin, width_edges
+from torchcal._core.errors import LIGHT_WEIGHTS, check_choice, warn
+from torchcal._core.precision import added, wide
 from torchcal._measures.forecasts import Forecasts
-from torchcal._primitives.bins import bin_indices, mass_edges, sum_by_bin, width_edges
 
 Norm = Literal["l1", "l2", "max"]
 

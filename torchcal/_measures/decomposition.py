@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchcal._core.isotonic import pool_adjacent_violators
 from torchcal._measures.binned import BinSums
 from torchcal._measures.forecasts import Forecasts
-from torchcal._primitives.isotonic import pool_adjacent_violators
 
 
 class BrierParts(NamedTuple):

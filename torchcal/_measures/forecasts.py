@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from torchcal._core.block import Block
+from torchcal._core.errors import check_choice
+from torchcal._core.precision import upcast, wide, work_dtype
 from torchcal._data.layout import Layout
-from torchcal._errors import check_choice
-from torchcal._kernels.block import Block
-from torchcal._kernels.choice import backend_for
+from torchcal._kernels.backends import backend_for
 from torchcal._kernels.interface import correctness
-from torchcal._kernels.precision import upcast, wide, work_dtype
 
 Kind = Literal["top_label", "positive", "classwise"]
 

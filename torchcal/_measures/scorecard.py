@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchcal._core.bins import width_edges
+from torchcal._core.block import Block
 from torchcal._data.source import Source
-from torchcal._kernels.block import Block
-from torchcal._kernels.choice import backend_for
+from torchcal._kernels.backends import backend_for
 from torchcal._measures.binned import N_BIN_SUMS, BinSums, bin_sums, error_of
 from torchcal._measures.forecasts import Kind, forecasts, row_forecasts, uses_row_kernel
 from torchcal._measures.scores import nll_sum
-from torchcal._primitives.bins import width_edges
 
 
 class Scorecard(NamedTuple):

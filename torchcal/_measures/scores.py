@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from torchcal._core.block import Block
+from torchcal._core.precision import upcast, wide
 from torchcal._data.layout import Layout
-from torchcal._kernels.block import Block
-from torchcal._kernels.blocked_linear import binary_nll
-from torchcal._kernels.choice import backend_for
-from torchcal._kernels.precision import upcast, wide
+from torchcal._kernels.backends import backend_for
+from torchcal._kernels.torch_ops.linear import binary_nll
 from torchcal._measures.forecasts import Kind, forecasts, probabilities, uses_row_kernel
 
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torchcal._core.block import Block
+from torchcal._core.precision import added
 from torchcal._data.source import Source, add_over_ranks
 from torchcal._fitting.grid import SCALES
-from torchcal._kernels.block import Block
-from torchcal._kernels.precision import added
 from torchcal._measures.binned import BinSums
 from torchcal._measures.forecasts import Kind
 from torchcal._measures.scorecard import Scorecard, scorecard_sums

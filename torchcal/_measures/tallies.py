@@ -6,19 +6,19 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from torchcal._core.bins import width_edges
+from torchcal._core.block import Block
+from torchcal._core.precision import added
 from torchcal._data.collector import NoRowsError
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Contract, Inputs, Layout, Task
 from torchcal._data.progress import Progress
 from torchcal._data.reader import BINARY_EVIDENCE, Reader
 from torchcal._fitting.grid import grid_sums
-from torchcal._kernels.block import Block
-from torchcal._kernels.precision import added
 from torchcal._measures.binned import BinSums, bin_sums
 from torchcal._measures.decomposition import BrierParts, binned_parts, isotonic_parts
 from torchcal._measures.forecasts import Kind, check_kind, forecasts, kind_for
 from torchcal._measures.scores import brier_kind, brier_sum, nll_sum, weight_sum
-from torchcal._primitives.bins import width_edges
 
 
 class Tally(Protocol):

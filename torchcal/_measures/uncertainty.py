@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from torchcal._errors import check_integer, check_number
+from torchcal._core.errors import check_integer, check_number
 from torchcal._fitting.lbfgs import bisect
 from torchcal._measures.binned import BinSums, error_of, warn_of_light_weights
 

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcal._kernels.precision import HOST
-from torchcal._primitives.memory import format_bytes, free_memory
+from torchcal._core.memory import format_bytes, free_memory
+from torchcal._core.precision import HOST
 
 Index = tuple[slice, ...]
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from torchcal._errors import check_integer
+from torchcal._core.errors import check_integer
 from torchcal._storage.arrays import (
     ARRAY_SUFFIXES,
     UNNAMED,

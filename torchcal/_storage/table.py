@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from torchcal._errors import first_few
+from torchcal._core.errors import first_few
 from torchcal._storage.text_file import Encoding, read_lines
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")

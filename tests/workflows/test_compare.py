@@ -1,0 +1,131 @@
+"""compare: what it picks, and that its table is what cross-validation by hand gives."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+from torch.testing import assert_close
+
+from tests.support import ignoring, reference_temperature, shared_outputs, simulated, simulated_binary
+from torchcal import CalibrationWarning, TemperatureScaler, _compare, compare
+from torchcal._core.block import Block
+from torchcal._fitting.folds import assign_folds
+
+CHEAP = ["none", "temperature"]
+
+
+@pytest.mark.parametrize(("temperature", "expected"), [(1, "none"), (2, "temperature")])
+def test_the_simplest_sufficient_method_is_picked(temperature, expected):
+    picks = [compare(*simulated(1000, 3, temperature, seed), seed=seed).method for seed in range(10)]
+    assert picks.count(expected) >= 8
+
+
+def test_cifar100_gets_a_good_method():
+    found = compare(*shared_outputs("cifar100_resnet20"))
+    assert not found.skipped
+    assert found.rows[found.method].nll <= 1.125
+
+
+def test_agnews_gets_a_bias():
+    found = compare(*shared_outputs("agnews_gpt2"))
+    assert found.method in ("vector", "matrix")
+    assert found.rows[found.method].accuracy_change > 0.25
+
+
+def test_the_table_equals_leaving_one_out_by_hand():
+    logits, labels = simulated(40, 3, temperature=3)
+    logits = logits.double()
+    others = ~torch.eye(40, dtype=torch.bool)
+    held_out = torch.stack([logits[i] / reference_temperature(logits[r], labels[r]) for i, r in enumerate(others)])
+    raw, scaled = (cross_entropy(z, labels, reduction="none").numpy() for z in (logits, held_out))
+    found = compare(logits, labels, methods=CHEAP, n_folds=40)
+    none, temperature = found.rows.values()
+    assert temperature[:4] == pytest.approx((scaled.mean(), scaled.std(ddof=1) / 40**0.5, 0, 0))
+    assert none[2:4] == pytest.approx(((raw - scaled).mean(), (raw - scaled).std(ddof=1) / 40**0.5))
+    assert temperature.brier == pytest.approx(float((held_out.softmax(1) - torch.eye(3)[labels]).square().sum() / 40))
+    assert temperature.accuracy_change == 0
+    assert found.best.temperature == pytest.approx(reference_temperature(logits, labels))
+
+
+def test_folds_are_stratified_and_seeded():
+    labels = torch.tensor([0] * 95 + [1] * 5)
+    for block in (
+        Block(torch.zeros(100, 2), labels, None, False, False, False, 0),
+        Block(torch.zeros(100, 1), labels[:, None].float(), None, True, False, False, 0),
+    ):
+        folds = assign_folds(block, 5, seed=0)
+        assert folds.bincount().tolist() == [20] * 5
+        assert sorted(folds[95:].tolist()) == [0, 1, 2, 3, 4]
+        assert torch.equal(folds, assign_folds(block, 5, seed=0))
+        assert not torch.equal(folds, assign_folds(block, 5, seed=1))
+
+
+def test_best_takes_outputs_as_they_came_and_ignored_rows_count_for_nothing():
+    logits, labels = simulated(400, 4)
+    labels[::7] = -1
+    images = logits.view(25, 4, 4, 4).movedim(-1, 1)
+    state = torch.get_rng_state()
+    batches = ((x, y) for x, y in zip(images.split(5), labels.view(25, 4, 4).split(5), strict=True))
+    found = compare(batches, class_dim=1, ignore_index=-1, methods=["vector"])
+    flat = compare(logits[labels >= 0], labels[labels >= 0], methods=["vector"])
+    assert torch.equal(state, torch.get_rng_state())
+    assert found.rows["vector"].nll == pytest.approx(flat.rows["vector"].nll)
+    assert_close(found.best(images).movedim(1, -1).reshape(400, 4), flat.best(logits))
+
+
+def test_weighted_multilabel():
+    scores, labels = simulated_binary(300, 3)
+    weights = torch.rand(300) + 0.5
+    found = compare(scores, labels, task="multilabel", weights=weights)
+    losses = torch.nn.functional.binary_cross_entropy_with_logits(scores, labels.float(), reduction="none")
+    assert found.rows["none"].nll == pytest.approx(np.average(losses.mean(1), weights=weights))
+    assert list(found.rows) == list(_compare.METHODS)
+
+
+@pytest.mark.parametrize("smooth", [True, False])
+def test_exact_zeros_and_ones_give_a_finite_table(smooth):
+    scores, labels = simulated_binary(600)
+    with ignoring("probability of 0"):
+        found = compare(scores.sigmoid().round(decimals=1), labels, inputs="probs", smooth=smooth)
+    assert all(math.isfinite(value) for row in found.rows.values() for value in row)
+    assert json.loads(json.dumps(found.to_dict(), allow_nan=False))["method"] == found.method != "none"
+    assert f"* {found.method}" in str(found)
+    assert "matrix      skipped: on a binary task" in str(found)
+
+
+def test_no_calibration_is_a_temperature_of_one():
+    found = compare(*simulated_binary(300, temperature=1), methods=CHEAP)
+    assert (found.method, type(found.best), found.best.temperature) == ("none", TemperatureScaler, 1)
+
+
+def test_costly_and_failing_methods_are_skipped_with_a_reason(monkeypatch):
+    logits, labels = simulated(200, 3)
+    monkeypatch.setattr(_compare, "_MOST_MATRIX_WORK", 1000)
+    assert "matrix" in compare(logits, labels, methods=["matrix"]).rows
+    logits[0, (labels[0] + 1) % 3] = -1e9
+    skipped = compare(logits, labels).skipped
+    assert "too costly for 200 rows of 3 scores" in skipped["matrix"]
+    assert "finite mask" in skipped["platt"]
+
+
+def test_few_positives_warn():
+    with pytest.warns(CalibrationWarning, match="only 3 rows of the rarer outcome"):
+        compare(torch.randn(300) - 4, torch.arange(300) < 3, methods=["none"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"methods": ["magic"]}, "methods must be one of"),
+        ({"methods": "platt"}, "methods must be a list"),
+        ({"n_folds": 1}, "n_folds must be at least 2"),
+        ({"n_folds": 601}, "at most the 600 rows"),
+        ({"max_memory": "10kB"}, "compare holds all rows"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        compare(*simulated(), **options)

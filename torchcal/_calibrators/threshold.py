@@ -1,0 +1,82 @@
+"""Finds the raw score at which a calibrator's probability rises through a level."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchcal._calibrators.affine import AffineScaler
+from torchcal._calibrators.base import Calibrator, Parameters
+from torchcal._calibrators.histogram import HistogramCalibrator
+from torchcal._calibrators.prior_shift import PriorShift
+from torchcal._core.log_odds import FARTHEST
+from torchcal._core.precision import HOST
+from torchcal._data.layout import Layout
+from torchcal._fitting.columns import has_rivals, n_columns
+
+_HALVINGS = 200
+"""Enough to narrow the whole range of scores to 1e-30."""
+
+
+def crossing(calibrator: Calibrator, level: float) -> Tensor:
+    """(C,) the greatest raw scores whose probability is at most `level`; infinite where it is never crossed."""
+    parameters = {name: values.cpu().double() for name, values in calibrator._fitted_values().items()}
+    layout, probs = calibrator._layout or _unfitted_layout(calibrator), calibrator._contract.inputs == "probs"
+    _require_one_score(calibrator, layout)
+    # The slack keeps rounding from deciding a flat stretch of the map that lies exactly on the level.
+    level_odds = math.log(level / (1 - level)) + 1e-12
+
+    def passes(raw: Tensor) -> Tensor:
+        if layout.independent:
+            return calibrator._map(raw[None], layout, parameters)[0] > level_odds
+        pair = torch.stack([1 - raw if probs else torch.zeros_like(raw), raw], 1)
+        return calibrator._map(pair, layout, parameters).diff(dim=1)[0] > level_odds
+
+    ends = torch.tensor([0, 1] if probs else [-FARTHEST / 4, FARTHEST / 4], dtype=torch.float64, device=HOST)
+    low, high = ends[:, None].expand(2, n_columns(layout)).unbind()
+    probes = [low, *_turning_points(calibrator, parameters, len(low)), high]
+    passed = torch.stack([passes(raw) for raw in probes])
+    if (passed[:-1] & ~passed[1:]).any():
+        raise ValueError(
+            f"This {type(calibrator).__name__} falls back through {level:g} as the score rises, so no raw threshold "
+            "equals it. Threshold its probabilities, or use IsotonicCalibrator or BetaCalibrator, which never fall."
+        )
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        above = passes(middle)
+        low, high = torch.where(above, low, middle), torch.where(above, middle, high)
+    return low.masked_fill(passed[0], -math.inf).masked_fill(~passed[-1], math.inf)
+
+
+def _unfitted_layout(calibrator: Calibrator) -> Layout:
+    """Of a calibrator that was given its values. Two shares of a prior are one binary score."""
+    width = calibrator.target_prior.numel() if isinstance(calibrator, PriorShift) else 1
+    if calibrator._contract.task == "multilabel":
+        return Layout("multilabel", width)
+    return Layout("multiclass", width) if width > 2 else Layout("binary", 1)
+
+
+def _require_one_score(calibrator: Calibrator, layout: Layout) -> None:
+    if has_rivals(layout):
+        raise ValueError(
+            f"A raw threshold needs a binary or multilabel calibrator, but this one has {layout.n_classes} classes. "
+            "Use decide on its outputs."
+        )
+    if not isinstance(calibrator, AffineScaler) or layout.n_classes == 1:
+        return
+    if calibrator._mixes_classes if layout.independent else not calibrator.center:
+        raise ValueError(
+            f"The probabilities of this {type(calibrator).__name__} depend on more than one raw score each, so "
+            "no raw threshold equals a calibrated one. Use decide on its outputs, or PlattScaler."
+        )
+
+
+def _turning_points(calibrator: Calibrator, parameters: Parameters, width: int) -> list[Tensor]:
+    """Only a histogram can turn back: from each bin to the next."""
+    if not isinstance(calibrator, HistogramCalibrator):
+        return []
+    edges = parameters["_edges"]
+    if calibrator.binning == "mass":
+        return list(edges[:, 1:-1].T)
+    centres = ((edges[:, :-1] + edges[:, 1:]) / 2).T.expand(-1, width)
+    return list(centres if calibrator._takes_probabilities else centres.logit())

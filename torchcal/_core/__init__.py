@@ -1,0 +1,1 @@
+"""What every layer needs: errors, blocks, precision, ranks, memory and bins."""

@@ -1,0 +1,173 @@
+"""The unit of work: validated rows, as every kernel receives them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from torchcal._core.precision import upcast, wide, widest_dtype, without_autocast, work_dtype
+
+PROBABILITY_FLOOR = 1e-12
+"""Where a stated probability of exactly 0 is moved, so that it has a logarithm."""
+
+_CPU_TILE = 2**20
+_ACCELERATOR_TILE = 2**25
+
+
+@dataclass(frozen=True)
+class Block:
+    """Rows with no NaN, no +inf, no masked true class and no label out of range.
+
+    Ignored rows are still present, with a weight of 0.
+    """
+
+    scores: Tensor
+    """(n, K), in the stored dtype and with any strides. Never written to."""
+    labels: Tensor
+    """(n,) class indices, or (n, K) target probabilities."""
+    weights: Tensor | None
+    """(n,), or (n, K) where the columns are independent. None means all 1."""
+    independent: bool
+    """Each column is a yes-or-no question of its own (sigmoid), not one class of many (softmax)."""
+    probs: bool
+    """The scores are probabilities, not logits."""
+    masked: bool
+    """Some logit is -inf or the minimum of its dtype."""
+    spread: float
+    """No two unmasked logits of a row differ by more."""
+    true_scores: Tensor | None = None
+    """(n,), the score of the labelled class; its expectation for soft labels. Softmax blocks only."""
+
+    def __len__(self) -> int:
+        return self.scores.shape[0]
+
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        return replace(
+            self,
+            scores=self.scores[rows],
+            labels=self.labels[rows],
+            weights=None if self.weights is None else self.weights[rows],
+            true_scores=None if self.true_scores is None else self.true_scores[rows],
+        )
+
+    @property
+    def width(self) -> int:
+        return self.scores.shape[1]
+
+    @property
+    def soft(self) -> bool:
+        return self.labels.ndim == 2
+
+    @property
+    def nbytes(self) -> int:
+        parts = (self.scores, self.labels, self.weights, self.true_scores)
+        return sum(part.numel() * part.element_size() for part in parts if part is not None)
+
+    def tile_rows(self, shrink: int = 1) -> int:
+        size = _CPU_TILE if self.scores.device.type == "cpu" else _ACCELERATOR_TILE
+        # Per-row results weigh as much as a few more columns.
+        return max(1, min(len(self), size // shrink // (self.width + 4)))
+
+    def tiles(self) -> Iterator[Self]:
+        """Pieces whose temporaries fit in cache."""
+        return self._pieces(self.tile_rows())
+
+    def small_tiles(self) -> Iterator[Self]:
+        """For work that holds several float64 copies of every score."""
+        return self._pieces(self.tile_rows(shrink=4))
+
+    def _pieces(self, step: int) -> Iterator[Self]:
+        if step == len(self):
+            yield self
+        else:
+            yield from (self[start : start + step] for start in range(0, len(self), step))
+
+    def without_ignored_rows(self) -> Self:
+        if self.weights is None:
+            return self
+        counted = (self.weights > 0).reshape(len(self), -1).any(1)
+        return self if counted.all() else self[counted]
+
+    def all_weights(self) -> Tensor:
+        if self.weights is not None:
+            return self.weights
+        shape = self.scores.shape if self.independent else (len(self),)
+        device = self.scores.device
+        return torch.ones((), dtype=widest_dtype(device), device=device).expand(shape)
+
+    def targets(self) -> Tensor:
+        """(n, K) target probabilities, whichever form the labels have."""
+        if self.soft:
+            return self.labels
+        classes = torch.arange(self.width, device=self.labels.device)
+        return (self.labels[:, None] == classes).to(work_dtype(self.scores.dtype))
+
+    def weighted_sum(self, per_row: Tensor) -> Tensor:
+        """The float64 sum over the last axis, which runs over this block's rows."""
+        values = wide(per_row)
+        return values.sum(-1) if self.weights is None else values @ wide(self.weights)
+
+    def as_logits(self) -> Self:
+        if not self.probs:
+            return self
+        logits = log_odds(self.scores) if self.independent else log_probabilities(self.scores, 1)
+        true_scores = None if self.independent else true_scores_of(logits, self.labels)
+        spread = -math.log(torch.finfo(logits.dtype).tiny)
+        return replace(self, scores=logits, true_scores=true_scores, probs=False, spread=spread)
+
+    def as_softmax(self) -> Self:
+        """The same likelihood as softmax rows of logits: a yes-or-no logit z becomes the row (0, z)."""
+        block = self.as_logits()
+        if not block.independent:
+            return block
+        logits, yes = upcast(block.scores).flatten(), block.labels.flatten()
+        return replace(
+            block,
+            scores=torch.stack([torch.zeros_like(logits), logits]).T,
+            labels=torch.stack([1 - yes, yes]).T,
+            weights=None if block.weights is None else block.weights.flatten(),
+            true_scores=torch.where(yes > 0, yes * logits, 0),
+            independent=False,
+        )
+
+
+def true_scores_of(scores: Tensor, labels: Tensor) -> Tensor:
+    dtype = work_dtype(scores.dtype)
+    if labels.ndim == 1:
+        return scores.gather(1, labels[:, None])[:, 0].to(dtype)
+    # Measured from the row's top, so that a large offset costs no digits.
+    top = scores.amax(1, keepdim=True).to(dtype)
+    return top[:, 0] + (torch.where(labels > 0, scores - top, 0) * labels).sum(1)
+
+
+def join(blocks: Sequence[Block]) -> Block:
+    """One block that owns a copy of the rows of blocks with the same dtype and form of labels."""
+    weighted = any(block.weights is not None for block in blocks)
+    true_scores = [block.true_scores for block in blocks if block.true_scores is not None]
+    with without_autocast(blocks[0].scores.device):  # A CPU's refuses to join the other half precision.
+        scores = torch.cat([block.scores for block in blocks]) if blocks[1:] else blocks[0].scores.clone()
+    return replace(
+        blocks[0],
+        scores=scores,
+        labels=torch.cat([block.labels for block in blocks]),
+        weights=torch.cat([block.all_weights() for block in blocks]) if weighted else None,
+        true_scores=torch.cat(true_scores) if true_scores else None,
+        masked=any(block.masked for block in blocks),
+        spread=max(block.spread for block in blocks),
+    )
+
+
+def log_probabilities(probs: Tensor, dim: int) -> Tensor:
+    """Logarithms, with each exact 0 moved to the floor, or to its row's least value if that is lower."""
+    probs = probs.to(work_dtype(probs.dtype))
+    tiny = torch.finfo(probs.dtype).tiny
+    least = probs.detach().masked_fill(probs <= 0, 1).amin(dim, keepdim=True)
+    return torch.maximum(probs, least.clamp(tiny, PROBABILITY_FLOOR)).log()
+
+
+def log_odds(probs: Tensor) -> Tensor:
+    probs = probs.to(work_dtype(probs.dtype))
+    return probs.clamp(min=PROBABILITY_FLOOR).log() - (1 - probs).clamp(min=PROBABILITY_FLOOR).log()

@@ -1,0 +1,71 @@
+"""The package's warning and errors, and checks of plain arguments."""
+
+import math
+import numbers
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from types import FrameType
+
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+LIGHT_WEIGHTS = (
+    "The weights are far below 1, and a weight of 1 counts as one row, so the data seem too few to show anything. "
+    "If they are relative weights, scale them to a mean of 1."
+)
+
+
+class CalibrationWarning(UserWarning):
+    """A result was returned, but there is a reason not to trust it."""
+
+
+class NotFittedError(RuntimeError):
+    """A calibrator was used before it was fitted or loaded."""
+
+
+class NLLOverflowError(ValueError):
+    """Finite logits gave sums that are not."""
+
+    def __init__(self, *_: object) -> None:
+        super().__init__("The logits or weights are so large that the NLL overflows. Rescale them.")
+
+
+def warn(message: str) -> None:
+    """Issue a CalibrationWarning that points at the caller's own line."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, CalibrationWarning, stacklevel=level)
+
+
+def first_few(items: Sequence[object], most: int = 8) -> str:
+    """A list for a message, cut short with an ellipsis."""
+    return ", ".join(map(str, items[:most])) + ", ..." * (len(items) > most)
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}.")
+
+
+def check_integer(name: str, value: object, minimum: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, but is {value!r}.")
+    if minimum is not None and int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, but is {value}.")
+    return int(value)
+
+
+def check_number(name: str, value: object, *, allow_zero: bool = False) -> float:
+    """Return a finite, positive (or non-negative) scalar as a float."""
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, but is {value!r}.")
+    if math.prod(shape := tuple(getattr(value, "shape", ()))) != 1:
+        raise TypeError(f"{name} must be one number, but has shape {shape}.")
+    number = float(value)
+    if not math.isfinite(number) or number < 0 or (number == 0 and not allow_zero):
+        sign = "non-negative" if allow_zero else "positive"
+        raise ValueError(f"{name} must be finite and {sign}, but is {number}.")
+    return number

@@ -1,0 +1,68 @@
+"""What a map does to rows: their NLL, and their predictions."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchcal._core.block import Block
+from torchcal._core.log_odds import FARTHEST
+from torchcal._core.precision import upcast, wide
+from torchcal._data.source import Source
+from torchcal._kernels.interface import correctness
+
+
+class Verdicts(NamedTuple):
+    """Each has the shape of a block's weights."""
+
+    nll: Tensor
+    correct: Tensor
+    prediction: Tensor
+
+
+class Effect(NamedTuple):
+    nll_before: float
+    nll_after: float
+    accuracy_before: float
+    accuracy_after: float
+    changed: int
+
+
+def judge(block: Block, logits: Tensor) -> Verdicts:
+    """Score logits against a block's labels."""
+    logits = upcast(logits).clamp_(min=-FARTHEST)
+    if block.independent:
+        yes, prediction = block.labels, logits > 0
+        nll = logits.clamp(min=0) - yes * logits + logits.abs().neg_().exp_().log1p_()
+        return Verdicts(nll, torch.where(prediction, yes, 1 - yes), prediction)
+    log_probs, prediction = logits.log_softmax(1), logits.argmax(1)
+    true = (log_probs * block.labels).sum(1) if block.soft else log_probs.gather(1, block.labels[:, None])[:, 0]
+    return Verdicts(-true, correctness(block, prediction), prediction)
+
+
+def effect_of(source: Source, calibrate: Callable[[Block], Tensor]) -> Effect:
+    """One pass that sets the calibrated logits of each block beside its own."""
+
+    def tile_sums(tile: Block) -> Tensor:
+        before, after = judge(tile, tile.as_logits().scores), judge(tile, calibrate(tile))
+        changed = before.prediction != after.prediction
+        terms = wide(torch.stack([before.nll, after.nll, before.correct, after.correct]).flatten(1))
+        if tile.weights is not None:
+            terms, changed = terms * wide(tile.weights).flatten(), changed & (tile.weights > 0)
+        return torch.cat([terms.sum(1), wide(changed.count_nonzero())[None]])
+
+    *sums, changed = summed(source, tile_sums, 5).tolist()
+    nll_before, nll_after, accuracy_before, accuracy_after = (value / source.census.weight for value in sums)
+    return Effect(nll_before, nll_after, accuracy_before, accuracy_after, int(changed))
+
+
+def summed(source: Source, tile_sums: Callable[[Block], Tensor], *shape: int) -> Tensor:
+    """`Source.total` of a kernel that has many temporaries, and so works on small tiles."""
+    size = torch.Size(shape).numel()
+
+    def kernel(block: Block) -> Tensor:
+        tiles = block.small_tiles()
+        return sum(map(tile_sums, tiles), start=tile_sums(next(tiles)))
+
+    return source.total(kernel, size).view(shape)

@@ -1,1 +1,0 @@
-"""What calibrators and metrics both need."""

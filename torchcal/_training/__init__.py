@@ -1,0 +1,1 @@
+"""Scores a validation and keeps its history. Only `lightning/` imports a framework."""

@@ -1,0 +1,1 @@
+"""Finds the logits and labels of a step."""

@@ -1,0 +1,249 @@
+"""The three places that logits and labels can come from, and the checks that choose one on a first batch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchcal._data.batches import named_logits, only_key, refuse_unshifted
+from torchcal._data.layout import Contract, Layout
+from torchcal._data.reader import Batch, Reader
+from torchcal._storage.arrays import to_tensor
+from torchcal._storage.shards import LABEL_KEYS
+from torchcal._training.capture.containers import Place, parts_of, spelled, tensors_in
+from torchcal._training.capture.loss_hooks import LossCall, ModuleOutput
+from torchcal._training.capture.provenance import independent_layout, is_telling, layout_within, origins_of_target
+
+Extract = Callable[[Any, Any], tuple[Any, Any]]
+
+_SHIFT = "Pass extract=, returning logits[:, :-1] and labels[:, 1:]."
+
+
+class Step(NamedTuple):
+    """What was seen of one validation or test step."""
+
+    name: str
+    outputs: Any
+    batch: Any
+    calls: list[LossCall]
+    module_outputs: list[ModuleOutput]
+
+    def refusal(self, why: str) -> ValueError:
+        return ValueError(
+            f"CalibrationCallback cannot be sure of the logits and labels of {self.name}: {why}. End the step with "
+            '`return {"logits": logits, "labels": labels}`, or pass extract=, a function '
+            "(outputs, batch) -> (logits, labels)."
+        )
+
+
+@dataclass(frozen=True)
+class Origin:
+    description: str
+    contract: Contract
+    """How to read the pair."""
+    pair: Callable[[Step], tuple[Any, Any]]
+    watches_loss: bool = False
+    certain: bool = True
+    """False if the first batch could not show whether the loss is on a module's output."""
+    module: str | None = None
+    """The outermost module that returned the logits, where that is known."""
+    layout: Layout | None = None
+    """Of that module's output."""
+    forward_differs: bool = False
+    """The root was called, and returned something else."""
+
+
+def choose_origin(step: Step, contract: Contract, extract: Extract | None) -> Origin:
+    if extract is not None:
+        return _extracted(contract, extract)
+    if named_logits(step.outputs) is not None:
+        return _returned(step, contract)
+    return _watched(step, contract)
+
+
+def _extracted(contract: Contract, extract: Extract) -> Origin:
+    checked = False
+
+    def pair(step: Step) -> tuple[Any, Any]:
+        nonlocal checked
+        parts = extract(step.outputs, step.batch)
+        if not isinstance(parts, tuple | list) or len(parts) != 2 or any(part is None for part in parts):
+            shown = tuple(type(part).__name__ for part in parts) if isinstance(parts, tuple | list) else type(parts)
+            raise TypeError(f"extract must return (logits, labels), but returned {shown}.")
+        if not checked and isinstance(step.batch, Mapping):
+            refuse_unshifted(step.batch.get("input_ids"), parts[1], to_tensor("The logits", parts[0]), _SHIFT)
+        checked = True
+        return parts[0], parts[1]
+
+    return Origin("extract=", contract, pair)
+
+
+def _returned(first: Step, contract: Contract) -> Origin:
+    logits = to_tensor("The logits", named_logits(first.outputs))
+    on_logits = [call for call in first.calls if layout_within(call, logits) is not None]
+    call = on_logits[0] if len(on_logits) == 1 else None
+    if call is not None:
+        contract = _with_ignore_index(contract, call)
+        if call.independent and contract.task is None and logits.ndim > 1:
+            contract = replace(contract, task=independent_layout(logits).task)
+    key = only_key({key: part for key, part in parts_of(first.outputs).items() if part is not None}, LABEL_KEYS)
+    place = () if key is not None else _place_of_labels(first, logits, contract, call)
+    where = f"its {key!r}" if key is not None else spelled(place)
+
+    def pair(step: Step) -> tuple[Any, Any]:
+        found = named_logits(step.outputs)
+        labels = parts_of(step.outputs).get(key) if key is not None else tensors_in(step.batch).get(place)
+        if found is None or labels is None:
+            raise step.refusal(f"the first batch gave `logits` and {where}, but a later one does not")
+        return found, labels
+
+    labels = to_tensor("labels", pair(first)[1])
+    tensors = tensors_in(first.batch)
+    refuse_unshifted(tensors.get(("input_ids",), tensors.get((0,), tensors.get(()))), labels, logits, _SHIFT)
+    if key is None and call is not None:
+        if _contradicts(call, labels):
+            raise first.refusal(f"it returns `logits`, but gives its loss other labels than {where}")
+        _refuse_unreduced(first, call, [labels])
+    origin = Origin(f"the `logits` that {first.name} returns, with {where} as labels", contract, pair)
+    for module, values in first.module_outputs:
+        if _is_copy(values, logits):
+            return _from_module(origin, module, first)
+    return origin
+
+
+def _from_module(origin: Origin, module: str, step: Step) -> Origin:
+    root_was_called = any(output.module == "" for output in step.module_outputs)
+    return replace(origin, module=module, forward_differs=root_was_called and module != "")
+
+
+def _place_of_labels(step: Step, logits: Tensor, contract: Contract, call: LossCall | None) -> Place:
+    """A label key of the batch, or else its only tensor that can be the labels of these logits."""
+    tensors = tensors_in(step.batch)
+    places = [place for place in tensors if place and place[-1] in LABEL_KEYS]
+    if len(places) != 1:
+        places = [place for place in places or tensors if _same_rows(tensors[place], logits)]
+    if len(places) > 1:  # Stored outputs that the module passes on are not their own labels.
+        places = [place for place in places if not _is_copy(tensors[place], logits)] or places
+    if len(places) > 1 and call is not None:
+        places = [place for place in places if _same_values(tensors[place], call.target)] or places
+    if len(places) > 1:
+        usable = [place for place in places if _can_be_labels(tensors[place], logits, contract)]
+        # If none can, the reader says what is wrong with the only whole numbers.
+        places = usable or [place for place in places if not tensors[place].is_floating_point()] or places
+    if len(places) != 1:
+        found = " and ".join(map(spelled, places)) or "nothing in the batch"
+        raise step.refusal(f"it returns `logits` of shape {tuple(logits.shape)}, and {found} could be their labels")
+    return places[0]
+
+
+def _is_copy(values: Tensor, logits: Tensor) -> bool:
+    comparable = values.is_floating_point() and values.numel() == logits.numel()
+    return comparable and values.to(logits).flatten().equal(logits.flatten())
+
+
+def _same_rows(labels: Tensor, logits: Tensor) -> bool:
+    def sizes(shape: tuple[int, ...]) -> list[int]:
+        return [size for size in shape if size != 1]
+
+    shape = tuple(logits.shape)
+    options = [shape, *(shape[:axis] + shape[axis + 1 :] for axis in range(1, len(shape)))]
+    return sizes(tuple(labels.shape)) in map(sizes, options)
+
+
+def _can_be_labels(labels: Tensor, logits: Tensor, contract: Contract) -> bool:
+    stand_in = torch.zeros((), dtype=torch.float32, device=logits.device).expand(logits.shape)
+    try:
+        Reader(replace(contract, inputs="logits")).read(Batch(stand_in, labels))
+    except (ValueError, TypeError):
+        return False
+    return True
+
+
+def _same_values(labels: Tensor, target: Tensor) -> bool:
+    """In any order, since the step may permute axes."""
+    ours, theirs = (values.cpu().float().flatten().sort().values for values in (labels, target))
+    return torch.equal(ours, theirs)
+
+
+def _contradicts(call: LossCall, labels: Tensor) -> bool:
+    """Smoothed, one-hot or argmax forms of the labels are the same labels."""
+    if call.independent:
+        return bool((call.target == call.target.round()).all()) and not _same_values(labels, call.target)
+    if call.target.is_floating_point() or (labels.is_floating_point() and labels.numel() > call.target.numel()):
+        return False
+    return not _same_values(labels, call.target)
+
+
+def _watched(first: Step, contract: Contract) -> Origin:
+    if contract.inputs == "probs":
+        raise first.refusal('with inputs="probs" the loss is not consulted, and nothing named `logits` is returned')
+    call = _only_call(first)
+    _refuse_masks(first, call)
+    if call.independent:
+        contract = replace(contract, task="binary", class_dim=None)
+    else:
+        contract = replace(_with_ignore_index(contract, call), task=contract.task or "multiclass", class_dim=1)
+    name = call.name  # `pair` outlives the batch, so it must not hold the call's tensors.
+
+    def pair(step: Step) -> tuple[Any, Any]:
+        later = _only_call(step)
+        if later.name != name:
+            raise step.refusal(f"it called {name} on the first batch, and {later.name} on a later one")
+        if later.independent:
+            return later.logits.flatten(), later.target.flatten()
+        return (later.logits, later.target) if later.logits.ndim > 1 else (later.logits[None], later.target[None])
+
+    origin = Origin(f"the {call.name} call in {first.name}", contract, pair, watches_loss=True)
+    if not is_telling(call):
+        return replace(origin, certain=False, layout=independent_layout(call.logits) if call.independent else None)
+    for module, values in first.module_outputs:
+        if (layout := layout_within(call, values)) is not None:
+            return _from_module(replace(origin, layout=layout), module, first)
+    raise first.refusal(
+        f"the input of its {call.name} call, of shape {tuple(call.logits.shape)}, is not the output of a module "
+        "(it may be scaled, averaged, resized or given a margin)"
+    )
+
+
+def _only_call(step: Step) -> LossCall:
+    if len(step.calls) != 1:
+        names = ", ".join(call.name for call in step.calls)
+        returned = "None" if step.outputs is None else f"a {type(step.outputs).__name__} with no `logits`"
+        made = f"{len(step.calls)} loss calls ({names})" if names else "no cross-entropy call"
+        raise step.refusal(f"it returns {returned}, and makes {made}")
+    return step.calls[0]
+
+
+def _refuse_masks(step: Step, call: LossCall) -> None:
+    """Refuse a call whose rows are not simply labelled rows of the batch."""
+    origins = origins_of_target(call, tensors_in(step.batch).values())
+    if not origins:
+        raise step.refusal(f"the target of its {call.name} call is not taken from the batch")
+    weight = call.options.get("weight")
+    if weight is not None and (call.independent or not weight.all()):
+        hint = "" if call.independent else " (a class of weight 0 is left out only if it is also the ignore_index)"
+        raise step.refusal(f"the weight of its {call.name} call may be a mask{hint}")
+    _refuse_unreduced(step, call, origins)
+
+
+def _refuse_unreduced(step: Step, call: LossCall, origins: list[Tensor]) -> None:
+    unreduced = call.options.get("reduction") == "none" or call.options.get("reduce") is False
+    n_losses = call.logits.numel() // (1 if call.independent else torch.atleast_2d(call.logits).shape[1])
+    if unreduced and not any(origin.shape[:1] == (n_losses,) for origin in origins):
+        raise step.refusal(
+            f'its {call.name} call has reduction="none" on several labels a sample, so a mask may follow'
+        )
+
+
+def _with_ignore_index(contract: Contract, call: LossCall) -> Contract:
+    ignore_index = call.options.get("ignore_index", Contract.ignore_index)
+    if ignore_index == Contract.ignore_index:
+        return contract
+    if contract.ignore_index not in (Contract.ignore_index, ignore_index):
+        raise ValueError(
+            f"ignore_index must agree with the step's {call.name} call, which has {ignore_index}, but is "
+            f"{contract.ignore_index}. Leave it out to use the call's."
+        )
+    return replace(contract, ignore_index=ignore_index)

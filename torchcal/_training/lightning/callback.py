@@ -1,0 +1,309 @@
+"""The callback: connects Lightning's hooks to the parts that find, score and remember the logits."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch.utilities import rank_zero_info
+
+from torchcal._core.bins import check_bins
+from torchcal._core.errors import NotFittedError, check_choice, check_integer, warn
+from torchcal._core.memory import parse_bytes
+from torchcal._data.layout import Contract, Inputs, Task
+from torchcal._training.capture.containers import tensors_in
+from torchcal._training.capture.step_capture import Tap
+from torchcal._training.epochs import WORST_SCORES, Epoch, FittingEpoch, Scored
+from torchcal._training.history import Fit, Ledger, Subject
+from torchcal._training.lightning import compat, trainers
+from torchcal._training.lightning.namespaces import Callback
+from torchcal._training.padding import UNKNOWN_ROWS, Padding, find_padding, real_rows
+
+_IN_PROGRESS_BAR = ("temperature", "ece_before", "ece_after")
+_REFIT = "Run trainer.validate on these weights first."
+
+
+@dataclass
+class _Run:
+    """Lives from the start of a validation or test to its end."""
+
+    epoch: Epoch
+    padding: Padding
+    resumed: bool
+    n_batches: int = 0
+    weights: str | None = None
+
+
+class CalibrationCallback(Callback):
+    """Fits a temperature at every validation, and logs it with the ECE and NLL before and after scaling.
+
+    The logits and labels come from `extract`, or else from a `logits` key or attribute of what the step returns,
+    or else from the one cross-entropy call that the step makes. `trainer.test` applies T, and never fits.
+
+    Args:
+        prefix: Of the logged keys, as in `cal_temperature`. Each instance of a Trainer needs its own.
+        extract: `extract(outputs, batch)` turns what the step returned into `(logits, labels)`.
+        n_bins: Equal-width bins of the ECE.
+        dataloader_idx: The validation loader, and the test loader, that this instance serves.
+        max_memory: The most that a validation keeps on each rank, in bytes or as "2GB". By default half of
+            what is free. Past it only sums are kept, and the ECE after scaling is approximate.
+        log_figures: Send a reliability diagram and the history to the loggers. Needs matplotlib.
+
+    `task`, `inputs`, `class_dim` and `ignore_index` are `Calibrator`'s.
+    """
+
+    def __init__(
+        self,
+        *,
+        prefix: str = "cal",
+        extract: Callable[[Any, Any], tuple[Any, Any]] | None = None,
+        task: Task | None = None,
+        inputs: Inputs = "logits",
+        class_dim: int | None = None,
+        ignore_index: int | None = -100,
+        n_bins: int = 15,
+        dataloader_idx: int = 0,
+        max_memory: int | str | None = None,
+        log_figures: bool = False,
+    ) -> None:
+        if not isinstance(prefix, str) or not prefix:
+            raise ValueError(f'prefix must be a non-empty string such as "cal", but is {prefix!r}.')
+        if extract is not None and not callable(extract):
+            raise TypeError(f"extract must be a function (outputs, batch) -> (logits, labels), but is {extract!r}.")
+        check_choice("log_figures", log_figures, (True, False))
+        if log_figures:
+            importlib.import_module("torchcal.plot")  # A missing matplotlib should not surface an epoch later.
+        self._prefix, self._extract, self._log_figures = prefix, extract, log_figures
+        self._contract = Contract(task, inputs, class_dim, ignore_index)
+        self._n_bins = check_bins(n_bins)
+        self._dataloader_idx = check_integer("dataloader_idx", dataloader_idx, 0)
+        self._max_memory = None if max_memory is None else parse_bytes("max_memory", max_memory)
+        self._ledger = Ledger(prefix)
+        self._announced: set[str] = set()
+        self._tap: Tap | None = None
+        self._run: _Run | None = None
+
+    @property
+    def temperature(self) -> float:
+        """The latest T."""
+        if self._ledger.latest is None:
+            raise NotFittedError(
+                "This CalibrationCallback has seen no validation. After ddp_spawn its state stays in the child "
+                f'processes: read trainer.callback_metrics["{self._prefix}_temperature"], or a checkpoint.'
+            )
+        return self._ledger.latest.temperature
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """A dict for each validation of training: `epoch`, `step` and the logged keys without their prefix."""
+        return [dict(fit.entry) for fit in self._ledger.history]
+
+    @property
+    def state_key(self) -> str:
+        # Only the prefix, so that changing another setting or subclassing does not lose T.
+        return f"CalibrationCallback{ {'prefix': self._prefix}!r}"
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._ledger.to_state()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._ledger = Ledger.from_state(state_dict)
+        self._ledger.prefix = self._prefix
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_tap": None, "_run": None}
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._tap = None
+        if stage != "predict":
+            trainers.warn_of_settings(trainer)
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._close()
+
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        self._close()
+
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        latest = self._ledger.latest
+        if latest and latest.entry["step"] == trainer.global_step and latest.weights != trainers.weights_of(trainer):
+            warn(
+                "The weights were replaced after the last validation, as StochasticWeightAveraging does, so the "
+                f"temperature is stale. {_REFIT}"
+            )
+
+    def on_validation_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        start = self._ledger.entry_for(None, trainers.is_training(trainer))["temperature"]
+        self._begin(trainer, FittingEpoch(trainers.ranks_of(trainer), self._n_bins, start, self._max_memory))
+
+    def on_test_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._begin(trainer, Epoch(trainers.ranks_of(trainer), self._n_bins, self._temperature_to_test(trainer)))
+
+    def on_validation_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._serves(dataloader_idx) and self._tap is not None:
+            self._tap.before_step(pl_module, batch)
+
+    def on_validation_batch_end(
+        self,
+        trainer: pl.Trainer,
+        pl_module: pl.LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        run = self._run
+        if run is None or not self._serves(dataloader_idx):
+            return
+        try:
+            self._take(run, outputs, batch)
+        except Exception as error:
+            if run.epoch.ranks.group is None:
+                raise
+            run.epoch.error = error
+        if run.n_batches == 0 and not trainer.testing:
+            # Only now are averaged weights swapped in and lazy ones made, whatever the order of the callbacks.
+            run.weights = trainers.weights_of(trainer)
+        run.n_batches += 1
+
+    on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
+
+    def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if (run := self._run) is None:
+            return
+        if trainer.sanity_checking:
+            run.epoch.ranks.raise_together(run.epoch.error)
+            self._end()
+            return
+        ranks, training = run.epoch.ranks, trainers.is_training(trainer)
+        weights = ranks.from_first(run.weights if run.n_batches else trainers.weights_of(trainer))
+        if run.resumed and run.n_batches < trainers.batch_counts(trainer)[self._dataloader_idx]:
+            run.epoch.obstacle = "It was resumed half-way, so Lightning ran only some of its batches."
+        scored, messages = self._finish(run, f"The validation at step {trainer.global_step}")
+        entry = {
+            "epoch": trainer.current_epoch,
+            "step": trainer.global_step,
+            **self._ledger.entry_for(None if scored is None else scored.temperature, training),
+            **(WORST_SCORES if scored is None else scored.scores()),
+            "converged": scored is not None and scored.problem is None,
+        }
+        self._record(Fit(entry, weights, scored is not None), scored, training)
+        self._log(pl_module, self._prefix, entry)
+        self._report(trainer, self._prefix, scored, messages)
+
+    def on_test_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._run is not None:
+            scored, messages = self._finish(self._run, "The test")
+            self._log(pl_module, f"{self._prefix}_test", WORST_SCORES if scored is None else scored.scores())
+            self._report(trainer, f"{self._prefix}_test", scored, messages)
+
+    def _begin(self, trainer: pl.Trainer, epoch: Epoch) -> None:
+        n_loaders = len(trainers.batch_counts(trainer))
+        if self._dataloader_idx >= n_loaders:
+            message = f"dataloader_idx must be below the number of loaders, {n_loaders}, but is {self._dataloader_idx}."
+            if trainers.is_training(trainer):
+                raise ValueError(message)
+            warn(f"{message} Nothing is logged under {self._prefix!r}.")
+            return
+        if self._tap is None:
+            self._tap = Tap("test_step" if trainer.testing else "validation_step", self._contract, self._extract)
+        self._tap.begin_epoch()
+        padding = find_padding(compat.loaders_behind(trainer, self._dataloader_idx), epoch.ranks)
+        epoch.caveats.extend(filter(None, [padding.caveat]))
+        self._run = _Run(epoch, padding, compat.resumes_validation(trainer))
+
+    def _serves(self, dataloader_idx: int) -> bool:
+        return self._run is not None and self._run.epoch.error is None and dataloader_idx == self._dataloader_idx
+
+    def _take(self, run: _Run, outputs: Any, batch: Any) -> None:
+        assert self._tap is not None
+        logits, labels, batch = self._tap.after_step(outputs, batch)
+        origin = self._tap.origin
+        assert origin is not None
+        if origin.description not in self._announced:
+            self._announced.add(origin.description)
+            rank_zero_info(f"CalibrationCallback({self._prefix!r}) reads {origin.description}.")
+        if run.n_batches == run.padding.batch_index:
+            count = real_rows(logits, labels, run.padding.batch_size, tensors_in(batch).values())
+            if count == 0:
+                return
+            if count is None:
+                run.epoch.caveats.append(UNKNOWN_ROWS)
+            else:
+                logits, labels = logits[:count], labels[:count]
+        run.epoch.add(logits, labels, origin, f"batch {run.n_batches}")
+
+    def _finish(self, run: _Run, name: str) -> tuple[Scored | None, list[str]]:
+        """The epoch's result, and what to warn of."""
+        scored, messages = run.epoch.finish(), []
+        if scored is None:
+            messages.append(f"{name} cannot be scored, and logs the worst ECE and NLL. {run.epoch.obstacle}")
+        else:
+            messages.extend(filter(None, (scored.problem, *scored.caveats)))
+        messages.extend(run.epoch.caveats)
+        self._end()
+        return scored, messages
+
+    def _end(self) -> None:
+        if self._run is not None:
+            self._run.epoch.release()
+        self._run = None
+
+    def _close(self) -> None:
+        if self._tap is not None:
+            self._tap.close()
+        self._tap = None
+        self._end()
+
+    def _record(self, fit: Fit, scored: Scored | None, training: bool) -> None:
+        if training or not self._ledger.history:
+            self._ledger.history.append(fit)
+        self._ledger.latest = fit
+        origin = None if self._tap is None else self._tap.origin
+        if scored is not None:
+            self._ledger.subject = Subject(
+                source="" if origin is None else origin.description,
+                inputs=self._contract.inputs,
+                ignore_index=(self._contract if origin is None else origin.contract).ignore_index,
+                layout=(origin and origin.layout) or scored.layout,
+                module=None if origin is None else origin.module,
+                forward_differs=origin is not None and origin.forward_differs,
+            )
+
+    def _temperature_to_test(self, trainer: pl.Trainer) -> float:
+        """The T that was fitted on the loaded weights, which a weights-only checkpoint does not restore."""
+        own = self._ledger.fit_on(trainers.ranks_of(trainer).from_first(trainers.weights_of(trainer)))
+        if own is not None and own.scored:
+            self._ledger.latest = own
+            return own.temperature
+        if (last := self._ledger.last_scored()) is None:
+            warn(
+                'No temperature has been fitted, so the test\'s "after" figures are those of T = 1. '
+                f"{_REFIT} Or pass ckpt_path=, a full checkpoint of a run with this callback."
+            )
+            return 1.0
+        warn(
+            f"The temperature is stale: it was fitted at step {last.entry['step']}, on other weights than those "
+            f"being tested. {_REFIT}"
+        )
+        return last.temperature
+
+    def _log(self, pl_module: pl.LightningModule, prefix: str, entry: Mapping[str, Any]) -> None:
+        for key, value in entry.items():
+            if key not in ("epoch", "step"):
+                # All ranks hold the same value. Their mean would overflow for the worst NLL.
+                shown = key in _IN_PROGRESS_BAR
+                pl_module.log(f"{prefix}_{key}", float(value), prog_bar=shown, sync_dist=True, reduce_fx="max")
+
+    def _report(self, trainer: pl.Trainer, prefix: str, scored: Scored | None, messages: list[str]) -> None:
+        for message in messages:
+            warn(message)
+        if self._log_figures and scored is not None and trainer.is_global_zero:
+            from torchcal._training.lightning.figures import log_figures
+
+            history = self.history if trainers.is_training(trainer) else []
+            log_figures(trainer.loggers, prefix, compat.logging_step(trainer), scored, history)

@@ -1,0 +1,147 @@
+"""Opens a Lightning checkpoint as a calibrated model."""
+
+import inspect
+import os
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from torch import nn
+
+from torchcal._calibrators.temperature import TemperatureScaler
+from torchcal._core.errors import warn
+from torchcal._data.reader import Reader
+from torchcal._storage.atomic import PathLike
+from torchcal._training.fingerprint import fingerprint
+from torchcal._training.history import FORMAT, Fit, Ledger, Subject
+
+_REFIT = "Load the model, and fit a TemperatureScaler on the validation data."
+_PAST_THE_LOGITS = {"softmax", "sigmoid", "argmax"}
+
+
+def load_calibrated(
+    module_or_class: nn.Module | type[nn.Module],
+    checkpoint_path: PathLike,
+    *,
+    prefix: str | None = None,
+    weights_only: bool = True,
+    **kwargs: Any,
+) -> TemperatureScaler:
+    """The checkpoint's model in a `TemperatureScaler`, in eval mode, with the T that was fitted on its weights.
+
+    It raises if the checkpoint holds no T, and warns if its T was fitted on other weights or did not converge.
+
+    Args:
+        module_or_class: A LightningModule class, or an instance to load the weights into.
+        prefix: Which callback's T to use, if the run had several.
+        weights_only: As for `torch.load`. False can run code from the file.
+        kwargs: With a class, passed to its `load_from_checkpoint`.
+    """
+    is_class = isinstance(module_or_class, type)
+    if not (hasattr(module_or_class, "load_from_checkpoint") if is_class else isinstance(module_or_class, nn.Module)):
+        raise TypeError(f"module_or_class must be a LightningModule or its class, but is {module_or_class!r}.")
+    if kwargs and not is_class:
+        raise TypeError(f"{list(kwargs)} can be passed only with a class, but module_or_class is an instance.")
+    path = os.fspath(checkpoint_path)
+    checkpoint = _read(path, weights_only)
+    ledger = _ledger_in(checkpoint, path, prefix)
+    if ledger.subject is None:
+        raise ValueError(f"{path} holds no temperature: it was saved before any validation was scored. {_REFIT}")
+
+    with torch.inference_mode(False):
+        module = _loaded(module_or_class, checkpoint, path, weights_only, kwargs)
+    # The stored values, since the module may have rounded them.
+    stored = checkpoint["state_dict"]
+    weights = fingerprint(stored.get(name, values) for name, values in module.named_parameters())
+    fit = _fit_for(ledger, weights, checkpoint.get("global_step"), path)
+
+    subject, layout = ledger.subject, ledger.subject.layout
+    scaler = TemperatureScaler(
+        _returning_logits(module, subject),
+        temperature=fit.temperature,
+        task=layout.task,
+        inputs=subject.inputs,
+        class_dim=layout.class_dim,
+        ignore_index=subject.ignore_index,
+    )
+    # The class count shows the class axis where the step flattened its logits.
+    scaler._layout = layout
+    if subject.inputs == "logits":
+        scaler._screen = Reader(scaler._contract, needs_labels=False, layout=layout)
+    module.eval()
+    return scaler.eval()
+
+
+def _read(path: str, weights_only: bool) -> dict[str, Any]:
+    with get_filesystem(path).open(path, "rb") as file:
+        try:
+            checkpoint = torch.load(file, map_location="cpu", weights_only=weights_only)
+        except (pickle.UnpicklingError, RuntimeError, EOFError, IndexError, KeyError) as error:
+            raise ValueError(
+                f"{path} cannot be read: it is damaged, is not a checkpoint, or holds objects other than tensors and "
+                "plain values. For the last, pass weights_only=False if you trust it."
+            ) from error
+    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+        raise ValueError(f"{path} is not a Lightning checkpoint: it has no 'state_dict'.")
+    return checkpoint
+
+
+def _ledger_in(checkpoint: Mapping[str, Any], path: str, prefix: str | None) -> Ledger:
+    states = [state for state in checkpoint.get("callbacks", {}).values() if isinstance(state, Mapping)]
+    ledgers = [Ledger.from_state(state) for state in states if state.get("format") == FORMAT]
+    if not ledgers:
+        cause = "by a run with no CalibrationCallback" if "callbacks" in checkpoint else "with save_weights_only=True"
+        raise ValueError(f"{path} holds no temperature: it was saved {cause}. {_REFIT}")
+    chosen = [ledger for ledger in ledgers if prefix in (None, ledger.prefix)]
+    if len(chosen) != 1:
+        prefixes = ", ".join(repr(ledger.prefix) for ledger in ledgers)
+        raise ValueError(f"prefix must name one of the callbacks in {path} ({prefixes}), but is {prefix!r}.")
+    return chosen[0]
+
+
+def _loaded(
+    target: Any, checkpoint: dict[str, Any], path: str, weights_only: bool, kwargs: dict[str, Any]
+) -> nn.Module:
+    if isinstance(target, nn.Module):
+        module: Any = getattr(target, "_orig_mod", target)
+        if hasattr(module, "on_load_checkpoint"):
+            module.on_load_checkpoint(checkpoint)
+        module.load_state_dict(checkpoint["state_dict"], strict=getattr(module, "strict_loading", True))
+    else:
+        if "weights_only" in inspect.signature(target.load_from_checkpoint).parameters:  # Since Lightning 2.6.
+            kwargs = {**kwargs, "weights_only": weights_only}
+        module = target.load_from_checkpoint(path, **kwargs)
+    assert isinstance(module, nn.Module)
+    return module
+
+
+def _fit_for(ledger: Ledger, weights: str, step: int | None, path: str) -> Fit:
+    own = ledger.fit_on(weights)
+    fit = own or ledger.last_scored()
+    if fit is None or not fit.scored:
+        raise ValueError(f"{path} holds no temperature for its weights: their validation could not be scored. {_REFIT}")
+    if fit.entry["step"] != step:
+        warn(f"The temperature is stale: it is of step {fit.entry['step']}, but {path} is of step {step}. {_REFIT}")
+    elif own is None:
+        warn(f"The temperature is stale: the weights in {path} were replaced after it was fitted, as by SWA. {_REFIT}")
+    if not fit.entry["converged"]:
+        warn(f"The fit of the temperature in {path} did not converge, so T = {fit.temperature:.4g} is no optimum.")
+    return fit
+
+
+def _returning_logits(module: nn.Module, subject: Subject) -> nn.Module:
+    """The module, or if it has no `forward` of its own, the part of it that the loss was computed on."""
+    forward = type(module).forward
+    if subject.module and forward.__qualname__ == "LightningModule.forward":
+        return module.get_submodule(subject.module)
+    # Where the step went round `forward`, its code is the only evidence of what it returns.
+    names = getattr(getattr(inspect.unwrap(forward), "__code__", None), "co_names", ())
+    suspect = subject.module and subject.inputs == "logits" and _PAST_THE_LOGITS.intersection(names)
+    if subject.forward_differs or suspect:
+        warn(
+            f"T was fitted on the output of {subject.module!r}, which {type(module).__name__}.forward does not seem to "
+            "return, so calling the scaler would scale the wrong tensor. Use its .calibrate(logits) or .temperature."
+        )
+    return module

@@ -1,0 +1,54 @@
+"""What the callback needs to know of a Trainer."""
+
+import lightning.pytorch as pl
+import torch.distributed as dist
+
+from torchcal._core.errors import warn
+from torchcal._core.ranks import Ranks
+from torchcal._training.fingerprint import fingerprint
+
+_SHARDING = ("FSDP", "DeepSpeed", "ModelParallel")
+
+
+def ranks_of(trainer: pl.Trainer) -> Ranks:
+    if trainer.world_size == 1:
+        return Ranks()
+    if not dist.is_initialized():
+        raise RuntimeError(
+            f"CalibrationCallback adds over ranks with torch.distributed, which {type(trainer.strategy).__name__} "
+            "does not use. Validate on one device."
+        )
+    return Ranks(dist.group.WORLD)
+
+
+def is_training(trainer: pl.Trainer) -> bool:
+    return trainer.state.fn == "fit"
+
+
+def batch_counts(trainer: pl.Trainer) -> list[int | float]:
+    """Of each loader in the running loop."""
+    if trainer.testing:
+        return trainer.num_test_batches
+    return trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+
+
+def weights_of(trainer: pl.Trainer) -> str | None:
+    """The fingerprint of the model; None if no rank holds all of it."""
+    if any(word in kind.__name__ for kind in type(trainer.strategy).__mro__ for word in _SHARDING):
+        return None
+    return fingerprint(trainer.lightning_module.parameters())
+
+
+def warn_of_settings(trainer: pl.Trainer) -> None:
+    flag = "allow_zero_length_dataloader_with_multiple_devices"
+    holders = (trainer.lightning_module, getattr(trainer, "datamodule", None))
+    if trainer.world_size > 1 and any(getattr(holder, flag, False) for holder in holders):
+        warn(
+            f"With {flag}, a rank whose loader has length 0 runs no hooks, and the others wait for it in "
+            "CalibrationCallback. Give every rank a batch, or use an iterable dataset, which may be empty."
+        )
+    if is_training(trainer) and any(getattr(saver, "save_weights_only", 0) for saver in trainer.checkpoint_callbacks):
+        warn(
+            "Checkpoints written with save_weights_only=True hold no temperature, so torchcal.load_calibrated "
+            "cannot open them. Save full checkpoints, or keep T from the callback's history."
+        )

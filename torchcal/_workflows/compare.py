@@ -1,0 +1,289 @@
+"""Chooses a calibrator by cross-validation."""
+
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchcal import functional
+from torchcal._calibrators.base import Calibrator
+from torchcal._calibrators.loading import KINDS
+from torchcal._core.bins import check_bins
+from torchcal._core.block import Block, join
+from torchcal._core.errors import CalibrationWarning, check_choice, check_integer, warn
+from torchcal._core.memory import default_budget, format_bytes
+from torchcal._core.precision import HOST, upcast, wide, work_dtype
+from torchcal._core.ranks import Ranks
+from torchcal._data.collector import collect
+from torchcal._data.feed import Feed
+from torchcal._data.layout import Contract, Inputs, Layout, Task
+from torchcal._data.model import undisturbed
+from torchcal._data.progress import Progress
+from torchcal._data.reader import Reader
+from torchcal._data.source import Source
+from torchcal._fitting.columns import has_rivals
+from torchcal._fitting.fit_statistics import judge
+from torchcal._fitting.folds import assign_folds, mean_and_error
+
+METHODS = ("none", "temperature", "platt", "beta", "vector", "matrix", "histogram", "isotonic")
+"""From the simplest."""
+
+_MOST_SCORES = {"platt": 5e7, "beta": 2e7, "vector": 2e8, "histogram": 2e8, "isotonic": 2e7}
+_MOST_MATRIX_WORK = 2e9
+_BYTES_PER_SCORE = 24
+_FEW_POSITIVES = 10
+
+
+class Row(NamedTuple):
+    """One method's scores on the rows that were held out of its fits."""
+
+    nll: float
+    nll_error: float
+    excess: float
+    """The NLL less the lowest in the table."""
+    excess_error: float
+    """The standard error of that, from row-by-row differences."""
+    brier: float
+    ece: float
+    accuracy_change: float
+    fit_seconds: float
+    """The mean over folds."""
+    converged: bool
+    """In every fold."""
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """What `compare` measured. It prints as a table."""
+
+    method: str
+    """The name of the method that was chosen."""
+    best: Calibrator
+    """That method, fitted on all rows. For "none" it is a `TemperatureScaler` with T = 1."""
+    rows: dict[str, Row]
+    skipped: dict[str, str]
+    """Why each method that is not in `rows` was left out."""
+    n_samples: int
+    n_folds: int
+
+    def to_dict(self) -> dict[str, Any]:
+        """All but `best`, as plain values."""
+        rows = {name: row._asdict() for name, row in self.rows.items()}
+        sizes = {"n_samples": self.n_samples, "n_folds": self.n_folds}
+        return {"method": self.method, "rows": rows, "skipped": dict(self.skipped), **sizes}
+
+    def __repr__(self) -> str:
+        lines = [
+            f"  {'method':<12}{'NLL':>9}{'s.e.':>8}{'excess':>9}{'s.e.':>8}{'Brier':>8}{'ECE':>8}{'accuracy':>10}"
+            f"{'fit (s)':>9}"
+        ]
+        for name, row in self.rows.items():
+            lines.append(
+                f"{'*' if name == self.method else ' '} {name:<12}{row.nll:9.4f}{row.nll_error:8.4f}{row.excess:9.4f}"
+                f"{row.excess_error:8.4f}{row.brier:8.4f}{row.ece:8.4f}{row.accuracy_change:+10.2%}"
+                f"{row.fit_seconds:9.3f}{'' if row.converged else '  not converged in some fold'}"
+            )
+        lines += [f"  {name:<12}skipped: {reason}" for name, reason in self.skipped.items()]
+        verdict = f"best: {self.method}, the simplest within one standard error of the lowest NLL"
+        return "\n".join([*lines, f"{verdict} ({self.n_folds} folds, {self.n_samples:,} samples)"])
+
+
+class _Trial(NamedTuple):
+    losses: Tensor
+    """(n,) each row's weighted NLL."""
+    accuracy: float
+    brier: float
+    ece: float
+    fit_seconds: float
+    converged: bool
+
+
+def compare(
+    logits: Any,
+    labels: Any = None,
+    *,
+    methods: Sequence[str] | None = None,
+    n_folds: int = 5,
+    seed: int = 0,
+    n_bins: int = 15,
+    smooth: bool = True,
+    task: Task | None = None,
+    inputs: Inputs = "logits",
+    class_dim: int | None = None,
+    ignore_index: int | None = -100,
+    weights: Any = None,
+    device: torch.device | str | None = None,
+    max_memory: int | str | None = None,
+    progress: bool | None = None,
+) -> Comparison:
+    """Cross-validate the calibrators and no calibration, and fit the simplest that is as good as the best.
+
+    A method is as good if its held-out NLL is within one standard error of the lowest, on paired differences.
+    From the simplest, they are "none", "temperature", "platt", "beta", "vector", "matrix", "histogram" and
+    "isotonic". All rows are held in memory.
+
+    Args:
+        methods: Which to try, whatever they cost. By default, all that apply and are not too costly.
+        n_folds: The folds are stratified by class, and drawn from `seed`.
+        n_bins: For the ECE, and for the histogram.
+        smooth: For the histogram and the isotonic fit.
+
+    The other arguments are those of `Calibrator` and its `fit`.
+
+    >>> logits, labels = torch.tensor([4.0, -4.0]).repeat_interleave(100), torch.tensor([1] * 75 + [0] * 100 + [1] * 25)
+    >>> compare(logits, labels).method
+    'temperature'
+    """
+    names = _method_names(methods)
+    n_folds, seed, n_bins = check_integer("n_folds", n_folds, 2), check_integer("seed", seed, 0), check_bins(n_bins)
+    check_choice("smooth", smooth, (True, False))
+    reader = Reader(Contract(task, inputs, class_dim, ignore_index))
+    feed = Feed(reader, logits, labels, weights=weights, device=device, max_memory=max_memory)
+    with undisturbed(None), Progress(progress) as bar:
+        source = collect(feed, Ranks(), bar)
+        layout, data = source.layout, _all_rows(source, feed.max_memory, n_folds)
+        build = partial(_build, layout, inputs, n_bins, smooth)
+        folds = assign_folds(data, n_folds, seed)
+        trials, skipped = {}, {}
+        for name in names:
+            if methods is None and (reason := _reason_to_skip(name, layout, len(data))):
+                skipped[name] = reason
+                continue
+            try:
+                trials[name] = _cross_validate(partial(build, name), name, data, folds, n_bins, bar)
+            except ValueError as error:
+                if methods is not None:
+                    raise
+                skipped[name] = str(error)
+
+    rows = _rows_of(trials, data)
+    method = next(name for name, row in rows.items() if row.excess <= row.excess_error + 1e-7 * row.nll)
+    _warn_if_rare(source)
+    best = build(method)
+    if method == "none":
+        reader.warn_if_probabilities()
+    else:
+        best.fit(data.scores, data.labels, weights=data.weights, progress=progress)
+    # It was fitted on flat rows, but must take outputs in the shape in which they came.
+    best._contract, best._layout = reader.contract, layout
+    return Comparison(method, best, rows, skipped, source.census.n_samples, n_folds)
+
+
+def _method_names(methods: Sequence[str] | None) -> list[str]:
+    if methods is None:
+        return list(METHODS)
+    if isinstance(methods, str) or len(methods) == 0:
+        raise ValueError(f"methods must be a list of one or more of {METHODS}, but is {methods!r}.")
+    for name in methods:
+        check_choice("methods", name, METHODS)
+    return [name for name in METHODS if name in methods]
+
+
+def _all_rows(source: Source, max_memory: int | None, n_folds: int) -> Block:
+    """One block of the rows that count."""
+    needed = source.n_scores * _BYTES_PER_SCORE
+    allowed = default_budget(source.device or HOST) if max_memory is None else max_memory
+    if needed > allowed:
+        raise ValueError(
+            f"compare holds all rows, which needs about {format_bytes(needed)}, but only {format_bytes(allowed)} "
+            "may be used. Raise max_memory, or compare on a sample and fit the chosen method on all rows."
+        )
+    blocks = list(source.blocks())
+    if len({(block.scores.dtype, block.soft) for block in blocks}) > 1:
+        blocks = [replace(block, scores=upcast(block.scores), labels=block.targets()) for block in blocks]
+    data = (join(blocks) if blocks[1:] else blocks[0]).without_ignored_rows()
+    if len(data) < n_folds:
+        raise ValueError(f"n_folds must be at most the {len(data)} rows that count, but is {n_folds}. Use more data.")
+    return data
+
+
+def _build(layout: Layout, inputs: Inputs, n_bins: int, smooth: bool, name: str) -> Calibrator:
+    settings: dict[str, dict[str, Any]] = {
+        "none": {"temperature": 1},
+        "histogram": {"n_bins": n_bins, "smooth": smooth},
+        "isotonic": {"smooth": smooth},
+    }
+    kind = KINDS["temperature" if name == "none" else name]
+    return kind(task=layout.task, inputs=inputs, ignore_index=None, **settings.get(name, {}))
+
+
+def _reason_to_skip(name: str, layout: Layout, n_rows: int) -> str | None:
+    width = layout.n_classes
+    if name == "matrix" and width <= (1 if layout.independent else 2):
+        return "on a binary task it is the same as vector"
+    too_large = n_rows * width**2 > _MOST_MATRIX_WORK if name == "matrix" else False
+    if too_large or n_rows * width > _MOST_SCORES.get(name, torch.inf):
+        return f"too costly for {n_rows:,} rows of {width:,} scores; name it in methods to try it all the same"
+    return None
+
+
+def _cross_validate(
+    build: Callable[[], Calibrator], name: str, data: Block, folds: Tensor, n_bins: int, bar: Progress
+) -> _Trial:
+    held_out = torch.empty(data.scores.shape, dtype=work_dtype(data.scores.dtype), device=data.scores.device)
+    seconds, converged = [], True
+    # The folds' fits are thrown away. What matters is warned of by the fit on all rows.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", CalibrationWarning)
+        for fold in range(int(folds.max()) + 1):
+            tested = (folds == fold).to(held_out.device)
+            calibrator, train, start = build(), data[~tested], time.perf_counter()
+            if name != "none":
+                calibrator.fit(train.scores, train.labels, weights=train.weights, progress=False)
+                converged &= calibrator.result.converged
+            seconds.append(time.perf_counter() - start)
+            held_out[tested] = calibrator.calibrate(data.scores[tested])
+            bar.advance(len(data), name)
+        task = calibrator._contract.task
+        options: functional.Options = {"task": task, "ignore_index": None, "weights": data.weights, "progress": False}
+        brier = functional.brier_score(held_out, data.labels, **options)
+        ece = functional.calibration_error(held_out, data.labels, n_bins=n_bins, **options)
+    verdicts = judge(data, held_out)
+    losses, accuracy = _row_totals(data, verdicts.nll), _accuracy(data, verdicts.correct)
+    return _Trial(losses, accuracy, float(brier), float(ece), sum(seconds) / len(seconds), converged)
+
+
+def _row_totals(data: Block, values: Tensor) -> Tensor:
+    return (wide(values) * wide(data.all_weights())).reshape(len(data), -1).sum(1).cpu()
+
+
+def _row_weights(data: Block) -> Tensor:
+    return wide(data.all_weights()).reshape(len(data), -1).sum(1).cpu()
+
+
+def _accuracy(data: Block, correct: Tensor) -> float:
+    return float(_row_totals(data, correct).sum() / _row_weights(data).sum())
+
+
+def _rows_of(trials: dict[str, _Trial], data: Block) -> dict[str, Row]:
+    weights, lowest = _row_weights(data), min(trials.values(), key=lambda trial: float(trial.losses.sum()))
+    accuracy = _accuracy(data, judge(data, data.as_logits().scores).correct)
+    return {
+        name: Row(
+            *mean_and_error(trial.losses, weights),
+            *mean_and_error(trial.losses - lowest.losses, weights),
+            trial.brier,
+            trial.ece,
+            trial.accuracy - accuracy,
+            trial.fit_seconds,
+            trial.converged,
+        )
+        for name, trial in trials.items()
+    }
+
+
+def _warn_if_rare(source: Source) -> None:
+    census = source.census
+    # Among many classes, the choice rests on all of them together.
+    rarer = census.negatives.min() if has_rivals(source.layout) else census.positives.minimum(census.negatives).min()
+    count = float(rarer) * census.n_samples / census.weight
+    if count < _FEW_POSITIVES:
+        warn(
+            f"The data has only {count:.3g} rows of the rarer outcome, too few for cross-validation to tell the "
+            "methods apart. TemperatureScaler is the safest; better, collect more positives."
+        )

@@ -1,0 +1,128 @@
+"""Jobs that write shards: storing a model's outputs, and calibrating stored ones."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchcal._calibrators.base import Calibrator
+from torchcal._core.errors import check_choice
+from torchcal._core.memory import parse_bytes
+from torchcal._core.precision import is_masked
+from torchcal._data.batches import Step
+from torchcal._data.checks import RowError
+from torchcal._data.feed import Feed
+from torchcal._data.layout import Contract
+from torchcal._data.model import undisturbed
+from torchcal._data.progress import Progress
+from torchcal._data.reader import Batch, Reader, check_floating
+from torchcal._storage.atomic import PathLike
+from torchcal._storage.shards import Shards, write_folder
+
+
+def write_shards(
+    model: nn.Module | None,
+    data: Any,
+    path: PathLike,
+    *,
+    labels: Any = None,
+    step: Step | None = None,
+    batch_size: int = 256,
+    dtype: torch.dtype | None = None,
+    shard_size: int | str = "128MB",
+    progress: bool | None = None,
+) -> Shards:
+    """Run a model over data once, and store its outputs and the labels in a new folder.
+
+    Args:
+        model: None if `data` holds outputs already.
+        dtype: Store the outputs in this precision, not their own.
+        shard_size: Batches are joined into files of about this many bytes.
+
+    The other arguments are those of `Calibrator.fit`.
+    """
+    check_choice("dtype", dtype, (torch.float16, torch.bfloat16, torch.float32, torch.float64, None))
+    if model is None and step is None and hasattr(data, "shape"):
+        step = _as_given  # Storing needs no class axis, so none is looked for.
+    reader = Reader(Contract(), needs_labels=False)
+    feed = Feed(reader, data, labels, model=model, step=step, batch_size=batch_size)
+    with undisturbed(model):
+        batches = (replace(batch, outputs=_narrowed(batch.outputs, dtype)) for batch in feed.batches())
+        return _write(batches, path, "logits", shard_size, progress)
+
+
+def apply_to_shards(
+    calibrator: Calibrator,
+    source: PathLike | Shards,
+    destination: PathLike,
+    *,
+    probabilities: bool = False,
+    device: torch.device | str | None = None,
+    shard_size: int | str = "128MB",
+    progress: bool | None = None,
+) -> Shards:
+    """Calibrate stored outputs into a new folder, with their labels. A wrapped model is not run.
+
+    Args:
+        probabilities: Write probabilities, under the name "probs", and not logits.
+    """
+    batches = calibrated_batches(calibrator, source, probabilities=probabilities, device=device, whole_samples=True)
+    with torch.no_grad():
+        return _write(batches, destination, "probs" if probabilities else "logits", shard_size, progress)
+
+
+def calibrated_batches(
+    calibrator: Calibrator, data: Any, labels: Any = None, *, probabilities: bool, check: bool = True, **reading: Any
+) -> Iterator[Batch]:
+    """Stored outputs, calibrated a page at a time. `reading` goes to the Feed."""
+    calibrator._fitted_values()
+    reader = Reader(calibrator._contract, needs_labels=False, layout=calibrator._layout)
+    for batch in Feed(reader, data, labels, **reading).batches():
+        if batch.outputs.numel() == 0:
+            continue
+        if check:
+            _check_outputs(reader, batch)
+        logits = calibrator.calibrate(batch.outputs)
+        yield replace(batch, outputs=calibrator._probabilities(logits) if probabilities else logits)
+
+
+def _check_outputs(reader: Reader, batch: Batch) -> None:
+    """Refuse outputs that a fit would. Labels, which a test set may fill with -1, serve only to excuse padding."""
+    try:
+        reader.read(replace(batch, labels=None, weights=None))
+    except RowError as fault:
+        try:
+            copy.copy(reader).read(batch)
+        except ValueError:
+            raise fault from None
+
+
+def named_parts(batches: Iterator[Batch], name: str, show_progress: bool | None) -> Iterator[dict[str, Tensor]]:
+    """Each batch as the tensors to store, with its outputs under `name`."""
+    with Progress(show_progress) as progress:
+        for batch in batches:
+            tensors = {name: batch.outputs, "labels": batch.labels, "weights": batch.weights}
+            if batch.outputs.numel() > 0:
+                progress.advance(len(batch.outputs), "writing")
+                yield {key: value.cpu() for key, value in tensors.items() if value is not None}
+
+
+def _write(batches: Iterator[Batch], path: PathLike, name: str, size: int | str, show: bool | None) -> Shards:
+    return write_folder(path, named_parts(batches, name, show), parse_bytes("shard_size", size))
+
+
+def _as_given(model: None, batch: Any) -> tuple[Any, ...]:
+    return batch if isinstance(batch, tuple) else (batch, None)
+
+
+def _narrowed(outputs: Tensor, dtype: torch.dtype | None) -> Tensor:
+    check_floating(outputs)
+    if dtype in (None, outputs.dtype):
+        return outputs
+    narrow = outputs.to(dtype).masked_fill(is_masked(outputs), -torch.inf)
+    if (narrow.isposinf() & outputs.isfinite()).any():
+        raise ValueError(f"dtype {dtype} cannot hold outputs as large as {float(outputs.max()):g}. Leave dtype out.")
+    return narrow
