@@ -1,0 +1,1 @@
+"""The back end in C, for CPUs."""

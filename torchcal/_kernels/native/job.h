@@ -1,0 +1,43 @@
+/* What one call hands to a kernel. */
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+enum { FLOAT32, BFLOAT16, FLOAT16 };
+enum { SOFTMAX_SUMS, VECTOR_SUMS, NEAR_TIES, N_KERNELS };
+enum { MOST_SCALES = 32, N_MOMENTS = 5, N_SUMS = 7, N_BIN_SUMS = 6, LONGEST_CHAIN = 6, MOST_LANES = 16 };
+
+/* Scales b, 2b, 4b, ... share one exponential, since exp(2y) = exp(y)^2. */
+typedef struct {
+    int length, derivatives, members[LONGEST_CHAIN];
+    float scale; /* b log2(e) */
+} Chain;
+
+typedef struct {
+    const char *scores;
+    int dtype;
+    int64_t n, k, row_stride, class_stride; /* strides count elements */
+    int64_t extent;                         /* one past the last element that may be read */
+    const int64_t *labels;                  /* NULL for soft labels, which bring true_scores */
+    const float *true_scores;
+    const double *weights; /* NULL means all 1 */
+
+    /* SOFTMAX_SUMS */
+    int n_scales, n_derived, n_chains, n_bins; /* the first n_derived scales, which rise, get derivatives */
+    Chain chains[MOST_SCALES];
+    float *row_scores; /* NULL, or 3 x n: confidence, correctness and NLL at the first scale */
+
+    /* VECTOR_SUMS */
+    const double *parameters; /* k weights, then k biases */
+    int center;
+} Job;
+
+/* Adds the sums of rows first..last-1 to `sums`. Scratch is zeroed before a thread's first call, and kept after it. */
+typedef void Kernel(const Job *job, int64_t first, int64_t last, void *scratch, double *sums);
+
+typedef struct {
+    Kernel *kernels[N_KERNELS];
+    size_t (*scratch_bytes)(const Job *job, int kernel);
+} Kernels;
+
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
