@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEVICE ?= cpu
+NATIVE := $(wildcard torchcal/_kernels/native/*.[ch])
 
 .PHONY: demo test lint bench gpu-check
 
@@ -16,9 +17,11 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(CC) -O2 -Wall -Wextra -Werror -fPIC -shared -o /dev/null $(filter %.c,$(NATIVE)) \
+		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
 bench: $(VENV)/.bench
-	$(BIN)/python -m benchmarks --device $(DEVICE) $(SUITES)
+	$(BIN)/python -m benchmarks --device $(DEVICE) $(if $(AGAINST),--against $(AGAINST)) $(SUITES)
 
 # Installs nothing: it runs on whatever torch, Triton and pytest $(PYTHON) has.
 gpu-check:
@@ -28,7 +31,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # One stamp for each extra. torch comes first, so that no other package chooses its version.
-$(VENV)/.examples $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.examples $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml setup.py constraints.txt $(NATIVE) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -c constraints.txt torch
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[$*]"
 	touch $@

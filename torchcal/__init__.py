@@ -32,6 +32,7 @@ _HOMES = {
     "TemperatureScaler": "_calibrators.temperature",
     "VectorScaler": "_calibrators.vector",
     "apply_to_shards": "_workflows.shard_jobs",
+    "backend": "_kernels.backends",
     "causal_lm_step": "_data.batches",
     "compare": "_workflows.compare",
     "fold_into_linear": "_workflows.fold",
@@ -59,6 +60,7 @@ __all__ = [
     "TemperatureScaler",
     "VectorScaler",
     "apply_to_shards",
+    "backend",
     "causal_lm_step",
     "compare",
     "decisions",
@@ -87,6 +89,7 @@ if TYPE_CHECKING:
     from torchcal._core.errors import CalibrationWarning, NotFittedError
     from torchcal._data.batches import causal_lm_step
     from torchcal._fitting.solution import FitResult
+    from torchcal._kernels.backends import backend
     from torchcal._storage.shards import Shards
     from torchcal._training.lightning.callback import CalibrationCallback
     from torchcal._training.lightning.checkpoints import load_calibrated

@@ -17,14 +17,14 @@ from torchcal._core.bins import width_edges
 from torchcal._core.block import Block
 from torchcal._core.errors import check_number
 from torchcal._core.precision import HOST, moved, upcast, wide, work_dtype
-from torchcal._data.checks import checked_block
+from torchcal._data.checks import Checks, checked_block
 from torchcal._data.collector import NoRowsError
 from torchcal._data.layout import Contract, Inputs, Layout, Task
 from torchcal._data.reader import BINARY_EVIDENCE, Batch, Reader
 from torchcal._fitting.columns import has_rivals
 from torchcal._measures.binned import BinSums, bin_sums
 from torchcal._measures.forecasts import forecasts
-from torchcal._measures.tallies import tally_of
+from torchcal._measures.tallies import Tally, tally_of
 from torchcal._storage.arrays import to_tensor
 from torchcal.functional import Options
 
@@ -115,7 +115,7 @@ def expected_cost(
     amounts = None if weights is None else _matched("weights", _values("weights", weights), chosen, per_sample=True)
     # The labels are held to the same rules as everywhere, beside logits that break none.
     blank = torch.zeros((), device=chosen.device).expand(len(truth), len(table))
-    rows = checked_block(blank, truth, amounts, False, Contract(ignore_index=ignore_index))
+    rows = checked_block(blank, truth, amounts, False, Contract(ignore_index=ignore_index), Checks())
     counted = wide(rows.all_weights())
     taken = chosen.flatten().long().to(counted.device).masked_fill(counted == 0, 0)
     unknown = (taken < 0) | (taken >= table.shape[1])
@@ -236,7 +236,7 @@ def _matched(name: str, values: Tensor, actions: Tensor, per_sample: bool) -> Te
 
 
 @dataclass(frozen=True)
-class _ThresholdTally:
+class _ThresholdTally(Tally):
     """Sums of the positive forecasts between neighbouring thresholds."""
 
     edges: Tensor

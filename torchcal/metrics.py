@@ -1,7 +1,8 @@
 """`torchcal.functional` as torchmetrics classes, for `self.log`, `MetricCollection` and DDP.
 
 Each takes `task`, `inputs`, `class_dim` and `ignore_index` as calibrators do, and the keywords of
-`torchmetrics.Metric`. `update(preds, target, weights=None)` adds a batch.
+`torchmetrics.Metric`. `update(preds, target, weights=None)` adds a batch. With `validate_args=False` it never
+waits for the GPU, and bad rows raise their error in `compute`.
 """
 
 from typing import Any, Literal

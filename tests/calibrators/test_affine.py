@@ -218,7 +218,8 @@ def test_tf32_neither_stalls_a_fit_nor_rounds_the_diagonal():
     finally:
         torch.set_float32_matmul_precision("highest")
     assert result.converged
-    assert result.nll_after == pytest.approx(expected.result.nll_after, abs=1e-6)
+    # The penalised loss is what is at its least, so where the solver stops shows in the NLL at first order.
+    assert result.nll_after == pytest.approx(expected.result.nll_after, abs=1e-5)
     torch.testing.assert_close(probs, diagonal.predict_proba(logits), atol=1e-5, rtol=0)
 
 

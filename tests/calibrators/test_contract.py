@@ -13,11 +13,12 @@ from torch.utils.data import DataLoader, TensorDataset
 import torchcal
 from tests.support import simulated, simulated_binary
 from torchcal import NotFittedError, functional
+from torchcal._calibrators.registry import METHODS, class_of
 
 # What each warning is for has its own test; here small samples set them off.
 pytestmark = pytest.mark.filterwarnings("ignore::torchcal.CalibrationWarning")
 
-NAMES = [name for name in torchcal.__all__ if name.endswith(("Scaler", "Calibrator", "Shift")) and name != "Calibrator"]
+NAMES = [method.class_name for method in METHODS.values()]
 LOGITS, LABELS = simulated(480, 4, bias=1.0)
 
 
@@ -36,7 +37,9 @@ def assert_close(actual, expected):
 
 
 def test_every_export_resolves():
-    assert len(NAMES) == 8
+    exported = [name for name in torchcal.__all__ if name.endswith(("Scaler", "Calibrator", "Shift"))]
+    assert set(exported) == {*NAMES, "Calibrator"}
+    assert [class_of(name)._kind for name in METHODS] == list(METHODS)
     assert all(getattr(torchcal, name) is not None for name in torchcal.__all__)
 
 

@@ -1,7 +1,9 @@
 """Every calibrator, round a net, exports with a dynamic batch and gives the same logits."""
 
+import copy
 import itertools
 
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -9,7 +11,7 @@ from torch import nn
 
 import torchcal
 from tests.support import ignoring, simulated_binary
-from torchcal._calibrators.loading import KINDS
+from torchcal._calibrators.registry import METHODS, class_of
 
 DYNAMIC = (({0: torch.export.Dim("batch")},),)
 """A calibrator's forward takes *args, so the shapes of its inputs are one tuple."""
@@ -34,7 +36,7 @@ def fitted(kind, task):
     independent = probs.ndim == 1 or task == "multilabel"
     labels = probs.bernoulli() if independent else torch.distributions.Categorical(probs.movedim(1, -1)).sample()
     with ignoring(""):
-        return KINDS[kind](net, **contract).fit(x, labels).eval(), x
+        return class_of(kind)(net, **contract).fit(x, labels).eval(), x
 
 
 def assert_same(run, calibrator):
@@ -45,6 +47,9 @@ def assert_same(run, calibrator):
 
 def in_onnxruntime(module, x):
     program = torch.onnx.export(module, (x[:5],), dynamic_shapes=DYNAMIC, verbose=False)
+    graph = program.model_proto.graph
+    assert onnx.TensorProto.DOUBLE not in [tensor.data_type for tensor in graph.initializer]
+    assert not any("Scatter" in node.op_type for node in graph.node)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options, ["CPUExecutionProvider"])
@@ -52,14 +57,14 @@ def in_onnxruntime(module, x):
 
 
 @pytest.mark.parametrize(
-    ("kind", "task"), [*((kind, "multiclass") for kind in KINDS), *zip(KINDS, itertools.cycle(list(TASKS)[1:]))]
+    ("kind", "task"), [*((kind, "multiclass") for kind in METHODS), *zip(METHODS, itertools.cycle(list(TASKS)[1:]))]
 )
 def test_torch_export(kind, task):
     calibrator, x = fitted(kind, task)
     assert_same(torch.export.export(calibrator, (x[:5],), dynamic_shapes=DYNAMIC).module(), calibrator)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", METHODS)
 def test_onnx(kind):
     calibrator, x = fitted(kind, "multiclass")
     assert_same(in_onnxruntime(calibrator, x), calibrator)
@@ -78,7 +83,7 @@ def test_extreme_scores_and_bin_edges_survive_onnx(kind, inputs):
     if inputs == "probs":
         scores, extremes = scores.sigmoid(), torch.cat([torch.arange(16) / 15, torch.tensor([1e-30, 1e-8, 1 - 1e-7])])
     with ignoring(""):
-        layer = KINDS[kind](inputs=inputs).fit(scores, labels).eval()
+        layer = class_of(kind)(inputs=inputs).fit(scores, labels).eval()
     torch.testing.assert_close(in_onnxruntime(layer, scores)(extremes), layer(extremes), rtol=1e-4, atol=1e-4)
 
 
@@ -95,3 +100,25 @@ def test_a_known_temperature_can_be_traced():
     logits = torch.randn(4, 3)
     traced = torch.jit.trace(torchcal.TemperatureScaler(temperature=2), logits)
     torch.testing.assert_close(traced(3 * logits), 1.5 * logits)
+
+
+@pytest.mark.parametrize("kind", METHODS)
+def test_an_exported_graph_computes_nothing_in_float64_and_has_no_scatter(kind):
+    calibrator, x = fitted(kind, "multiclass")
+    graph = torch.export.export(calibrator, (x[:5],), dynamic_shapes=DYNAMIC).graph
+    values = [node.meta.get("val") for node in graph.nodes if node.users]
+    assert not any(value.dtype == torch.float64 for value in values if isinstance(value, torch.Tensor))
+    assert not any(word in str(node.target) for node in graph.nodes for word in ("scatter", "index_put"))
+
+
+@pytest.mark.parametrize("change", ["in place", "assigned", "copied"])
+def test_an_export_has_the_values_as_they_are_now(change):
+    calibrator, x = fitted("matrix", "multiclass")
+    calibrator = copy.deepcopy(calibrator) if change == "copied" else calibrator
+    before = calibrator(x)
+    if change == "assigned":
+        calibrator.bias = calibrator.bias + 1
+    else:
+        calibrator.bias.add_(1)
+    exported = torch.export.export(calibrator, (x,)).module()
+    torch.testing.assert_close([exported(x), calibrator(x)], [before + 1] * 2)

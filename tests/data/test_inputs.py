@@ -386,3 +386,16 @@ def test_autocast_to_the_other_half_precision_changes_nothing():
     with torch.autocast("cpu", torch.bfloat16):
         found = temperature(batches)
     assert found == temperature(batches)
+
+
+@pytest.mark.parametrize(
+    "measure", [lambda *rows: TemperatureScaler().fit(*rows), functional.nll, functional.calibration_error]
+)
+@pytest.mark.parametrize(
+    ("value", "rule"), [(math.nan, "NaN or"), (math.inf, "NaN or"), (-math.inf, "must not be masked")]
+)
+def test_logits_that_the_first_pass_checks_get_the_same_errors(measure, value, rule):
+    logits, labels = simulated(9000, 40)
+    logits[[4001, 8999], labels[[4001, 8999]]] = value
+    with pytest.raises(ValueError, match=f"{rule}.* 2 rows break that. The first is row 4001, with {value}"):
+        measure(logits, labels)

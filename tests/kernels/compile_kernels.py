@@ -1,15 +1,15 @@
-"""Compiles the launches that the Triton back end would make, with no GPU, and prints their resource use as JSON.
+"""Compiles the launches that the Triton back end would make, with no GPU, and prints what their binaries hold as JSON.
 
 It needs a process of its own, since the interpreter replaces kernels when they are defined.
 """
 
 import json
+import math
 import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 import triton
@@ -18,8 +18,8 @@ from triton.compiler import ASTSource
 
 from torchcal._data.layout import Contract
 from torchcal._data.reader import Batch, Reader
-from torchcal._kernels.triton import backend as triton_backend
-from torchcal._kernels.triton import kernels as triton_kernels
+from torchcal._kernels.triton import launches
+from torchcal._measures.scorecard import BIN_SCALES
 
 TYPES = {
     torch.float16: "*fp16",
@@ -28,16 +28,53 @@ TYPES = {
     torch.float64: "*fp64",
     torch.int64: "*i64",
 }
+CALLS = {
+    "temperature": lambda block: launches.softmax_sums(block, (0.5,), 1, 0),
+    "with the unscaled NLL": lambda block: launches.softmax_sums(block, (0.5, 1.0), 1, 0),
+    "bins": lambda block: launches.softmax_sums(block, (1.0,), 0, 15),
+    "one pass": lambda block: launches.softmax_sums(block, BIN_SCALES, len(BIN_SCALES), 15),
+    "vector": lambda block: launches.vector_sums(block, torch.ones(block.width), torch.ones(block.width), True),
+}
+INPUTS = {
+    "10, float32": lambda: torch.randn(32, 10),
+    "19, float16, class-major": lambda: torch.randn(19, 32).half().T,
+    "1,000, float32": lambda: torch.randn(32, 1000),
+    "1,000, bfloat16": lambda: torch.randn(32, 1000).bfloat16(),
+    "50,257, bfloat16": lambda: torch.randn(32, 50_257).bfloat16(),
+}
 
 
-def inputs():
-    """One input for each kind of tiling and each compile-time flag."""
-    labels = torch.zeros(32, dtype=torch.int64)
-    yield "2 classes, soft", torch.randn(32, 2), torch.full((32, 2), 0.5), torch.ones(32)
-    yield "1,000 classes", torch.randn(32, 1000), labels, None
-    yield "256,000 classes", torch.randn(32, 256_000).bfloat16(), labels, None
-    yield "19 classes, class-major", torch.randn(19, 32).half().T, labels, torch.ones(32)
-    yield "50,257 classes, float64", torch.randn(32, 50_257).double(), labels, None
+def specialised(kernel, args, constants):
+    """As a launch would be: on a 1 and on multiples of 16, unless the kernel declines."""
+    signature, attributes = {}, {}
+    for position, (parameter, value) in enumerate(zip(kernel.params, args, strict=False)):
+        is_pointer, name = isinstance(value, torch.Tensor), parameter.name
+        if not is_pointer and value == 1 and not parameter.do_not_specialize:
+            constants[name] = 1
+            continue
+        signature[name] = TYPES[value.dtype] if is_pointer else "i32"
+        declines = parameter.do_not_specialize or parameter.do_not_specialize_on_alignment
+        if (value.data_ptr() if is_pointer else value) % 16 == 0 and not declines:
+            attributes[position,] = [["tt.divisibility", 16]]
+    return ASTSource(
+        kernel, {name: signature.get(name, "constexpr") for name in kernel.arg_names}, constants, attributes
+    )
+
+
+def instruction_counts(sass, n_classes, constants):
+    """For each logit: in the loop over classes, and in all that a thread runs for a row."""
+    lines = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
+    jumps = [(int(found[1], 16), address) for address, text in lines if (found := re.search(r"BRA.*0x(\w+)", text))]
+    bodies = [[text for address, text in lines if start <= address <= end] for start, end in jumps if start < end]
+    inner, *_, outer = sorted((body for body in bodies if any("EX2" in text for text in body)), key=len)
+    at_once = constants["VECTORS"] * constants["VECTOR"]
+    rounds = math.ceil(n_classes / (at_once * constants["LANES"]))
+    return {
+        "loop": len(inner) / at_once,
+        "row": (len(outer) + (rounds - 1) * len(inner)) * constants["LANES"] / n_classes,
+        "loads": sorted({re.search(r"LDG\S*", text)[0] for text in inner if "LDG" in text}),
+        "barriers": sum("BAR" in text or "SHFL" in text for text in inner),
+    }
 
 
 class Compiler:
@@ -48,43 +85,31 @@ class Compiler:
         return self.compile
 
     def compile(self, *args, num_warps, enable_fp_fusion, **constants):
-        # Specialised as a launch would be: on a 1, and on multiples of 16.
-        signature, attributes = {}, {}
-        for position, (name, value) in enumerate(zip(self.kernel.arg_names, args, strict=False)):
-            is_pointer = isinstance(value, torch.Tensor)
-            if not is_pointer and value == 1:
-                constants[name] = 1
-                continue
-            signature[name] = TYPES[value.dtype] if is_pointer else "i32"
-            if is_pointer or value % 16 == 0:
-                attributes[position,] = [["tt.divisibility", 16]]
-        signature = {name: signature.get(name, "constexpr") for name in self.kernel.arg_names}
-        source = ASTSource(self.kernel, signature, constants, attributes)
         options = {"num_warps": num_warps, "enable_fp_fusion": enable_fp_fusion}
+        source = specialised(self.kernel, args, constants)
         built = triton.compile(source, GPUTarget("cuda", self.capability, 32), options)
         with tempfile.TemporaryDirectory() as folder:
             cubin = Path(folder) / "kernel.cubin"
             cubin.write_bytes(built.asm["cubin"])
-            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-        registers, stack, local = map(int, re.search(r"REG:(\d+) STACK:(\d+).*LOCAL:(\d+)", usage).groups())
-        vector_loads = bool(re.search(r"ld\.global[.\w:]*\.v4", built.asm["ptx"]))
-        self.results[self.kernel.__name__] = {"registers": registers, "spilt": stack + local, "v4": vector_loads}
+            tools = {"NVDISASM_PATH": str(Path(triton.knobs.nvidia.nvdisasm.path).parent)}
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin]
+            dump = subprocess.check_output(command, text=True, env=tools)
+        registers, stack, local = map(int, re.search(r"REG:(\d+) STACK:(\d+).*LOCAL:(\d+)", dump).groups())
+        counts = instruction_counts(dump, args[2], constants) if "LANES" in constants else {}
+        self.results.append({"registers": registers, "spilt": stack + local, **counts})
 
 
-def main(capability):
-    report = {}
-    for name, logits, labels, weights in inputs():
-        report[name] = {}
-        kernels = {key: value for key, value in vars(triton_kernels).items() if key.endswith("_kernel")}
-        compilers = {key: Compiler(kernel, capability, report[name]) for key, kernel in kernels.items()}
-        triton_backend.kernels = SimpleNamespace(**compilers)
-        triton_backend.correctness = lambda *_: None  # Nothing ran, so there are no predictions to look up.
-        (block,) = Reader(Contract()).read(Batch(logits, labels, weights))
-        triton_backend.temperature_sums(block, [0.5], True)
-        triton_backend.vector_sums(block, torch.ones(block.width), torch.ones(block.width), True)
-        triton_backend.row_scores(block, 0.5)
+def main(capability, *names):
+    report, results = {}, []
+    for name in ("softmax_kernel", "vector_rows_kernel", "vector_columns_kernel"):
+        setattr(launches, name, Compiler(getattr(launches, name), int(capability), results))
+    for name in names or INPUTS:
+        (block,) = Reader(Contract()).read(Batch(INPUTS[name](), torch.zeros(32, dtype=torch.int64)))
+        for call, launch in CALLS.items():
+            launch(block)
+            report.setdefault(name, {})[call], results[:] = list(results), []
     print(json.dumps(report))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(*sys.argv[1:])

@@ -1,30 +1,261 @@
-"""What only a real GPU can show. `make gpu-check` runs these, and test_kernels.py on the GPU."""
+"""Work on CUDA. `make gpu-check` runs these on a real GPU, and test_stand_in_gpu.py on a pretend one."""
 
+import contextlib
+import math
 import warnings
 
 import pytest
 import torch
+from torchmetrics import MetricCollection
 
 import torchcal
-from tests.support import simulated
-from torchcal import MatrixScaler, TemperatureScaler, VectorScaler, functional
-from torchcal._kernels import backends as choice
+from tests.support import ignoring, simulated, simulated_binary
+from torchcal import MatrixScaler, TemperatureScaler, VectorScaler, functional, metrics
+from torchcal._calibrators.registry import FITTED_ON_LABELS, class_of
+from torchcal._core.ranks import Ranks
+from torchcal._data.layout import Contract
+from torchcal._training.capture.logit_source import Origin
+from torchcal._training.epochs import FittingEpoch
 
+STAND_IN = getattr(torch.cuda, "stand_in", None)
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+real_gpu = pytest.mark.skipif(STAND_IN is not None, reason="needs a real GPU")
+stand_in = pytest.mark.skipif(STAND_IN is None, reason="only the stand-in counts this")
 
-LOGITS, LABELS = simulated(60_000, 50, bias=1.0)
+LOGITS, LABELS = simulated(12_000, 24, bias=1.0)
+METRICS = {
+    "ece": metrics.CalibrationError,
+    "classwise": lambda **options: metrics.CalibrationError(kind="classwise", n_bins=100, **options),
+    "mass": lambda **options: metrics.CalibrationError(binning="mass", **options),
+    "nll": metrics.NLL,
+    "brier": metrics.BrierScore,
+    "decomposition": lambda **options: metrics.BrierDecomposition(part="resolution", **options),
+    "temperature": metrics.OptimalTemperature,
+}
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request, monkeypatch):
+    monkeypatch.setenv("TORCHCAL_BACKEND", request.param)
+
+
+def batches(logits, labels, size=1000):
+    return zip(logits.split(size), labels.split(size), strict=True)
+
+
+def waits_of(call):
+    """Blocking copies either way, and other reads, once kernels have been compiled and checked."""
+    call()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            call()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+@contextlib.contextmanager
+def on_the_cpu():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("TORCHCAL_BACKEND", raising=False)
+        yield
 
 
 def test_triton_is_the_default():
-    assert choice._triton_or_torch(torch.device("cuda", 0)).__name__.endswith("triton.backend")
+    assert torchcal.backend("cuda") == "triton"
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_waits_are_seen():
+    values = LOGITS.cuda()
+    reads = (
+        values.cpu,
+        LOGITS.cuda,
+        values[0, 0].item,
+        values.nonzero,
+        lambda: values[values > 0],
+        lambda: values.new_tensor([1]),
+    )
+    assert all(waits_of(read) >= 1 for read in reads)
+    assert waits_of(lambda: values.exp().sum()) == 0
+
+
+@pytest.mark.parametrize(("rows", "temperature"), [(2000, 0.3), (2000, 2.8), (14_000, 0.7), (14_000, 20)])
+def test_a_temperature_fit_hardly_waits(backend, rows, temperature):
+    logits, labels = (part.cuda() for part in simulated(rows, 24, temperature))
+    labels[::7] = -100
+    assert waits_of(lambda: TemperatureScaler().fit(logits, labels)) <= 6
+
+
+@pytest.mark.parametrize("home", ["cpu", "cuda"])
+def test_a_fit_on_300_batches_hardly_waits(home):
+    logits, labels = LOGITS.to(home), LABELS.to(home)
+    assert waits_of(lambda: TemperatureScaler().fit(batches(logits, labels, 40), device="cuda")) <= 25
+
+
+@pytest.mark.parametrize("name", METRICS)
+@pytest.mark.parametrize(("validate_args", "waits"), [(True, 1), (False, 0)])
+def test_a_metric_update_waits_at_most_once(backend, name, validate_args, waits):
+    logits, labels = LOGITS[:2000], LABELS[:2000].masked_fill(torch.arange(2000) % 7 == 0, -100)
+    metric, expected, batch = (
+        METRICS[name](validate_args=validate_args).to("cuda"),
+        METRICS[name](),
+        (logits.cuda(), labels.cuda()),
+    )
+    assert waits_of(lambda: metric.update(*batch)) == waits
+    with on_the_cpu():
+        assert float(metric.compute()) == pytest.approx(float(expected(logits, labels)), abs=1e-5)
+
+
+def test_a_batchs_own_value_needs_no_wait():
+    scores, labels = (part.cuda() for part in simulated_binary(500))
+    collection = MetricCollection(
+        {name: METRICS[name](validate_args=False) for name in ("ece", "nll", "brier")}, compute_groups=False
+    ).to("cuda")
+    assert waits_of(lambda: collection(scores, labels)) == 0
+    assert all(value.isnan() for value in collection(scores, labels + 1).values())
+
+
+@stand_in
+@pytest.mark.parametrize("watches_loss", [False, True])
+def test_a_callback_batch_past_its_memory_is_read_three_times_at_most(watches_loss):
+    logits, labels = (part.cuda() for part in simulated(1024, 160))
+    labels[::7] = -100
+    epoch, origin = FittingEpoch(Ranks(), 15, 1.0, max_memory=1000), Origin("", Contract(), None, watches_loss)
+
+    def add():
+        STAND_IN.n_classes, STAND_IN.logits_read = 160, 0
+        epoch.add(logits.clone() if watches_loss else logits, labels, origin, "a batch")
+
+    assert waits_of(add) == 0
+    assert 2 <= STAND_IN.logits_read / logits.numel() <= 3
+    with on_the_cpu(), ignoring("are missing"):
+        expected = TemperatureScaler().fit(logits.cpu(), labels.cpu()).temperature
+    assert epoch.finish().temperature == pytest.approx(expected, rel=1e-5)
+
+
+@stand_in
+def test_streams_and_constants_are_reused_and_matrices_stay_on_the_device():
+    TemperatureScaler().fit(batches(LOGITS, LABELS), device="cuda")
+    before = STAND_IN.streams
+    TemperatureScaler().fit(batches(LOGITS, LABELS), device="cuda")
+    assert STAND_IN.streams == before
+
+    logits, labels = (part.cuda() for part in simulated(1500, 100))
+    metric = metrics.OptimalTemperature().to("cuda")
+    metric.update(logits, labels)
+    STAND_IN.uploaded = STAND_IN.downloaded = 0
+    metric.update(logits, labels)
+    assert STAND_IN.uploaded == 0
+    with ignoring("are missing"):
+        assert MatrixScaler(penalty=1e3).fit(logits, labels).result.passes > 5
+    assert STAND_IN.uploaded + STAND_IN.downloaded < 3 * 8 * 100**2
+
+
+def spoilt(fault):
+    logits, labels, weights = LOGITS[:3000].clone(), LABELS[:3000].clone(), torch.ones(3000)
+    rows, options = [1234, 1300, 2500], {}
+    match fault:
+        case "nan" | "inf":
+            logits[rows, 3] = float(fault)
+        case "masked":
+            logits[rows, labels[rows]] = -math.inf
+        case "label":
+            labels[rows] = 24
+        case "fraction":
+            labels = labels.float().index_fill(0, torch.tensor(rows), 1.5)
+        case "weight":
+            weights[rows] = -2
+        case "soft":
+            labels = logits.softmax(1).index_fill(0, torch.tensor(rows), 0.5)
+        case "probs":
+            logits, options = logits.softmax(1).index_fill(0, torch.tensor(rows), 7), {"inputs": "probs"}
+        case "binary":
+            logits, labels = logits[:, 0], (labels % 2).index_fill(0, torch.tensor(rows), 2)
+    return (logits, labels, weights), options
+
+
+@pytest.mark.parametrize("fault", ["nan", "inf", "masked", "label", "fraction", "weight", "soft", "probs", "binary"])
+def test_errors_are_word_for_word_the_cpus(fault):
+    data, options = spoilt(fault)
+
+    def deferred(*parts):
+        metric = metrics.NLL(validate_args=False, **options).to(parts[0].device)
+        for batch in zip(*(part.split(1000) for part in parts), strict=True):
+            metric.update(*batch)
+        metric.compute()
+
+    for call in (
+        lambda z, y, w: TemperatureScaler(**options).fit(z, y, weights=w),
+        lambda z, y, w: VectorScaler(**options).fit(zip(z.split(1000), y.split(1000), w.split(1000), strict=True)),
+        lambda z, y, w: functional.calibration_error(z, y, weights=w, **options),
+        lambda z, y, w: metrics.BrierScore(**options).update(z, y, w),
+        deferred,
+    ):
+        messages = []
+        for device in ("cpu", "cuda"):
+            with pytest.raises(ValueError, match=r"The first is row 1?234") as caught:
+                call(*(part.to(device) for part in data))
+            messages.append(str(caught.value))
+        assert messages[0] == messages[1]
+
+
+def test_a_long_stream_fails_early():
+    def endless():
+        while True:
+            yield LOGITS[:8].cuda(), LABELS[:8].cuda() + 24
+
+    with pytest.raises(ValueError, match="row 0 of batch 0"):
+        TemperatureScaler().fit(endless())
+
+
+def test_probabilities_are_noticed():
+    with pytest.warns(torchcal.CalibrationWarning, match="look like probabilities"):
+        functional.nll(LOGITS.softmax(1).cuda(), LABELS)
+
+
+@pytest.mark.parametrize("name", FITTED_ON_LABELS)
+def test_padding_and_masks_give_the_cpus_fit(name):
+    logits, labels = simulated(3000, 4, bias=1.0)
+    logits[(labels != 3) & (torch.arange(3000) % 5 == 0), 3] = -math.inf
+    logits[::7], labels[::7] = math.nan, -100
+    with ignoring("accuracy"):
+        expected, fitted = (class_of(name)().fit(batches(logits.to(device), labels)) for device in ("cpu", "cuda"))
+    assert fitted.result.n_samples == expected.result.n_samples
+    assert fitted.result.nll_after == pytest.approx(expected.result.nll_after, abs=1e-5)
+    assert torchcal.report(logits.cuda(), labels).to_dict() == pytest.approx(
+        torchcal.report(logits, labels).to_dict(), abs=1e-4
+    )
+
+
+def test_ignored_rows_make_room_when_it_runs_short():
+    labels = LABELS.masked_fill(torch.arange(len(LABELS)) % 4 > 0, -100)
+    scaler = TemperatureScaler().fit(batches(LOGITS.cuda(), labels), max_memory=LOGITS.nbytes // 2)
+    assert scaler.result.mode == "resident"
+    assert scaler.temperature == pytest.approx(TemperatureScaler().fit(LOGITS, labels).temperature, rel=1e-5)
+
+
+def test_sums_are_repeatable_and_run_in_deterministic_mode(backend):
+    logits, labels, weights = LOGITS.cuda(), LABELS.cuda(), torch.rand(len(LABELS)).cuda()
+
+    def results():
+        errors = [functional.calibration_error(logits, labels, weights=weights, n_bins=n) for n in (15, 300)]
+        return [*map(float, errors), TemperatureScaler().fit(logits, labels, weights=weights).temperature]
+
+    first = results()
+    assert results() == first
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert results() == first
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 @pytest.mark.parametrize("cls", [TemperatureScaler, VectorScaler, MatrixScaler])
-def test_fits_equal_the_cpus(cls, backend, monkeypatch):
-    expected = cls().fit(LOGITS, LABELS)
-    monkeypatch.setenv("TORCHCAL_BACKEND", backend)
-    scaler = cls().fit(LOGITS.cuda(), LABELS)
+def test_fits_equal_the_cpus(cls, backend):
+    with on_the_cpu():
+        expected = cls().fit(LOGITS[:3000], LABELS[:3000])
+    scaler = cls().fit(LOGITS[:3000].cuda(), LABELS[:3000])
     assert all(buffer.is_cuda for buffer in scaler.buffers())
     assert scaler.result.nll_after == pytest.approx(expected.result.nll_after, abs=1e-5)
     torch.testing.assert_close(
@@ -32,10 +263,10 @@ def test_fits_equal_the_cpus(cls, backend, monkeypatch):
     )
 
 
-@pytest.mark.parametrize(("max_memory", "mode"), [(None, "resident"), ("4MB", "streamed")])
+@pytest.mark.parametrize(("max_memory", "mode"), [(None, "resident"), ("800kB", "streamed")])
 def test_host_to_device(tmp_path, max_memory, mode):
     expected = TemperatureScaler().fit(LOGITS, LABELS).temperature
-    shards = torchcal.write_shards(None, LOGITS, tmp_path / "set", labels=LABELS, shard_size="1MB")
+    shards = torchcal.write_shards(None, LOGITS, tmp_path / "set", labels=LABELS, shard_size="200kB")
     for data in ((LOGITS, LABELS), (shards,)):
         scaler = TemperatureScaler().fit(*data, device="cuda", max_memory=max_memory)
         assert (scaler.result.mode, scaler.divisor.is_cuda) == (mode, True)
@@ -43,16 +274,16 @@ def test_host_to_device(tmp_path, max_memory, mode):
 
 
 def test_device_to_host_keeps_its_own_labels():
-    def batches():
-        reused = torch.empty(5000, dtype=torch.int64)
-        for logits, labels in zip(LOGITS.split(5000), LABELS.split(5000), strict=True):
+    def reusing():
+        reused = torch.empty(1000, dtype=torch.int64)
+        for logits, labels in batches(LOGITS, LABELS):
             yield logits.cuda(), reused.copy_(labels)
 
-    assert torchcal.report(batches(), device="cpu").brier == pytest.approx(torchcal.report(LOGITS, LABELS).brier)
+    assert torchcal.report(reusing(), device="cpu").brier == pytest.approx(torchcal.report(LOGITS, LABELS).brier)
 
 
 def test_fitted_values_lie_beside_the_model():
-    model, restored = torch.nn.Linear(50, 50).cuda(), VectorScaler(torch.nn.Linear(50, 50).cuda())
+    model, restored = torch.nn.Linear(24, 24).cuda(), VectorScaler(torch.nn.Linear(24, 24).cuda())
     stored = VectorScaler(model).fit_logits(LOGITS, LABELS)
     restored.load_state_dict(stored.state_dict())
     for scaler in (TemperatureScaler(model, temperature=2), stored, restored):
@@ -70,12 +301,12 @@ def test_a_matrix_fit_converges_under_tf32():
 
 
 def test_one_pass():
-    batches = zip(LOGITS.split(5000), LABELS.split(5000), strict=True)
-    scaler = TemperatureScaler().fit(batches, device="cuda", max_memory="2MB")
+    scaler = TemperatureScaler().fit(batches(LOGITS, LABELS), device="cuda", max_memory="400kB")
     assert scaler.result.mode == "one_pass"
     assert scaler.temperature == pytest.approx(TemperatureScaler().fit(LOGITS, LABELS).temperature, rel=1e-5)
 
 
+@real_gpu
 def test_more_than_2_to_the_31_elements(monkeypatch):
     logits, labels = (part.cuda() for part in simulated(1000, 1000, bias=1.0))
     logits = logits.bfloat16()

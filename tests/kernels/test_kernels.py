@@ -1,33 +1,37 @@
-"""Both back ends against float64 autograd. Without a GPU, Triton runs in its interpreter."""
+"""Every back end against float64 autograd. Without a GPU, Triton runs in its interpreter."""
 
 import math
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import reference_temperature, simulated
 from torchcal import CalibrationWarning, MatrixScaler, TemperatureScaler, VectorScaler, functional
-from torchcal._core.ranks import Ranks
-from torchcal._data.collector import collect
-from torchcal._data.feed import Feed
+from torchcal import backend as backend_name
 from torchcal._data.layout import Contract
-from torchcal._data.progress import Progress
 from torchcal._data.reader import Batch, Reader
-from torchcal._fitting.affine import fit_affine
-from torchcal._fitting.grid import SCALES
-from torchcal._fitting.temperature import fit_temperature
-from torchcal._kernels import backends as choice
 from torchcal._kernels.torch_ops import backend as blocked
+from torchcal._measures.scorecard import BIN_SCALES
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+NATIVE = ("portable", "avx2", "avx512") if DEVICE == "cpu" else ()
+
+# NumPy computes for Triton's interpreter, and warns of the infinities that the kernels use on purpose.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-@pytest.fixture(params=["torch", "triton"])
-def backend(request):
+@pytest.fixture(params=["torch", "triton", *NATIVE])
+def backend(request, monkeypatch):
     if request.param == "torch":
         return blocked
-    return pytest.importorskip("torchcal._kernels.triton.backend")
+    if request.param == "triton":
+        monkeypatch.setenv("TORCHCAL_BACKEND", "triton")
+        return pytest.importorskip("torchcal._kernels.triton.backend")
+    native = pytest.importorskip("torchcal._kernels.native.backend")
+    if request.param not in native.INSTRUCTION_SETS:
+        pytest.skip(f"this processor has no {request.param}")
+    monkeypatch.setattr(native, "INSTRUCTION_SETS", NATIVE[: NATIVE.index(request.param) + 1])
+    return native
 
 
 def plain(n, k, dtype=torch.float32):
@@ -51,6 +55,12 @@ def rising(n, k):
     return torch.randn(n, k) + torch.linspace(0, 12, k), torch.randint(k, (n,)), None
 
 
+def padded(n, k):
+    logits, labels, _ = plain(n, k)
+    logits[::3], logits[::6], logits[::9] = math.nan, math.inf, -math.inf
+    return logits, labels, (torch.arange(n) % 3).double()
+
+
 CASES = {
     **{f"{n}x{k}": lambda n=n, k=k: plain(n, k) for n, k in [(1, 2), (700, 2), (131, 3), (37, 100), (9, 1001)]},
     "256000 classes": lambda: plain(1, 256_000, torch.bfloat16),
@@ -68,15 +78,35 @@ CASES = {
     "class-major": lambda: (3 * torch.randn(19, 300).T, torch.randint(19, (300,)), None),
     "strided": lambda: (torch.randn(60, 140)[::2, ::2], torch.randint(70, (60,))[::2], torch.rand(60)[::2]),
     "weights": lambda: (*plain(90, 5)[:2], torch.randint(3, (90,))),
+    "padding": lambda: padded(21, 9),
+    "wide padding": lambda: padded(11, 203),
+    "wide ties": lambda: (torch.randint(2, (60, 70)).float(), torch.randint(9, (60,)), None),
+    "unaligned": lambda: (plain(9, 140, torch.bfloat16)[0][:, 3:134], torch.randint(131, (9,)), None),
+    "wide float16": lambda: masked(9, 301, -65504, torch.float16),
+    "repeated row": lambda: (plain(1, 60)[0].expand(20, -1), torch.randint(60, (20,)), None),
     "soft": lambda: (plain(40, 6)[0], torch.randn(40, 6).softmax(1), torch.rand(40)),
 }
+
+
+def block_of(logits, labels, weights=None, trusts=False):
+    """On the device, with the same strides and alignment."""
+    storage = logits.as_strided((logits.untyped_storage().nbytes() // logits.itemsize,), (1,), 0).to(DEVICE)
+    reader = Reader(Contract())
+    reader.trusts = trusts
+    (block,) = reader.read(
+        Batch(storage.as_strided(logits.shape, logits.stride(), logits.storage_offset()), labels, weights)
+    )
+    return block
 
 
 @pytest.fixture
 def case(request):
     """A block, and the same rows in float64 with their mask, targets and weights."""
+    if request.param == "256000 classes" and request.node.callspec.params["backend"] == "triton" and DEVICE == "cpu":
+        pytest.skip("too slow for Triton's interpreter")
     logits, labels, weights = CASES[request.param]()
-    (block,) = Reader(Contract()).read(Batch(logits.to(DEVICE), labels, weights))
+    block = block_of(logits, labels, weights)
+    logits = logits if weights is None else logits.masked_fill(weights[:, None] == 0, 0)
     mask = logits <= torch.finfo(logits.dtype).min
     targets = labels if labels.ndim == 2 else torch.zeros(logits.shape).scatter_(1, labels[:, None], 1)
     weights = torch.ones(len(logits)) if weights is None else weights
@@ -105,11 +135,11 @@ def test_temperature_sums(backend, case):
     expected.append(weights @ row_losses(logits, mask, targets))
 
     before = block.scores.clone()
-    sums = backend.temperature_sums(block, [scale], True)
+    sums = backend.softmax_sums(block, (scale, 1.0), 1, 0).flatten()
     assert sums.dtype == torch.float64
     assert_sums_close(sums[[0, 1, 2, 5, 6, 7]], torch.stack(expected)[[0, 1, 2, 5, 6, 7]], block, 5e-6)
     assert_sums_close(sums[3:5], torch.stack(expected)[3:5], block, 2e-3)
-    assert torch.equal(block.scores, before)
+    torch.testing.assert_close(block.scores, before, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(
@@ -131,8 +161,10 @@ def test_vector_sums(backend, case, center):
 
 @pytest.mark.parametrize("case", CASES, indirect=True)
 def test_row_scores(backend, case):
-    block, logits, mask, targets, _ = case
-    confidence, correct, nll = (part.cpu().double() for part in backend.row_scores(block, 0.6))
+    block, *rows, weights = case
+    found = [part.cpu().double() for part in backend.row_scores(block, 0.6)]
+    assert all(part.isfinite().all() for part in found)
+    confidence, correct, nll, logits, mask, targets = (part[weights > 0] for part in (*found, *rows))
     possible = logits.masked_fill(mask, -math.inf)
     torch.testing.assert_close(confidence, (0.6 * possible).softmax(1).amax(1), rtol=1e-5, atol=0)
     torch.testing.assert_close(nll, row_losses(0.6 * logits, mask, targets), rtol=1e-5, atol=1e-6)
@@ -144,92 +176,92 @@ def test_slope_of_confident_rows_keeps_its_digits(backend):
     (block,) = Reader(Contract()).read(Batch(logits.to(DEVICE), labels))
     gaps = logits.double() - logits.double().amax(1, keepdim=True)
     expected = float((gaps.softmax(1) * gaps).sum())
-    assert float(backend.temperature_sums(block, [1.0], False)[1]) == pytest.approx(expected, rel=1e-5)
+    assert float(backend.softmax_sums(block, (1.0,), 1, 0)[0, 1]) == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_grid_of_scales_equals_each_alone(backend):
-    logits, labels, _ = masked(20, 30, -math.inf)
-    (block,) = Reader(Contract()).read(Batch(logits.to(DEVICE), labels))
-    alone = torch.cat([blocked.temperature_sums(block, [scale], False) for scale in SCALES])
-    torch.testing.assert_close(backend.temperature_sums(block, SCALES, False), alone, rtol=1e-4, atol=1e-3)
+@pytest.mark.parametrize("case", [name for name in CASES if name not in ("256000 classes", "700x2")], indirect=True)
+def test_a_grid_of_scales_with_bins(backend, case):
+    block, logits, mask, targets, weights = case
+    sums = backend.softmax_sums(block, BIN_SCALES, len(BIN_SCALES), 15).cpu()
+    possible = logits.masked_fill(mask, -math.inf)
+    outcome = targets.gather(1, possible.argmax(1)[:, None])[:, 0]
+    gaps = (possible - possible.amax(1, keepdim=True)).masked_fill(mask, 0)
+    for scale, found in zip(BIN_SCALES, sums, strict=True):
+        y, q = scale * gaps, (scale * possible).softmax(1)
+        mean, stated = (q * y).sum(1), q.amax(1)
+        second, third, fourth = ((q * (y - mean[:, None]) ** order).sum(1) for order in (2, 3, 4))
+        shortfall = -(y * targets).sum(1)
+        rows = [shortfall - stated.log(), mean + shortfall, second, third, fourth - 3 * second**2, stated, shortfall]
+        expected = torch.stack(rows) @ weights
+        assert_sums_close(found[[0, 1, 2, 5, 6]], expected[[0, 1, 2, 5, 6]], block, 2e-5)
+        assert_sums_close(found[3:5], expected[3:5], block, 5e-3)
+
+        # Rounding may move a row that lies on an edge, so the totals up to each edge are held between bounds.
+        terms = weights * torch.stack([stated**0, stated, outcome, stated**2, outcome**2, (stated - outcome) ** 2])
+        edges, reached = torch.arange(1, 16, dtype=torch.float64) / 15, found[7:].view(6, 15).cumsum(1)
+        least, most = (terms @ (stated[:, None] <= edges + slack).double() for slack in (-1e-5, 1e-5))
+        assert (reached >= least - 1e-5 * len(block)).all()
+        assert (reached <= most + 1e-5 * len(block)).all()
+
+
+@pytest.mark.parametrize("classes", [3, 5, 15])
+def test_a_confidence_on_an_edge_is_in_the_bin_below(backend, classes):
+    block = block_of(torch.zeros(4, classes), torch.tensor([0, 0, 1, 2]))
+    counts, _, correct, *_ = backend.softmax_sums(block, (1.0,), 0, 15)[0, 7:].view(6, 15).tolist()
+    assert (counts[15 // classes - 1], correct[15 // classes - 1]) == (4, 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("k", [5, 77])
+def test_bad_logits_reach_the_nll(backend, k, dtype):
+    """What lets a fit leave its checks to the first pass."""
+    faults = [(math.nan, 0), (math.nan, 2), (math.nan, k - 1), (math.inf, 2), (math.inf, k // 2 + 1)]
+    for value, column in [*faults, (-math.inf, 2), (torch.finfo(dtype).min, 2), (-math.inf, slice(None))]:
+        logits = plain(19, k, dtype)[0]
+        logits[17, column] = value
+        block = block_of(logits, torch.full((19,), 2), trusts=True)
+        assert not block.checked
+        for scales, n_derived, n_bins in (((1e-3, 1.0), 1, 0), ((1.0,), 0, 4)):
+            assert not backend.softmax_sums(block, scales, n_derived, n_bins)[:, 0].isfinite().any()
 
 
 def test_whole_fits_run_through_triton(monkeypatch):
-    pytest.importorskip("triton")
+    launches = pytest.importorskip("torchcal._kernels.triton.launches")
     logits, labels = (part.to(DEVICE) for part in simulated(200, 4, bias=1.0))
     monkeypatch.setenv("TORCHCAL_BACKEND", "torch")
     vector, ece = VectorScaler().fit(logits, labels), functional.calibration_error(logits, labels)
     monkeypatch.setenv("TORCHCAL_BACKEND", "triton")
-    choice._checked_triton(logits.device)
-    for name in ("temperature_sums", "vector_sums", "row_scores"):
-        monkeypatch.delattr(blocked, name)
-    expected = reference_temperature(logits, labels)
-    assert TemperatureScaler().fit(logits, labels).temperature == pytest.approx(expected, rel=1e-5)
+    sizes, launch = [], launches._on
+    monkeypatch.setattr(launches, "_on", lambda scores: sizes.append(len(scores)) or launch(scores))
+    scaler = TemperatureScaler().fit(logits, labels)
+    assert sizes.count(200) == scaler.result.passes
+    assert scaler.temperature == pytest.approx(reference_temperature(logits.cpu(), labels.cpu()), rel=1e-5)
     assert VectorScaler().fit(logits, labels).result.nll_after == pytest.approx(vector.result.nll_after, abs=1e-6)
     assert float(functional.calibration_error(logits, labels)) == pytest.approx(float(ece), abs=1e-6)
 
 
 @pytest.mark.parametrize(("fault", "message"), [(lambda *_: 1 / 0, "does not run"), (None, "disagree")])
-def test_a_faulty_triton_is_replaced_with_one_warning(monkeypatch, request, fault, message):
-    triton_backend = pytest.importorskip("torchcal._kernels.triton.backend")
-    monkeypatch.setattr(triton_backend, "vector_sums", fault or (lambda *args: 1.01 * blocked.vector_sums(*args)))
-    for cached in (choice._checked_triton, choice._triton_or_torch):
-        cached.cache_clear()
-        request.addfinalizer(cached.cache_clear)
+def test_a_faulty_triton_is_replaced_with_one_warning(monkeypatch, fault, message):
+    triton = pytest.importorskip("torchcal._kernels.triton.backend")
+    monkeypatch.setattr(triton.launches, "softmax_sums", fault or (lambda *args: 1.01 * blocked.softmax_sums(*args)))
+    for name, value in {"failures": [], "_passed": set(), "_WORTH_COMPILING": 0}.items():
+        monkeypatch.setattr(triton, name, value)
+    block = block_of(*plain(30, 7))
+    assert backend_name("cuda") == "triton"
     with pytest.warns(CalibrationWarning, match=message) as caught:
-        chosen = [choice._triton_or_torch(torch.device(DEVICE)) for _ in range(2)]
-    assert chosen == [blocked, blocked]
+        results = [triton.softmax_sums(block, (0.5,), 1, 0) for _ in range(2)]
+    assert all(torch.equal(result, blocked.softmax_sums(block, (0.5,), 1, 0)) for result in results)
     assert sum(warning.category is CalibrationWarning for warning in caught) == 1
+    assert backend_name("cuda") == "torch"
     monkeypatch.setenv("TORCHCAL_BACKEND", "triton")
     with pytest.raises(RuntimeError, match=message):
-        TemperatureScaler().fit(*simulated())
+        TemperatureScaler().fit(*simulated(), device=DEVICE)
 
 
 def test_an_unknown_back_end_is_refused(monkeypatch):
     monkeypatch.setenv("TORCHCAL_BACKEND", "cuda")
     with pytest.raises(ValueError, match="TORCHCAL_BACKEND must be one of"):
         TemperatureScaler().fit(*simulated())
-
-
-class HostReads(TorchDispatchMode):
-    """Lets meta tensors stand for a GPU's: a read of one raises, except a copy to the host, which is counted."""
-
-    def __init__(self, answers):
-        super().__init__()
-        self.answers, self.count = iter(answers), 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if func is torch.ops.aten._to_copy.default and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
-            self.count += 1
-            return next(self.answers)
-        return func(*args, **kwargs)
-
-
-@pytest.mark.parametrize(
-    "fit",
-    [fit_temperature, lambda s: fit_affine(s, None, True, False), lambda s: fit_affine(s, None, True, True)],
-    ids=["temperature", "vector", "matrix"],
-)
-def test_each_evaluation_reads_from_the_device_once(monkeypatch, fit):
-    monkeypatch.setenv("TORCHCAL_BACKEND", "torch")
-    logits, labels = simulated(90, 4, bias=1.0)
-    logits[labels != 3, 3] -= 1
-    logits[0, (labels[0] + 1) % 4] = -math.inf
-    source = collect(Feed(Reader(Contract()), logits, labels, weights=1 + torch.rand(90)), Ranks(), Progress())
-    (block,) = source.kept
-    source.kept = [block[:30], block[30:]]
-
-    answers, total = [], source.total
-    source.total = lambda *args: answers.append(total(*args)) or answers[-1].clone()
-    fit(source)
-    del source.total
-
-    fields = ("scores", "labels", "weights", "true_scores")
-    source.kept = [type(b)(**vars(b) | {f: getattr(b, f).to("meta") for f in fields}) for b in source.kept]
-    with HostReads(answers) as reads:
-        fit(source)
-    assert reads.count == len(answers) >= 2
 
 
 def test_autocast_does_not_reach_the_matrix_products():

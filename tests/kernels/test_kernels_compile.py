@@ -8,13 +8,26 @@ import pytest
 from tests.support import ROOT
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles_without_spills(capability):
+def compiled(capability, *inputs):
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.compile_kernels", str(capability)]
+    command = [sys.executable, "-m", "tests.kernels.compile_kernels", str(capability), *inputs]
     report = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
-    assert [len(kernels) for kernels in report.values()] == [4] * 5
-    assert [(case, name) for case, kernels in report.items() for name, use in kernels.items() if use["spilt"]] == []
-    assert report["1,000 classes"]["temperature_kernel"]["v4"]
-    assert report["256,000 classes"]["temperature_kernel"]["v4"]
+    for calls in report.values():
+        assert [[kernel["spilt"] for kernel in kernels] for kernels in calls.values()] == [[0], [0], [0], [0], [0, 0]]
+    return report
+
+
+@pytest.mark.parametrize(("capability", "name"), [(80, "19, float16, class-major"), (90, "10, float32")])
+def test_every_kernel_compiles_without_spills(capability, name):
+    assert list(compiled(capability, name)) == [name]
+
+
+@pytest.mark.parametrize("name", ["1,000, float32", "1,000, bfloat16", "50,257, bfloat16"])
+def test_the_temperature_kernel_is_lean_enough_to_be_bound_by_bandwidth(name):
+    calls = compiled(90, name)[name]
+    for call in ("temperature", "with the unscaled NLL", "bins"):
+        (kernel,) = calls[call]
+        assert 10 < kernel["loop"] <= 22
+        assert kernel["row"] <= 22 or "50,257" in name
+        assert (kernel["loads"], kernel["barriers"]) == (["LDG.E.128"], 0)

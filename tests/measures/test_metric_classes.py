@@ -95,3 +95,28 @@ def test_members_that_share_rows_count_them_once():
     collection.reset()
     collection(LOGITS, LABELS)
     assert_close(collection.compute(), {part: getattr(F.brier_decomposition(LOGITS, LABELS), part) for part in parts})
+
+
+def test_without_validation_errors_wait_for_compute():
+    logits, labels = simulated(300, 4)
+    bad = labels.index_fill(0, torch.tensor([5, 9]), 4)
+    metric = metrics.CalibrationError(validate_args=False)
+    assert float(metric(logits, labels)) == float(F.calibration_error(logits, labels))
+    assert metric(logits, bad).isnan()
+    metric.update(logits, bad)
+    with pytest.raises(ValueError, match=r"0\.\.3, but 2 rows break that. The first is row 5 of update 1, with 4"):
+        metric.compute()
+    metric.reset()
+    metric.update(logits, labels)
+    assert float(metric.compute()) == float(F.calibration_error(logits, labels))
+
+
+def test_metrics_that_share_a_state_share_a_deferred_error():
+    logits, labels = simulated(300, 4)
+    both = MetricCollection({norm: metrics.CalibrationError(norm=norm, validate_args=False) for norm in ("l1", "l2")})
+    both.update(logits, labels)
+    both.update(logits * torch.inf, labels)
+    assert len(both.compute_groups) == 1
+    for metric in both.values():
+        with pytest.raises(ValueError, match=r"must not be NaN or \+inf|A batch had bad rows"):
+            metric.compute()

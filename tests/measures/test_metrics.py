@@ -220,3 +220,16 @@ def test_the_simulated_forecaster(temperature, means, deviations):
         runs.append([F.calibration_error(*rows, n_bins=10), *F.brier_decomposition(*rows, n_bins=10)[:2]])
     # Four standard errors of a mean of 16 runs.
     assert (np.abs(np.mean(runs, 0) - means) < deviations).all()
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("inputs", ["logits", "probs"])
+def test_classwise_bins_of_many_classes_equal_those_of_each_class_alone(weighted, inputs):
+    logits, labels = simulated(900, 40)
+    logits[:, 0] += 30  # This class leaves its first bin empty.
+    probs, weights = logits.double().softmax(1), (torch.rand(900) - 0.2).clamp(min=0) if weighted else None
+    scores = logits.double() if inputs == "logits" else probs
+    curve = F.reliability_curve(scores, labels, kind="classwise", inputs=inputs, weights=weights)
+    for k in range(40):
+        alone = F.reliability_curve(probs[:, k], labels == k, inputs="probs", weights=weights)
+        torch.testing.assert_close([part[k] for part in curve], list(alone), equal_nan=True, check_dtype=False)

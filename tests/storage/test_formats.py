@@ -19,7 +19,7 @@ import torchcal
 from tests.cli_support import refusal, run
 from tests.fixtures.make_calibrators import fitted_calibrators
 from tests.support import simulated
-from torchcal._calibrators.loading import KINDS
+from torchcal._calibrators.registry import METHODS
 from torchcal._storage.atomic import atomic_path
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "calibrators_v1"
@@ -46,7 +46,7 @@ def rewritten(path, source, **changes):
 
 
 def test_every_calibrator_has_a_fixture():
-    assert set(EXPECTED) == {kind.__name__ for kind in KINDS.values()}
+    assert set(EXPECTED) == {method.class_name for method in METHODS.values()}
 
 
 @pytest.mark.parametrize("name", EXPECTED)

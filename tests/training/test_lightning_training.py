@@ -289,8 +289,9 @@ def test_memory_is_bounded_and_freed(max_memory, kept, monkeypatch):
 
     def spy(self, batch, blocks):
         add(self, batch, blocks)
-        held.append(sum(block.nbytes for block in self._kept + self._small))
-        tensors.extend(weakref.ref(block.scores) for block in self._kept + self._small)
+        blocks = self._kept + self._small.waiting
+        held.append(sum(block.nbytes for block in blocks))
+        tensors.extend(weakref.ref(block.scores) for block in blocks)
 
     monkeypatch.setattr(Collector, "add", spy)
     gc.disable()

@@ -10,9 +10,10 @@ from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
 from tests.support import ignoring, reference_temperature, shared_outputs, simulated, simulated_binary
-from torchcal import CalibrationWarning, TemperatureScaler, _compare, compare
+from torchcal import CalibrationWarning, TemperatureScaler, compare
 from torchcal._core.block import Block
 from torchcal._fitting.folds import assign_folds
+from torchcal._workflows import compare as workflow
 
 CHEAP = ["none", "temperature"]
 
@@ -53,8 +54,8 @@ def test_the_table_equals_leaving_one_out_by_hand():
 def test_folds_are_stratified_and_seeded():
     labels = torch.tensor([0] * 95 + [1] * 5)
     for block in (
-        Block(torch.zeros(100, 2), labels, None, False, False, False, 0),
-        Block(torch.zeros(100, 1), labels[:, None].float(), None, True, False, False, 0),
+        Block(torch.zeros(100, 2), labels, None, False, False, False),
+        Block(torch.zeros(100, 1), labels[:, None].float(), None, True, False, False),
     ):
         folds = assign_folds(block, 5, seed=0)
         assert folds.bincount().tolist() == [20] * 5
@@ -82,7 +83,7 @@ def test_weighted_multilabel():
     found = compare(scores, labels, task="multilabel", weights=weights)
     losses = torch.nn.functional.binary_cross_entropy_with_logits(scores, labels.float(), reduction="none")
     assert found.rows["none"].nll == pytest.approx(np.average(losses.mean(1), weights=weights))
-    assert list(found.rows) == list(_compare.METHODS)
+    assert list(found.rows) == list(workflow.METHODS)
 
 
 @pytest.mark.parametrize("smooth", [True, False])
@@ -103,7 +104,7 @@ def test_no_calibration_is_a_temperature_of_one():
 
 def test_costly_and_failing_methods_are_skipped_with_a_reason(monkeypatch):
     logits, labels = simulated(200, 3)
-    monkeypatch.setattr(_compare, "_MOST_MATRIX_WORK", 1000)
+    monkeypatch.setattr(workflow, "_MOST_MATRIX_WORK", 1000)
     assert "matrix" in compare(logits, labels, methods=["matrix"]).rows
     logits[0, (labels[0] + 1) % 3] = -1e9
     skipped = compare(logits, labels).skipped

@@ -3,10 +3,13 @@
 import math
 from typing import ClassVar, Literal
 
+import torch
 from torch import Tensor, nn
 
-from torchcal._calibrators.base import Calibrator, Parameters, like
+from torchcal._calibrators.base import Calibrator, Parameters
 from torchcal._core.errors import check_choice, check_number
+from torchcal._core.log_odds import FARTHEST
+from torchcal._core.precision import is_free_to_read, is_masked
 from torchcal._data.layout import Inputs, Layout, Task
 from torchcal._data.source import Source
 from torchcal._fitting.affine import fit_affine
@@ -47,14 +50,22 @@ class AffineScaler(Calibrator):
         return fit_affine(source, penalty, self._centers(source.layout), self._mixes_classes)
 
     def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
-        logits = self._as_logits(outputs, layout)
-        mask = logits == -math.inf
+        as_given = self._contract.inputs == "logits" and outputs.dtype in (torch.float32, torch.float64)
+        logits, centers = outputs if as_given else self._as_logits(outputs, layout), self._centers(layout)
+        if is_free_to_read(logits):
+            totals = logits.sum(-1, True)
+            if totals.numel() and totals.min().item() > -FARTHEST:  # No row has a mask.
+                return self._centered(logits, totals, parameters) if centers else self._affine(logits, parameters)
+        mask = is_masked(logits)
         features = logits.masked_fill(mask, 0)
-        if self._centers(layout):
-            possible = (~mask).to(logits.dtype).sum(-1, keepdim=True).clamp(min=1)
+        if centers:
+            possible = (logits.shape[-1] - mask.sum(-1, keepdim=True, dtype=logits.dtype)).clamp(min=1)
             features = (features - features.sum(-1, keepdim=True) / possible).masked_fill(mask, 0)
-        weighted = self._weigh(features, like(parameters["weight"], logits))
-        return (weighted + like(parameters["bias"], logits)).masked_fill(mask, -math.inf)
+        return self._affine(features, parameters).masked_fill(mask, -math.inf)
 
-    def _weigh(self, features: Tensor, weight: Tensor) -> Tensor:
+    def _affine(self, features: Tensor, parameters: Parameters) -> Tensor:
         raise NotImplementedError
+
+    def _centered(self, logits: Tensor, totals: Tensor, parameters: Parameters) -> Tensor:
+        """`_affine` of logits less their mean, given the sum of each row."""
+        return self._affine(logits.sub(totals, alpha=1 / logits.shape[-1]), parameters)

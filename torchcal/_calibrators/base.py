@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from torchcal._calibrators.state import FittedMap
 from torchcal._core.block import PROBABILITY_FLOOR, log_odds, log_probabilities
 from torchcal._core.errors import first_few, warn
-from torchcal._core.precision import upcast
+from torchcal._core.precision import upcast, work_dtype
 from torchcal._core.ranks import Ranks
 from torchcal._data.batches import Step, logits_of
 from torchcal._data.collector import collect
@@ -124,12 +125,31 @@ class Calibrator(FittedMap):
 
     def calibrate(self, logits: Tensor) -> Tensor:
         """Apply the map to the model's outputs (probabilities, with `inputs="probs"`), and return logits."""
-        parameters = self._fitted_values()
-        outputs = _as_outputs(logits)
+        values, outputs = self._fitted_values(), _as_outputs(logits)
         layout, axis = self._locate(outputs)
-        columns = outputs[..., None] if axis is None else outputs.movedim(axis, -1)
-        calibrated = self._map(columns, layout, parameters)
-        return calibrated[..., 0] if axis is None else calibrated.movedim(-1, axis)
+        parameters = self._parameters_for(outputs, values, layout)
+        if axis is None:
+            return self._map(outputs[..., None], layout, parameters)[..., 0]
+        if axis == outputs.ndim - 1:
+            return self._map(outputs, layout, parameters)
+        return self._map(outputs.movedim(axis, -1), layout, parameters).movedim(-1, axis)
+
+    def _prepare(self, values: Parameters, layout: Layout) -> Parameters:
+        """What `_map` takes: all that follows from the fitted values alone."""
+        return values
+
+    def _parameters_for(self, outputs: Tensor, values: Parameters, layout: Layout) -> Parameters:
+        """An exported graph gets them as constants in the working dtype, since many runtimes have no float64."""
+        if (
+            not torch.compiler.is_exporting()
+            or torch.compiler.is_dynamo_compiling()
+            or set(values) - set(self._buffers)
+        ):
+            return self._prepare(values, layout)
+        dtype, device = work_dtype(outputs.dtype), outputs.device
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            prepared = self._prepare(vars(self._real), layout)
+            return {name: value.to(dtype).to(device).clone() for name, value in prepared.items()}
 
     def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
         """Calibrated logits, in float32 or better, of outputs as declared with their classes last."""
@@ -137,6 +157,11 @@ class Calibrator(FittedMap):
 
     def _solve(self, source: Source) -> Solution:
         raise NotImplementedError
+
+    def _expect(self, contract: Contract, layout: Layout | None, screen: bool = False) -> None:
+        """Read outputs in this way from now on. `screen` warns if the model's first ones look like probabilities."""
+        self._contract, self._layout = contract, layout
+        self._screen = Reader(contract, needs_labels=False, layout=layout) if screen else None
 
     def _home(self) -> torch.device:
         beside_model = None if self.is_fitted or self.model is None else device_of(self.model)
@@ -174,6 +199,8 @@ class Calibrator(FittedMap):
     def _locate(self, outputs: Tensor) -> tuple[Layout, int | None]:
         shape = tuple(outputs.shape)
         layout = self._layout or find_layout(self._contract, shape, None)
+        if len(shape) == 2 and shape[1] == layout.n_classes > 1:
+            return layout, 1
         on_known_axis = layout.class_dim == 1 and shape[1:2] == (1,)
         if layout.n_classes == 1 and not (on_known_axis or holds_single_scores(self._contract, shape, None)):
             raise ValueError(
@@ -183,8 +210,8 @@ class Calibrator(FittedMap):
         return layout, layout.axis_in(shape, self._any_width)
 
     def _run_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._fitted_values()
         if self.model is not None:
+            self._fitted_values()
             output = self.model(*args, **kwargs)
             if not torch.compiler.is_compiling() and self._screen is not None:
                 self._screen = _screened(self._screen, logits_of(output))
@@ -204,7 +231,8 @@ class Calibrator(FittedMap):
         except Exception as caught:
             error = caught
         ranks.raise_together(error)
-        with undisturbed(model), Progress(show, ranks.is_first) as progress:
+        # Arrays and files run none of the user's code.
+        with torch.no_grad() if feed.can_resume else undisturbed(model), Progress(show, ranks.is_first) as progress:
             source, solution = self._collect_and_solve(feed, ranks, progress)
         solution = ranks.from_first(solution)
 
@@ -290,4 +318,5 @@ def _with_logits(output: Any, logits: Tensor) -> Any:
 
 def like(parameter: Tensor, logits: Tensor) -> Tensor:
     """A fitted value in the dtype and on the device of the logits that it acts on."""
-    return parameter.to(logits.dtype).to(logits.device)
+    cast = parameter.float() if logits.dtype == torch.float32 else parameter.to(logits.dtype)
+    return cast if cast.is_cpu and logits.is_cpu else cast.to(logits.device)

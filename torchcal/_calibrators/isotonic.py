@@ -13,6 +13,7 @@ from torchcal._core.block import Block
 from torchcal._core.isotonic import Pools, pool_adjacent_violators
 from torchcal._core.log_odds import as_outputs, column_scores
 from torchcal._core.precision import HOST, is_masked
+from torchcal._data.layout import Layout
 from torchcal._data.source import Source
 from torchcal._fitting.columns import Columns, each_column, has_rivals, learnt_columns
 from torchcal._fitting.fit_statistics import Effect, effect_of
@@ -62,6 +63,10 @@ class IsotonicCalibrator(Tabulated):
         effect = None if has_rivals(source.layout) else _effect_of_pools(source, columns, doubt)
         return ColumnFit(parameters, None, flat & (positives > 0) & (negatives > 0), effect)
 
+    def _prepare(self, values: Parameters, layout: Layout) -> Parameters:
+        # Each side has its own table, so that a frequency near 1 keeps its digits in float32.
+        return {**values, "complements": 1 - values["_frequencies"]}
+
     def _look_up(self, scores: Tensor, parameters: Parameters) -> Tensor:
         knots = parameters["_knots"]
         segment = bin_indices(scores.detach(), knots)
@@ -77,15 +82,14 @@ class IsotonicCalibrator(Tabulated):
             value = torch.where(share == 1, last, first + share * (last - first))
             return value.clamp(min=torch.finfo(value.dtype).tiny).log().masked_fill(value <= 0, -CERTAIN)
 
-        # Each side has its own table, so that a frequency near 1 keeps its digits in float32.
-        return log_of(parameters["_frequencies"]) - log_of(1 - parameters["_frequencies"])
+        return log_of(parameters["_frequencies"]) - log_of(parameters["complements"])
 
 
 def _pools_of(column: Columns, doubt: float) -> Pools:
     scores, targets, weights = column
     if len(scores) == 0:
         return Pools(*torch.tensor([[0], [0], [0.5], [2 * doubt]], dtype=torch.float64, device=HOST))
-    return pool_adjacent_violators(scores, targets, weights, doubt)
+    return pool_adjacent_violators(scores.numpy(), targets.numpy(), weights.numpy(), doubt)
 
 
 def _counts(pools: Pools, doubt: float) -> Tensor:

@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchcal._calibrators.affine import AffineScaler
+from torchcal._calibrators.base import Parameters, like
 from torchcal._core.block import Block
 from torchcal._core.memory import default_budget, format_bytes
-from torchcal._core.precision import HOST, is_masked, upcast, wide, without_autocast
+from torchcal._core.precision import HOST, is_free_to_read, is_masked, rounds_products, upcast, wide, without_autocast
 from torchcal._core.ranks import Ranks
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Layout
@@ -19,6 +21,7 @@ from torchcal._fitting.solution import Solution
 
 _WORKSPACE = 64 * 2**20
 _LEAST_PADDING = 3
+_FEW_ROWS = 4
 _PADDED = (
     "The outputs of ignored labels look like padding, but a matrix computes the other labels of a row from them. "
     "Pass the model's real outputs there, ignore such rows whole, or use VectorScaler."
@@ -48,12 +51,22 @@ class MatrixScaler(AffineScaler):
         mixes = source.layout.independent and source.layout.n_classes > 1
         return replace(solution, caveats=(*solution.caveats, _PADDED)) if mixes and _is_padded(source) else solution
 
-    def _weigh(self, features: Tensor, weight: Tensor) -> Tensor:
-        # The diagonal stays out of the product, so that TF32 can only round the small cross terms.
-        classes = torch.arange(len(weight), device=weight.device)
-        mixing = weight.index_put((classes, classes), weight.new_zeros(len(weight)))
+    def _prepare(self, values: Parameters, layout: Layout) -> Parameters:
+        """Where products may be rounded to TF32, the diagonal stays out of them: only small cross terms are."""
+        weight = values["weight"]
+        if not torch.compiler.is_compiling() and not rounds_products():
+            return values
+        cross = weight * (1 - torch.eye(len(weight), dtype=weight.dtype, device=weight.device))
+        return {"weight": cross, "diagonal": (weight - cross).sum(1), "bias": values["bias"]}
+
+    def _affine(self, features: Tensor, parameters: Parameters) -> Tensor:
+        weight, bias = parameters["weight"], parameters["bias"]
         with without_autocast(features.device):
-            return features * weight[classes, classes] + features @ mixing.T
+            if is_free_to_read(features) and weight.is_cpu and features.numel() <= _FEW_ROWS * len(weight):
+                mapped = F.linear(features.to(weight.dtype), weight, bias).to(features.dtype)  # Spares a K x K cast.
+            else:
+                mapped = F.linear(features, like(weight, features), like(bias, features))
+        return mapped.addcmul(features, like(parameters["diagonal"], features)) if "diagonal" in parameters else mapped
 
 
 def _is_padded(source: Source) -> bool:

@@ -54,8 +54,8 @@ class OneAgainstRest(Calibrator):
 
     def _solve(self, source: Source) -> Solution:
         layout, fit = source.layout, self._fit_columns(source)
-        values = fit.parameters
-        effect = fit.effect or effect_of(source, lambda tile: self._map_rows(tile.scores, layout, values))
+        values, prepared = fit.parameters, self._prepare(fit.parameters, layout)
+        effect = fit.effect or effect_of(source, lambda tile: self._map_rows(tile.scores, layout, prepared))
         problem = fit.problem or _one_outcome(source)
         caveats = (
             self._rarity_caveat(source),

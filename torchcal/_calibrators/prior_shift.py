@@ -96,8 +96,14 @@ class PriorShift(Calibrator):
         super()._restore(description)
         self._given = {name: description["settings"][name] for name in self._given}
 
+    def _prepare(self, values: Parameters, layout: Layout) -> Parameters:
+        old = _table_for(layout, "source_prior", values["_source"])
+        shift = (_table_for(layout, "target_prior", values["_target"]) / old).log()
+        return {"shift": shift[:, 1] - shift[:, 0] if layout.independent else shift[0]}
+
     def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
-        return _shifted(self._as_logits(outputs, layout), layout, parameters)
+        logits = self._as_logits(outputs, layout)
+        return logits + like(parameters["shift"], logits)
 
     def _admit(self, layout: Layout, feed: Feed, ranks: Ranks) -> None:
         for name, prior in self._given_priors().items():
@@ -120,18 +126,13 @@ class PriorShift(Calibrator):
         caveats = [] if "source_prior" in given else [_ASSUMED_EVEN]
         caveats += [] if "target_prior" in given else _estimate_caveats(source, found)
         parameters = {"_source": before, "_target": after.contiguous()}
-        changed = effect_of(source, lambda tile: _shifted(upcast(tile.scores), layout, parameters)).changed
+        shift = self._prepare(parameters, layout)["shift"]
+        changed = effect_of(source, lambda tile: (logits := upcast(tile.scores)) + like(shift, logits)).changed
         nll = -float(found.gain.sum()) / source.census.weight
         return Solution(parameters, 0.0, nll, None if reached else _UNFINISHED, tuple(caveats), changed)
 
     def _missing_class_caveat(self, source: Source) -> None:
         return None
-
-
-def _shifted(logits: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
-    old = _table_for(layout, "source_prior", parameters["_source"])
-    shift = (_table_for(layout, "target_prior", parameters["_target"]) / old).log()
-    return logits + like(shift[:, 1] - shift[:, 0] if layout.independent else shift[0], logits)
 
 
 def _holds_rates(prior: Tensor, task: Task | None) -> bool:

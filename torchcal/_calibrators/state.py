@@ -3,13 +3,14 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from types import SimpleNamespace
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from torchcal._core.errors import NotFittedError
-from torchcal._core.precision import HOST, keeping_precision, widest_dtype
+from torchcal._core.precision import HOST, keeping_precision, moved, widest_dtype
 from torchcal._data.layout import Contract, Layout
 from torchcal._fitting.solution import FitResult
 from torchcal._storage.atomic import PathLike
@@ -63,12 +64,33 @@ class FittedMap(nn.Module):
         return {name: getattr(self, name) for name in self._setting_names}
 
     def _parameter_values(self) -> dict[str, Tensor]:
-        return {name: getattr(self, name) for name in self._parameter_names}
+        buffers = self._buffers  # Faster than getattr, which still finds a value that was made a Parameter.
+        return {
+            name: getattr(self, name) if (found := buffers.get(name)) is None else found
+            for name in self._parameter_names
+        }
 
     def _fitted_values(self) -> dict[str, Tensor]:
-        if not self.is_fitted:
+        values = self._parameter_values()
+        if not all(map(Tensor.numel, values.values())):
             raise NotFittedError(f"This {type(self).__name__} is not fitted: call fit, or load a saved one.")
-        return self._parameter_values()
+        return values
+
+    def _remember_values(self) -> None:
+        """torch.export swaps the buffers for fakes. It leaves an object of an unknown type alone."""
+        self._real = SimpleNamespace(**self._buffers)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        super().register_buffer(name, tensor, persistent)
+        self._remember_values()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name != "_real"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._remember_values()
 
     def _home(self) -> torch.device:
         """Where fitted values belong, unless a fit knows better."""
@@ -80,10 +102,11 @@ class FittedMap(nn.Module):
         # Tensors made under inference mode would break a later backward pass.
         with torch.inference_mode(False):
             copies = {
-                name: parameters[name].detach().cpu().to(widest_dtype(device), copy=True).to(device)
+                name: moved(parameters[name].detach().cpu().to(widest_dtype(device), copy=True), device)
                 for name in self._parameter_names
             }
         self._buffers.update(copies)
+        self._remember_values()
 
     def _description(self) -> dict[str, Any]:
         return {
@@ -127,4 +150,5 @@ class FittedMap(nn.Module):
         for child in self.children() if recurse else ():
             child._apply(fn)
         super()._apply(keeping_precision(fn), recurse=False)  # type: ignore[no-untyped-call]
+        self._remember_values()
         return self

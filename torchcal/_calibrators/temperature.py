@@ -7,17 +7,23 @@ from torch import Tensor, nn
 
 from torchcal._calibrators.base import Calibrator, Parameters, like
 from torchcal._core.errors import check_number
-from torchcal._core.precision import HOST, upcast
+from torchcal._core.precision import HOST, is_free_to_read
 from torchcal._core.ranks import Ranks
+from torchcal._data.accumulator import Accumulator
 from torchcal._data.collector import collect
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Inputs, Layout, Task
 from torchcal._data.progress import Progress
 from torchcal._data.reader import check_floating
 from torchcal._data.source import Source
-from torchcal._fitting.grid import GridSums
+from torchcal._fitting.grid import GRID_SIZE, fit_on_grid, grid_sums
 from torchcal._fitting.solution import Solution
 from torchcal._fitting.temperature import fit_temperature
+from torchcal._kernels.backends import divides_safely
+
+_ANY_SHAPE = Layout("binary", 1)
+_ORDINARY = (1e-6, 1e6)
+"""Between these temperatures, logits that `divides_safely` passes neither overflow nor underflow."""
 
 
 class TemperatureScaler(Calibrator):
@@ -68,19 +74,32 @@ class TemperatureScaler(Calibrator):
         if isinstance(logits, Tensor) and logits.ndim > 2 and self._contract.inputs == "logits" and class_dim is None:
             # Dividing needs no class axis, so an unknown one is no reason to refuse.
             check_floating(logits)
-            return upcast(logits) / like(self._fitted_values()["divisor"], upcast(logits[:0]))
+            return self._map(logits, _ANY_SHAPE, self._parameters_for(logits, self._fitted_values(), _ANY_SHAPE))
         return super().calibrate(logits)
 
     def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
+        divisor, given_logits = parameters["divisor"], self._contract.inputs == "logits"
+        on_host = is_free_to_read(outputs) and is_free_to_read(divisor)
+        if on_host and given_logits and outputs.dtype == torch.float32 and not layout.independent:
+            is_ordinary = _ORDINARY[0] < divisor.item() < _ORDINARY[1]
+            if is_ordinary and divides_safely(outputs):
+                return outputs / divisor
         logits = self._as_logits(outputs, layout)
-        scaled = logits / like(parameters["divisor"], logits)
-        return scaled if layout.independent else _keep_winner(outputs.detach(), scaled)
+        scaled = logits.div_(like(divisor, logits)) if on_host and given_logits else logits / like(divisor, logits)
+        # Half-precision logits lie too far apart for float32's rounding to merge them.
+        if layout.independent or (given_logits and outputs.dtype != scaled.dtype):
+            return scaled
+        return _keep_winner(outputs.detach(), scaled)
 
     def _collect_and_solve(self, feed: Feed, ranks: Ranks, progress: Progress) -> tuple[Source, Solution]:
-        grid = GridSums()
-        source = collect(feed, ranks, progress, as_logits=True, spill=grid.add)
-        fit = grid.fit(source) if source.mode == "one_pass" else fit_temperature(source, self._start)
-        return source, fit.solution()
+        def work() -> tuple[Source, Solution]:
+            grid = Accumulator(grid_sums)
+            source = collect(feed, ranks, progress, as_logits=True, spill=grid)
+            if source.mode == "one_pass":
+                return source, fit_on_grid(source.total(grid, GRID_SIZE), source.census.weight).solution()
+            return source, fit_temperature(source, self._start).solution()
+
+        return feed.on_trust(work) if ranks.group is None else work()
 
     def _missing_class_caveat(self, source: Source) -> str | None:
         # One T serves all classes, so an absence matters only where chance cannot explain it.

@@ -23,14 +23,15 @@ def crossing(calibrator: Calibrator, level: float) -> Tensor:
     parameters = {name: values.cpu().double() for name, values in calibrator._fitted_values().items()}
     layout, probs = calibrator._layout or _unfitted_layout(calibrator), calibrator._contract.inputs == "probs"
     _require_one_score(calibrator, layout)
+    prepared = calibrator._prepare(parameters, layout)
     # The slack keeps rounding from deciding a flat stretch of the map that lies exactly on the level.
     level_odds = math.log(level / (1 - level)) + 1e-12
 
     def passes(raw: Tensor) -> Tensor:
         if layout.independent:
-            return calibrator._map(raw[None], layout, parameters)[0] > level_odds
+            return calibrator._map(raw[None], layout, prepared)[0] > level_odds
         pair = torch.stack([1 - raw if probs else torch.zeros_like(raw), raw], 1)
-        return calibrator._map(pair, layout, parameters).diff(dim=1)[0] > level_odds
+        return calibrator._map(pair, layout, prepared).diff(dim=1)[0] > level_odds
 
     ends = torch.tensor([0, 1] if probs else [-FARTHEST / 4, FARTHEST / 4], dtype=torch.float64, device=HOST)
     low, high = ends[:, None].expand(2, n_columns(layout)).unbind()

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from torchcal._calibrators.affine import AffineScaler
+from torchcal._calibrators.base import Parameters, like
 
 
 class VectorScaler(AffineScaler):
@@ -19,5 +20,10 @@ class VectorScaler(AffineScaler):
     _kind = "vector"
     _mixes_classes = False
 
-    def _weigh(self, features: Tensor, weight: Tensor) -> Tensor:
-        return features * weight
+    def _affine(self, features: Tensor, parameters: Parameters) -> Tensor:
+        return like(parameters["bias"], features).addcmul(features, like(parameters["weight"], features))
+
+    def _centered(self, logits: Tensor, totals: Tensor, parameters: Parameters) -> Tensor:
+        # w (z - m) + b = (w z + b) - w m, which needs no second tensor.
+        weight, bias = like(parameters["weight"], logits), like(parameters["bias"], logits)
+        return bias.addcmul(logits, weight).addcmul_(totals, weight, value=-1 / logits.shape[-1])

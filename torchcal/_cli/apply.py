@@ -44,8 +44,8 @@ def apply(args: Namespace) -> Outcome:
     check_output(args.output, [args.calibrator, args.file], may_be_folder=True)
     calibrator = load(args.calibrator)
     if args.class_dim is not None:
-        calibrator._contract = replace(calibrator._contract, class_dim=args.class_dim)
-        calibrator._layout = calibrator._layout and replace(calibrator._layout, class_dim=args.class_dim)
+        layout = calibrator._layout and replace(calibrator._layout, class_dim=args.class_dim)
+        calibrator._expect(replace(calibrator._contract, class_dim=args.class_dim), layout)
     n_rows, skipped = _from_table(calibrator, args) if is_table(args.file) else (_from_arrays(calibrator, args), 0)
     fields = {"method": calibrator._kind, "n_rows": n_rows, "rows_skipped": skipped, "written": args.write}
     shown = {"method": calibrator._kind, "rows": n_rows} | ({"left empty": skipped} if skipped else {})

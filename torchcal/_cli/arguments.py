@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from torchcal import __version__
-
-METHODS = ("temperature", "vector", "matrix", "platt", "beta", "isotonic", "histogram")
+from torchcal._calibrators.registry import FITTED_ON_LABELS
 
 _FILE = "model outputs: .npy, .npz, .pt, .safetensors, .csv, .tsv, or a folder of shards"
 _EXAMPLES = """examples:
@@ -44,7 +43,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     fit.add_argument("-o", "--output", type=_path, required=True, metavar="OUT", help="the file to save it in")
     fit.add_argument(
         "--method",
-        choices=(*METHODS, "auto"),
+        choices=(*FITTED_ON_LABELS, "auto"),
         default="temperature",
         help="auto cross-validates (default: temperature)",
     )

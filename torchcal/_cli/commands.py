@@ -7,7 +7,7 @@ from typing import Any
 import torchcal
 from torchcal import functional
 from torchcal._calibrators.base import Calibrator
-from torchcal._calibrators.loading import KINDS
+from torchcal._calibrators.registry import METHODS, build
 from torchcal._cli.from_arrays import labelled_arrays
 from torchcal._cli.from_table import labelled_table
 from torchcal._cli.outputs import Outcome, aligned, check_output
@@ -20,9 +20,7 @@ from torchcal._workflows.report import error_remains
 from torchcal._workflows.shard_jobs import calibrated_batches
 
 _IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
-_SMOOTHING = {"platt": "smooth_targets", "isotonic": "smooth", "histogram": "smooth"}
 _TOP_LABEL_NOTE = "read as the confidence in a predicted class; a T or a fit applies to it, not to the model's logits"
-_SHOWN_VALUES = {"temperature": ("temperature",), "platt": ("slope", "intercept")}
 
 
 def report(args: Namespace) -> Outcome:
@@ -51,11 +49,12 @@ def fit(args: Namespace) -> Outcome:
             comparison = _comparison(args, found, contract, running)
             calibrator = comparison.best
         else:
-            if not args.smooth and args.method not in _SMOOTHING:
+            if not args.smooth and METHODS[args.method].smoothing is None:
                 warn(f"--no-smooth changes nothing in --method {args.method}.")
-            calibrator = _unfitted(args.method, args, contract).fit(found.scores, found.labels, **running)
+            calibrator = build(args.method, n_bins=args.bins, smooth=args.smooth, **contract)
+            calibrator.fit(found.scores, found.labels, **running)
     method = args.method if comparison is None else comparison.method
-    values = {name: getattr(calibrator, name) for name in _SHOWN_VALUES.get(calibrator._kind, ())}
+    values = {name: getattr(calibrator, name) for name in METHODS[calibrator._kind].shown}
     values = {name: float(value) for name, value in values.items() if isinstance(value, float) or value.numel() == 1}
     before, after = _errors(calibrator, found, args, contract)
     ece_before, ece_after = before.estimate, after.estimate
@@ -104,13 +103,6 @@ def _new_axes(args: Namespace) -> Any:
     from torchcal.plot import Figure  # type: ignore[attr-defined]
 
     return Figure(figsize=(5, 6), layout="constrained").add_subplot()
-
-
-def _unfitted(method: str, args: Namespace, contract: dict[str, Any]) -> Calibrator:
-    settings = {_SMOOTHING[method]: args.smooth} if method in _SMOOTHING else {}
-    if method == "histogram":
-        settings["n_bins"] = args.bins
-    return KINDS[method](**settings, **contract)
 
 
 def _comparison(

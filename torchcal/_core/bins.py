@@ -6,11 +6,15 @@ import torch
 from torch import Tensor
 
 from torchcal._core.errors import check_choice, check_integer
-from torchcal._core.precision import HOST
+from torchcal._core.precision import HOST, constant, wide, widest_dtype
 
 Binning = Literal["width", "mass"]
 
+N_BIN_SUMS = 6
+
 _MOST_BINS = 10**6
+_FEW_BINS = 64
+_ONE_HOT_ELEMENTS = 2**24
 
 
 def check_bins(n_bins: int, binning: Binning = "width") -> int:
@@ -20,9 +24,9 @@ def check_bins(n_bins: int, binning: Binning = "width") -> int:
     return int(n_bins)
 
 
-def width_edges(n_bins: int) -> Tensor:
-    """(1, n_bins + 1) edges, each the float64 nearest to i / n_bins."""
-    return torch.arange(n_bins + 1, dtype=torch.float64, device=HOST)[None] / n_bins
+def width_edges(n_bins: int, device: torch.device = HOST) -> Tensor:
+    """(1, n_bins + 1) edges, each the float64 nearest to i / n_bins. Never write to them."""
+    return constant(tuple(i / n_bins for i in range(n_bins + 1)), widest_dtype(device), device)[None]
 
 
 def mass_edges(values: Tensor, weights: Tensor, n_bins: int) -> Tensor:
@@ -30,7 +34,7 @@ def mass_edges(values: Tensor, weights: Tensor, n_bins: int) -> Tensor:
 
     Equal values share a bin, so some bins may be empty.
     """
-    edges = width_edges(n_bins).to(weights.device).repeat(values.shape[1], 1)
+    edges = width_edges(n_bins, weights.device).repeat(values.shape[1], 1)
     for column, column_edges in enumerate(edges):
         ordered, order = values[:, column].sort()
         reached = weights[:, column][order].cumsum(0)
@@ -66,10 +70,32 @@ def _binary_search(values: Tensor, edges: Tensor) -> Tensor:
 
 
 def sum_by_bin(indices: Tensor, terms: Tensor, n_bins: int) -> Tensor:
-    """Add (m, n, C) float64 terms into (m, C, n_bins) by their (n, C) bins."""
+    """Add (m, n, C) float64 terms into (m, C, n_bins) by their (n, C) bins, in the same order on every run."""
     n_terms, _, n_columns = terms.shape
     indices = indices.to(terms.device)
+    if not terms.is_cpu and n_bins <= _FEW_BINS:
+        # A GPU's scatter is atomic: its order varies, and few bins make its threads queue.
+        bins, rows = torch.arange(n_bins, device=terms.device), max(1, _ONE_HOT_ELEMENTS // (n_columns * n_bins))
+        pieces = zip(terms.split(rows, 1), indices.split(rows), strict=True)
+        products = [torch.einsum("mnc,ncb->mcb", part, (at[..., None] == bins).double()) for part, at in pieces]
+        return sum(products[1:], start=products[0])
     cells = (indices + n_bins * torch.arange(n_columns, device=terms.device)).flatten()
     sums = terms.new_zeros(n_terms, n_columns * n_bins)
-    sums.scatter_add_(1, cells.expand(n_terms, -1), terms.flatten(1))
+    if terms.is_cpu:
+        sums.scatter_add_(1, cells.expand(n_terms, -1), terms.flatten(1))
+    else:
+        sums.T.index_put_((cells,), terms.flatten(1).T, accumulate=True)
     return sums.view(n_terms, n_columns, n_bins)
+
+
+def bin_terms(probability: Tensor, outcome: Tensor, weight: Tensor) -> Tensor:
+    """What each forecast adds to its bin, along a new first axis: w (1, p, y, p^2, y^2, (p - y)^2), in float64."""
+    stated, outcome = wide(probability), wide(outcome).expand_as(probability)
+    terms = torch.stack([torch.ones_like(stated), stated, outcome, stated, outcome, stated - outcome])
+    terms[3:].square_()
+    return terms.mul_(wide(weight))
+
+
+def binned_sums(probability: Tensor, outcome: Tensor, weight: Tensor, edges: Tensor) -> Tensor:
+    """(N_BIN_SUMS, C, n_bins) totals of the `bin_terms` of (n, C) forecasts."""
+    return sum_by_bin(bin_indices(probability, edges), bin_terms(probability, outcome, weight), edges.shape[1] - 1)

@@ -1,6 +1,5 @@
 """The unit of work: validated rows, as every kernel receives them."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -21,7 +20,8 @@ _ACCELERATOR_TILE = 2**25
 class Block:
     """Rows with no NaN, no +inf, no masked true class and no label out of range.
 
-    Ignored rows are still present, with a weight of 0.
+    Ignored rows are still present, with a weight of 0. A GPU's checks are read late, so there a block may break a
+    rule: its labels are still in range, and the error comes before any result does.
     """
 
     scores: Tensor
@@ -35,11 +35,13 @@ class Block:
     probs: bool
     """The scores are probabilities, not logits."""
     masked: bool
-    """Some logit is -inf or the minimum of its dtype."""
-    spread: float
-    """No two unmasked logits of a row differ by more."""
+    """Some logit may be -inf or the minimum of its dtype."""
     true_scores: Tensor | None = None
-    """(n,), the score of the labelled class; its expectation for soft labels. Softmax blocks only."""
+    """(n,) the logit that is expected under the labels. Only for softmax rows of logits with soft labels."""
+    padded: bool = False
+    """Rows of weight 0 may hold anything, even NaN. Back ends skip them, and `tiles` zeroes them."""
+    checked: bool = True
+    """False if the logits were taken on trust. A back end's NLL is then not finite if they break a rule."""
 
     def __len__(self) -> int:
         return self.scores.shape[0]
@@ -64,32 +66,31 @@ class Block:
     @property
     def nbytes(self) -> int:
         parts = (self.scores, self.labels, self.weights, self.true_scores)
-        return sum(part.numel() * part.element_size() for part in parts if part is not None)
+        return sum(part.nbytes for part in parts if part is not None)
 
     def tile_rows(self, shrink: int = 1) -> int:
         size = _CPU_TILE if self.scores.device.type == "cpu" else _ACCELERATOR_TILE
         # Per-row results weigh as much as a few more columns.
         return max(1, min(len(self), size // shrink // (self.width + 4)))
 
-    def tiles(self) -> Iterator[Self]:
-        """Pieces whose temporaries fit in cache."""
-        return self._pieces(self.tile_rows())
+    def tiles(self, shrink: int = 1) -> Iterator[Self]:
+        """Pieces whose temporaries fit in cache, with no padding."""
+        step = self.tile_rows(shrink)
+        for start in range(0, len(self), step):
+            tile = self if step == len(self) else self[start : start + step]
+            if tile.padded and tile.weights is not None:
+                tile = replace(tile, scores=tile.scores.masked_fill(tile.weights[:, None] == 0, 0), padded=False)
+            yield tile
 
     def small_tiles(self) -> Iterator[Self]:
         """For work that holds several float64 copies of every score."""
-        return self._pieces(self.tile_rows(shrink=4))
-
-    def _pieces(self, step: int) -> Iterator[Self]:
-        if step == len(self):
-            yield self
-        else:
-            yield from (self[start : start + step] for start in range(0, len(self), step))
+        return self.tiles(shrink=4)
 
     def without_ignored_rows(self) -> Self:
         if self.weights is None:
             return self
         counted = (self.weights > 0).reshape(len(self), -1).any(1)
-        return self if counted.all() else self[counted]
+        return replace(self if counted.all() else self[counted], padded=False)
 
     def all_weights(self) -> Tensor:
         if self.weights is not None:
@@ -102,8 +103,8 @@ class Block:
         """(n, K) target probabilities, whichever form the labels have."""
         if self.soft:
             return self.labels
-        classes = torch.arange(self.width, device=self.labels.device)
-        return (self.labels[:, None] == classes).to(work_dtype(self.scores.dtype))
+        zeros = self.scores.new_zeros(self.scores.shape, dtype=work_dtype(self.scores.dtype))
+        return zeros.scatter_(1, self.labels[:, None], 1)
 
     def weighted_sum(self, per_row: Tensor) -> Tensor:
         """The float64 sum over the last axis, which runs over this block's rows."""
@@ -114,9 +115,8 @@ class Block:
         if not self.probs:
             return self
         logits = log_odds(self.scores) if self.independent else log_probabilities(self.scores, 1)
-        true_scores = None if self.independent else true_scores_of(logits, self.labels)
-        spread = -math.log(torch.finfo(logits.dtype).tiny)
-        return replace(self, scores=logits, true_scores=true_scores, probs=False, spread=spread)
+        true_scores = true_scores_of(logits, self.labels) if self.soft and not self.independent else None
+        return replace(self, scores=logits, true_scores=true_scores, probs=False)
 
     def as_softmax(self) -> Self:
         """The same likelihood as softmax rows of logits: a yes-or-no logit z becomes the row (0, z)."""
@@ -135,11 +135,8 @@ class Block:
 
 
 def true_scores_of(scores: Tensor, labels: Tensor) -> Tensor:
-    dtype = work_dtype(scores.dtype)
-    if labels.ndim == 1:
-        return scores.gather(1, labels[:, None])[:, 0].to(dtype)
     # Measured from the row's top, so that a large offset costs no digits.
-    top = scores.amax(1, keepdim=True).to(dtype)
+    top = scores.amax(1, keepdim=True).to(work_dtype(scores.dtype))
     return top[:, 0] + (torch.where(labels > 0, scores - top, 0) * labels).sum(1)
 
 
@@ -156,7 +153,8 @@ def join(blocks: Sequence[Block]) -> Block:
         weights=torch.cat([block.all_weights() for block in blocks]) if weighted else None,
         true_scores=torch.cat(true_scores) if true_scores else None,
         masked=any(block.masked for block in blocks),
-        spread=max(block.spread for block in blocks),
+        padded=any(block.padded for block in blocks),
+        checked=all(block.checked for block in blocks),
     )
 
 

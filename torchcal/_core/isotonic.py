@@ -1,10 +1,13 @@
 """Weighted isotonic regression with ties, on SciPy's pooling of adjacent violators."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+Floats = NDArray[np.floating[Any]]
 
 
 class Pools(NamedTuple):
@@ -16,15 +19,14 @@ class Pools(NamedTuple):
     weight: Tensor
 
 
-def pool_adjacent_violators(scores: Tensor, outcomes: Tensor, weights: Tensor, doubt: float = 0.0) -> Pools:
-    """The non-decreasing fit of outcomes on scores, which need some positive weight.
+def pool_adjacent_violators(x: Floats, y: Floats, w: Floats, doubt: float = 0.0) -> Pools:
+    """The non-decreasing fit of outcomes y on scores x, under weights w that are not all 0.
 
     `doubt` is the weight of a made-up positive at the lowest score and of a made-up negative at the
     highest. Any doubt keeps the fit off 0 and 1.
     """
     from scipy.optimize import isotonic_regression
 
-    x, y, w = (values.cpu().numpy() for values in (scores, outcomes, weights))
     lightest, heaviest = w.min(), w.max()
     if lightest == 0:
         x, y, w = x[w > 0], y[w > 0], w[w > 0]

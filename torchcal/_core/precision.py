@@ -1,6 +1,7 @@
 """Which dtype arithmetic and sums use, and how masks are recognised."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -25,8 +26,24 @@ def wide(values: Tensor) -> Tensor:
 
 
 def moved(values: Tensor, device: torch.device) -> Tensor:
-    """The values on a device, narrowed first if it has no float64."""
+    """The values on a device, narrowed first if it has no float64. An upload does not wait for the GPU."""
+    if values.device == device:
+        return values
+    if device.type == "cuda" and values.is_cpu:
+        # torch reuses page-locked memory, but only once the upload from it has finished.
+        return torch.empty_like(values, pin_memory=True).copy_(values).to(device, non_blocking=True)
     return (values.to(widest_dtype(device)) if values.dtype == torch.float64 else values).to(device)
+
+
+def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A small tensor that is uploaded once, however many blocks use it. Never write to it."""
+    return _constant(values, dtype, device, torch.cuda.current_stream(device) if device.type == "cuda" else None)
+
+
+@functools.lru_cache(maxsize=64)
+def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device, stream: object) -> Tensor:
+    with torch.inference_mode(False):
+        return moved(torch.tensor(values, dtype=dtype, device=HOST), device)
 
 
 def is_masked(logits: Tensor) -> Tensor:
@@ -35,7 +52,19 @@ def is_masked(logits: Tensor) -> Tensor:
 
 def upcast(logits: Tensor) -> Tensor:
     """A copy in float32 or better, with every mask as -inf."""
-    return logits.to(work_dtype(logits.dtype)).masked_fill(is_masked(logits), -math.inf)
+    return torch.threshold(logits.to(work_dtype(logits.dtype)), torch.finfo(logits.dtype).min, -math.inf)
+
+
+def is_free_to_read(values: Tensor) -> bool:
+    """Whether code may branch on the values: they are on the host, and nothing is tracing or transforming it."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(values) is not Tensor
+        or not values.is_cpu
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+    )
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
@@ -45,11 +74,15 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     return contextlib.nullcontext()
 
 
+def rounds_products(device_types: tuple[str, ...] = ("cpu", "cuda")) -> bool:
+    """Whether the user lets float32 matrix products round to TF32 or bfloat16."""
+    settings: dict[str, Any] = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}
+    return any(settings[name].matmul.fp32_precision in ("tf32", "bf16") for name in device_types if name in settings)
+
+
 def product_dtype(values: Tensor) -> torch.dtype:
-    """float64 where the user lets float32 products round to TF32 or bfloat16, which stalls a line search."""
-    settings: Any = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(values.device.type)
-    rounds = settings is not None and settings.matmul.fp32_precision in ("tf32", "bf16")
-    return torch.float64 if rounds else values.dtype
+    """float64 where products are rounded, which would stall a line search."""
+    return torch.float64 if rounds_products((values.device.type,)) else values.dtype
 
 
 def keeping_precision(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -68,4 +101,4 @@ def keeping_precision(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor],
 
 def added(total: Tensor | None, part: Tensor) -> Tensor:
     """A running sum that starts as None, and stays on the device of its first part."""
-    return part if total is None else total + part.to(total.device)
+    return part if total is None else total + moved(part, total.device)

@@ -43,23 +43,26 @@ def census_sums(block: Block) -> Tensor:
             (wide(part) if weights is None else wide(part) * weights).sum(0)
             for part in (block.labels, 1 - block.labels)
         )
-        weight = positives.sum() + negatives.sum()
     else:
         if block.soft:
             positives = block.weighted_sum(block.labels.T)
         else:
             labels = block.labels.cpu() if block.labels.device.type == "mps" else block.labels
-            amounts = labels.new_ones((), dtype=torch.float64).expand(len(block)) if weights is None else weights
-            positives = amounts.new_zeros(block.width).scatter_add_(0, labels, amounts)
-        weight = positives.sum()
-        negatives = weight - positives
+            positives = _class_weights(labels, weights, block.width)
+        negatives = positives.sum() - positives
     if weights is None:
-        count = weight.new_tensor(block.scores.numel() if block.independent else len(block))
-        weight = count
+        count = weight = positives.new_full((), block.scores.numel() if block.independent else len(block))
     else:
-        count = wide((weights > 0).sum())
+        count, weight = wide((weights > 0).sum()), weights.sum()
     impossible = _impossible_outcomes(block) if block.probs else torch.zeros_like(count)
     return torch.cat([torch.stack([count, weight, impossible]), positives, negatives])
+
+
+def _class_weights(labels: Tensor, weights: Tensor | None, n_classes: int) -> Tensor:
+    if labels.is_cpu:  # On a GPU, bincount reads the largest label back.
+        return labels.bincount(weights, n_classes).double()
+    amounts = labels.new_ones((), dtype=torch.float64).expand(len(labels)) if weights is None else weights
+    return amounts.new_zeros(n_classes).scatter_add_(0, labels, amounts)
 
 
 def _impossible_outcomes(block: Block) -> Tensor:

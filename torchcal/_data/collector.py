@@ -5,23 +5,24 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
+from torchcal._core.batch_buffer import BatchBuffer
 from torchcal._core.block import Block, join
 from torchcal._core.memory import default_budget, format_bytes
-from torchcal._core.precision import added
+from torchcal._core.precision import work_dtype
 from torchcal._core.ranks import Ranks
+from torchcal._data.accumulator import Accumulator
 from torchcal._data.census import Census, census_sums
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Layout
 from torchcal._data.progress import Progress
-from torchcal._data.reader import Batch
-from torchcal._data.source import Source, add_over_ranks
+from torchcal._data.reader import Batch, Reader
+from torchcal._data.source import Source
 
-Spill = Callable[[Block], None]
-
+_ALWAYS_FREE = 2**22
+"""Asking how much is free takes as long as a small fit."""
 _FILE_CACHE = 2**27
-_HOST_BLOCK = 2**21
+_HOST_BLOCK = 2**18
 _DEVICE_BLOCK = 2**25
 
 
@@ -34,7 +35,6 @@ class NoRowsError(ValueError):
 
 class _Summary(NamedTuple):
     layout: Layout | None
-    spread: float
     overflowed: bool
     spilled: bool
 
@@ -45,88 +45,118 @@ class Collector:
     Past the budget, every block goes to `spill` if there is one. Otherwise later blocks are only counted.
     """
 
-    def __init__(self, max_memory: int | None, spill: Spill | None = None, as_logits: bool = False) -> None:
+    def __init__(self, max_memory: int | None, spill: Accumulator | None = None, as_logits: bool = False) -> None:
         self.budget = max_memory
         self.batches_kept = 0
         self.overflowed = False
         self._spill, self._as_logits = spill, as_logits
         self._held = 0
         self._kept: list[Block] = []
-        self._small: list[Block] = []
-        self._census: Tensor | None = None
-        self._spread = 0.0
+        self._small: BatchBuffer[Block] | None = None
+        self._census = Accumulator(census_sums)
         self._device: torch.device | None = None
+        self._short_of_room = self._counts_late = False
+        self._n_counted = 0
 
     def add(self, batch: Batch, blocks: list[Block]) -> None:
-        for block in blocks:
-            self._census = added(self._census, census_sums(block))
-            self._spread, self._device = max(self._spread, block.spread), block.scores.device
-        if not self.overflowed and self._keep(batch, blocks):
+        if blocks:
+            # Kept rows are counted once they have been joined, unless that loses their stated probabilities.
+            self._device, self._counts_late = blocks[0].scores.device, not blocks[0].probs
+        is_kept = not self.overflowed and self._keep(batch, blocks)
+        for block in () if is_kept and self._counts_late else blocks:
+            self._census.add(block)
+        if is_kept:
             self.batches_kept += 1
             return
         self.overflowed = True
         if self._spill is not None:
             for block in [*self.release(), *blocks]:
-                self._spill(block)
+                self._spill.add(block)
 
     def release(self) -> list[Block]:
         """Hand over the kept blocks."""
-        self._join_small()
-        kept, self._kept = self._kept, []
+        self._count_kept()
+        kept, self._kept, self._n_counted = self._kept, [], 0
         return kept
+
+    def wait(self, reader: Reader) -> None:
+        """Bring the reader's findings and the counts from the GPU in one copy."""
+        self._count_kept()
+        if (counts := reader.wait(self._census.result())) is not None:
+            self._census = Accumulator(census_sums)
+            self._census.merge(counts)
 
     def finish(self, layout: Layout | None, ranks: Ranks, error: Exception | None = None) -> Source:
         """Agree with the other ranks on what was read. If one of them spilled, all do."""
         ranks.raise_together(error)
-        spilled = self.overflowed and self._spill is not None
-        summaries = ranks.gather(_Summary(layout, self._spread, self.overflowed, spilled))
+        summaries = ranks.gather(_Summary(layout, self.overflowed, self.overflowed and self._spill is not None))
         layouts = [summary.layout for summary in summaries if summary.layout is not None]
         if not layouts:
             raise NoRowsError
         if len({(found.task, found.n_classes) for found in layouts}) > 1:
             raise ValueError(f"All ranks must have the same task and classes, but have {layouts}.")
-        census = Census.from_sums(add_over_ranks(ranks, self._census, Census.size(layouts[0].n_classes)))
+        self._count_kept()
+        census = Census.from_sums(self._census.total(ranks, Census.size(layouts[0].n_classes)))
         if census.n_samples == 0:
             raise NoRowsError
         mode = "streamed" if any(summary.overflowed for summary in summaries) else "resident"
-        spread = max(summary.spread for summary in summaries)
         if any(summary.spilled for summary in summaries):
             mode = "one_pass"
-        return Source(layouts[0], census, spread, self._device, self.release(), mode=mode, ranks=ranks)
+        return Source(layouts[0], census, self._device, self.release(), mode=mode, ranks=ranks)
 
     def _keep(self, batch: Batch, blocks: list[Block]) -> bool:
         if not blocks:
             return True
         device = blocks[0].scores.device
-        if self.budget is None:
+        large = _HOST_BLOCK if device.type == "cpu" else _DEVICE_BLOCK
+        large = large if self.budget is None else min(large, self.budget // 32)
+        # Small blocks are joined, since each block costs some dispatches on every pass.
+        self._small = self._small or BatchBuffer(join, large)
+        if self._as_logits:
+            blocks = [block.as_logits() for block in blocks]
+        lent = batch.outputs.untyped_storage().data_ptr() if batch.memory == "lent" else None
+
+        def size(block: Block) -> int:
+            is_view = block.scores.numel() >= large and block.scores.untyped_storage().data_ptr() == lent
+            per_row = work_dtype(block.scores.dtype).itemsize * (not block.soft)  # For what a pass finds of each.
+            return block.nbytes - is_view * block.scores.nbytes + per_row * len(block)
+
+        needed = self._held + sum(map(size, blocks))
+        if self.budget is None and needed > _ALWAYS_FREE:
             self.budget = default_budget(device)
             if batch.from_file and device.type == "cpu" and self._spill is None:
                 self.budget = min(self.budget, _FILE_CACHE)  # The system caches files already.
-        if self._as_logits:
-            blocks = [block.as_logits() for block in blocks]
-        if batch.memory == "volatile":
-            blocks = [block.without_ignored_rows() for block in blocks]
-        large = min(_HOST_BLOCK if device.type == "cpu" else _DEVICE_BLOCK, self.budget // 32)
-        lent = batch.outputs.untyped_storage().data_ptr() if batch.memory == "lent" else None
-        for block in blocks:
-            is_view = block.scores.numel() >= large and block.scores.untyped_storage().data_ptr() == lent
-            self._held += block.nbytes - is_view * block.scores.numel() * block.scores.element_size()
-        if self._held > self.budget:
+        budget = _ALWAYS_FREE if self.budget is None else self.budget
+        owned = [batch.memory != "volatile"] * len(blocks)
+        if batch.memory != "lent" and not batch.from_file and budget:
+            # Leaving ignored rows out makes a GPU wait, so there it starts only when room runs short.
+            if device.type == "cuda" and needed > budget:
+                self._drop_ignored_rows()
+            if (device.type != "cuda" or self._short_of_room) and any(block.weights is not None for block in blocks):
+                counted = [block.without_ignored_rows() for block in blocks]
+                owned = [ours or len(new) < len(old) for ours, new, old in zip(owned, counted, blocks, strict=True)]
+                blocks, needed = counted, self._held + sum(map(size, counted))
+        self._held = needed
+        if self._held > budget:
             return False
-        for block in filter(len, blocks):
-            own = join([block]) if batch.memory == "volatile" else block
-            # Small blocks are joined, since each block costs some dispatches on every pass.
-            if self._small and (_form(own) != _form(self._small[0]) or own.scores.numel() >= large):
-                self._join_small()
-            self._small.append(own)
-            if sum(map(len, self._small)) * own.width >= large:
-                self._join_small()
+        for block, ours in zip(blocks, owned, strict=True):
+            if len(block):
+                self._kept += self._small.push(block if ours else join([block]), _form(block), block.scores.numel())
         return True
 
-    def _join_small(self) -> None:
-        if self._small:
-            self._kept.append(join(self._small) if self._small[1:] else self._small[0])
-            self._small = []
+    def _count_kept(self) -> None:
+        self._kept += [] if self._small is None else self._small.drain()
+        for block in self._kept[self._n_counted :] if self._counts_late else ():
+            self._census.add(block)
+        self._n_counted = len(self._kept)
+
+    def _drop_ignored_rows(self) -> None:
+        if not self._short_of_room:
+            self._short_of_room, self._kept = True, self.release()
+            for index, block in enumerate(self._kept):
+                self._kept[index] = block.without_ignored_rows()
+            self._kept = list(filter(len, self._kept))
+            self._held, self._n_counted = sum(block.nbytes for block in self._kept), len(self._kept)
 
 
 def _form(block: Block) -> tuple[object, ...]:
@@ -139,7 +169,7 @@ def collect(
     progress: Progress,
     *,
     as_logits: bool = False,
-    spill: Spill | None = None,
+    spill: Accumulator | None = None,
     admit: Callable[[Layout], None] = lambda layout: None,
 ) -> Source:
     """Read and check all of a feed. `admit` may refuse its layout, and sees it after the first batch."""
@@ -159,6 +189,8 @@ def collect(
                     "read only once. Store them with torchcal.write_shards and pass the folder, or raise "
                     "max_memory. Only TemperatureScaler fits in one pass."
                 )
+        collector.wait(feed.reader)
+        feed.finish()
     except Exception as caught:
         error = caught
     source = replace(collector.finish(feed.reader.layout, ranks, error), progress=progress)

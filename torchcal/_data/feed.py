@@ -1,24 +1,29 @@
 """Whatever a user passes as `data`, as a sequence of batches of model outputs."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchcal._core.block import Block
-from torchcal._core.errors import check_integer
+from torchcal._core.errors import NLLOverflowError, check_integer
 from torchcal._core.memory import parse_bytes
 from torchcal._data.batches import Step, unpack
 from torchcal._data.checks import RowError
 from torchcal._data.model import save_random_state
-from torchcal._data.pages import column_array, is_stored, pages_of, stored_shards
-from torchcal._data.reader import Batch, Reader, add_fault
+from torchcal._data.pages import as_one_page, column_array, is_stored, pages_of, stored_shards
+from torchcal._data.reader import Batch, Reader
 from torchcal._data.transfer import on_device, usable_device
 from torchcal._storage.arrays import as_array, to_tensor
+
+T = TypeVar("T")
+
+_WORTH_TRUSTING = 2**15
 
 
 class Feed:
@@ -49,34 +54,52 @@ class Feed:
         self._rewind: Callable[[], None] | None = None
         _refuse_model(data)
         runs_code = model is not None or step is not None
-        self._arrays = is_stored(data, labels)
+        self._whole = None if runs_code or weights is not None else as_one_page(data, labels, self.max_memory)
+        self._arrays = self._whole is not None or is_stored(data, labels)
         if not self._arrays:
             _check_iterable(data, labels, weights)
-        self._shards = stored_shards(data, labels, weights) if self._arrays and not runs_code else None
+        is_paged = self._arrays and not runs_code and self._whole is None
+        self._shards = stored_shards(data, labels, weights) if is_paged else None
         self.can_resume = not runs_code and (self._arrays or isinstance(data, list | tuple))
         """Reading can start again from any batch."""
         self.can_restart = self.can_resume or (not runs_code and _is_repeatable_loader(data))
+        reader.counts_all_batches = self.can_resume
 
     def batches(self, start: int = 0) -> Iterator[Batch]:
-        return on_device(self._stored(start) if self._shards else self._unpacked(start), self.device)
+        if self._whole is not None:
+            batches = iter([self._whole][start:])
+        else:
+            batches = self._stored(start) if self._shards else self._unpacked(start)
+        return batches if self.device is None else on_device(batches, self.device)
 
     def read(self, start: int = 0) -> Iterator[tuple[Batch, list[Block]]]:
-        """Each batch with its blocks. For stored data, an error counts the bad rows of all of it."""
-        error = None
+        """Each batch with its blocks, up to the first that is known to be bad. Call `finish` afterwards."""
         for batch in self.batches(start):
-            try:
-                blocks = self.reader.read(batch)
-            except RowError as fault:
-                error = add_fault(error, fault)
-                if not self.can_resume:
-                    break
-            if error is None:
+            blocks = self.reader.take(batch, poll=not self.can_resume)
+            if self.reader.fault is None:
                 yield batch, blocks
-        if error is not None:
-            raise error
+            elif not self.can_resume:
+                return
+
+    def finish(self) -> None:
+        """Raise if a row broke a rule. For stored data, the error counts the bad rows of all of it."""
+        self.reader.wait()
+        if self.reader.fault is not None:
+            raise self.reader.fault
 
     def blocks(self, start: int = 0) -> Iterator[Block]:
-        return (block for _, blocks in self.read(start) for block in blocks)
+        for _, blocks in self.read(start):
+            yield from blocks
+        self.finish()
+
+    def on_trust(self, work: Callable[[], T]) -> T:
+        """Spare a read, for work whose first pass notices bad logits. If it does, the checks say what is wrong."""
+        if self.can_resume and (self._whole is None or self._whole.outputs.numel() >= _WORTH_TRUSTING):
+            self.reader.trusts = True
+            with contextlib.suppress(RowError, NLLOverflowError):
+                return work()
+            self.reader.restart()
+        return work()
 
     def _stored(self, start: int) -> Iterator[Batch]:
         assert self._shards is not None

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchcal._core.precision import HOST
 from torchcal._data.layout import Shape, mismatch
 from torchcal._data.reader import Batch, Reader
-from torchcal._storage.arrays import Array, Index, as_array
+from torchcal._storage.arrays import Array, Index, as_array, to_tensor
 from torchcal._storage.shards import Shard, Shards, open_column
 
 Page = Callable[[], Batch]
@@ -74,11 +75,22 @@ def pages_of(shard: Shard, reader: Reader, max_memory: int | None, whole_samples
     except ValueError as error:
         raise ValueError(f"{shard.name}: {error}" if shard.name else str(error)) from None
 
-    elements = _HOST_PAGE if shard.scores.device.type == "cpu" else _DEVICE_PAGE
-    if max_memory is not None:
-        elements = max(_SMALLEST_PAGE, min(elements, max_memory // 16))
-    for index in _page_indices(shape, axis, elements, whole_samples):
+    for index in _page_indices(shape, axis, _page_size(shard.scores.device == HOST, max_memory), whole_samples):
         yield partial(_read_page, shard, axis, index)
+
+
+def as_one_page(data: Any, labels: Any, max_memory: int | None) -> Batch | None:
+    """A small pair of tensors, for which paging would cost more than the work."""
+    if not (isinstance(data, Tensor) and isinstance(labels, Tensor)):
+        return None
+    outputs, labels = to_tensor("data", data), to_tensor("labels", labels)
+    fits = outputs.ndim > 0 and 0 < outputs.numel() <= _page_size(outputs.is_cpu, max_memory)
+    return Batch(outputs, labels, memory="lent") if fits and labels.shape[:1] == outputs.shape[:1] else None
+
+
+def _page_size(on_host: bool, max_memory: int | None) -> int:
+    elements = _HOST_PAGE if on_host else _DEVICE_PAGE
+    return elements if max_memory is None else max(_SMALLEST_PAGE, min(elements, max_memory // 16))
 
 
 def _page_indices(shape: Shape, axis: int | None, elements: int, whole_samples: bool) -> Iterator[Index]:

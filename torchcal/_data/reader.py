@@ -1,17 +1,26 @@
 """Cuts batches of any shape into validated blocks of rows, copying only where strides force it."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
 from torchcal._core.errors import warn
-from torchcal._core.precision import moved
-from torchcal._data.checks import RowError, checked_block, resembles_probabilities
+from torchcal._core.precision import added, moved
+from torchcal._data.checks import (
+    RANGE_SLACK,
+    Checks,
+    DeferredChecks,
+    RowError,
+    Rule,
+    checked_block,
+    probability_evidence,
+)
 from torchcal._data.layout import Contract, Layout, Shape, find_layout, index_shapes, mismatch
 
 BINARY_EVIDENCE = 32
@@ -19,6 +28,8 @@ BINARY_EVIDENCE = 32
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _WORTH_A_BLOCK = 2**18
+_TELLING_ROWS = 16
+_POLLS, _MOST_PENDING = (1, 16, 256), 4096
 
 
 @dataclass(frozen=True)
@@ -33,15 +44,47 @@ class Batch:
     from_file: bool = False
 
 
+class _Place(NamedTuple):
+    """Where a block lies in the input."""
+
+    batch: int
+    name: str
+    rows_before: int
+
+
 class Reader:
-    """Settles the layout on the first batch, and holds later ones to it."""
+    """Settles the layout on the first batch, and holds later ones to it.
+
+    `read` raises at a bad row. `take` keeps the error in `fault`, and on CUDA finds it only at the next `wait`.
+    """
 
     def __init__(self, contract: Contract, needs_labels: bool = True, layout: Layout | None = None) -> None:
         self.contract = contract
         self.needs_labels = needs_labels
         self.layout = layout
-        self._name, self._rows_before = "", 0
+        self.counts_all_batches = False
+        """An error counts the bad rows of later batches too."""
+        self.restart()
+
+    def restart(self) -> None:
+        """Forget the rows that were read."""
+        self.trusts = False
+        """Logits are left for the first pass to check: see `Block.checked`."""
+        self.n_batches = 0
+        self.fault: RowError | None = None
+        self._name, self._rows_before, self._faulty_batch = "", 0, 0
         self._could_be_probs, self._fractions_seen = True, 0
+        self._pending: list[tuple[_Place, list[Rule], Tensor]] = []
+        self._pending_evidence: Tensor | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Copies and older pickles get fields of their own."""
+        vars(self).update(vars(Reader(state["contract"])), **state)
+        self._pending = list(self._pending)
+
+    def begin(self, name: str) -> None:
+        """Count rows from 0 again, as those of this batch or file."""
+        self._name, self._rows_before = name, 0
 
     def settle(self, shape: Shape, label_shape: Shape | None) -> Layout:
         if label_shape is None and self.needs_labels:
@@ -52,36 +95,96 @@ class Reader:
 
     def read(self, batch: Batch) -> list[Block]:
         """The batch's blocks, in order. An error counts the bad rows of the whole batch."""
+        blocks = self.take(batch)
+        self.wait()
+        fault, self.fault = self.fault, None
+        if fault is not None:
+            raise fault
+        return blocks
+
+    def take(self, batch: Batch, poll: bool = False) -> list[Block]:
+        """The batch's blocks, or none once there is a `fault`. `poll` waits now and then, so a long job fails early."""
         outputs = batch.outputs
         check_floating(outputs)
         if outputs.ndim > 0 and outputs.numel() == 0 and (batch.labels is None or batch.labels.numel() == 0):
             return []
         layout = self.settle(tuple(outputs.shape), None if batch.labels is None else tuple(batch.labels.shape))
-        if batch.name != self._name:
-            self._name, self._rows_before = batch.name, 0
-        blocks, error = [], None
+        if batch.name and batch.name != self._name:
+            self.begin(batch.name)
+        self.n_batches += 1
+        blocks = []
         # Stand-ins for missing labels must not be taken for a request to ignore a row.
         contract = replace(self.contract, ignore_index=None) if batch.labels is None else self.contract
         for scores, labels, weights in _as_rows(*_classes_last(batch, layout)):
+            place = _Place(self.n_batches, self._name, self._rows_before)
+            self._rows_before += scores.shape[0]
+            checks = DeferredChecks() if scores.is_cuda else Checks()
             try:
-                blocks.append(checked_block(scores, labels, weights, layout.independent, contract))
+                blocks.append(checked_block(scores, labels, weights, layout.independent, contract, checks, self.trusts))
             except RowError as fault:
-                fault.first += self._rows_before
-                fault.place = f" of {batch.name}" if batch.name else ""
-                error = add_fault(error, fault)
-            self._rows_before += len(scores)
-        if error is not None:
-            raise error
-        for block in blocks:
-            self._could_be_probs = self._could_be_probs and resembles_probabilities(block)
+                self._note(fault, place)
+                continue
+            if isinstance(checks, DeferredChecks):
+                self._pending.append((place, checks.rules, checks.findings()))
             if self._could_be_probs:
-                self._fractions_seen += int(((block.scores > 0) & (block.scores < 1)).sum())
-        return blocks
+                self._weigh_evidence(blocks[-1])
+        if len(self._pending) >= _MOST_PENDING or (poll and self.n_batches in _POLLS):
+            self.wait()
+        return blocks if self.fault is None else []
+
+    def wait(self, alongside: Tensor | None = None) -> Tensor | None:
+        """Read the GPU's findings. Float64 values `alongside` come to the host in the same copy, and are returned."""
+        if not self._pending:
+            return alongside
+        pending, evidence = self._pending, self._pending_evidence
+        self._pending, self._pending_evidence = [], None
+        parts = [part for part in (*(found for _, _, found in pending), evidence, alongside) if part is not None]
+        joined = torch.cat([moved(part, parts[0].device).flatten() for part in parts])
+        on_host = iter(joined.cpu().split([part.numel() for part in parts]))
+        for (place, rules, _), found in zip(pending, on_host, strict=False):
+            for rule, (count, first, value) in zip(rules, found.view(-1, 3).tolist(), strict=True):
+                if count:
+                    self._note(rule.error(rule.text, rule.remedy, int(count), int(first), value), place)
+                    break
+        if evidence is not None:
+            self._add_evidence(next(on_host))
+        return None if alongside is None else next(on_host).view(alongside.shape)
+
+    def unread_faults(self, after_batch: int) -> list[Tensor]:
+        """For each later block that the GPU checked, whether it breaks a rule. They are still on the device."""
+        recent = itertools.takewhile(lambda entry: entry[0].batch > after_batch, reversed(self._pending))
+        return [found[:, 0].any() for _, _, found in recent]
+
+    def _note(self, fault: RowError, place: _Place) -> None:
+        if self.fault is None:
+            fault.first += place.rows_before
+            fault.place = f" of {place.name}" if place.name else ""
+            self.fault, self._faulty_batch = fault, place.batch
+        elif fault.rule == self.fault.rule and (self.counts_all_batches or place.batch == self._faulty_batch):
+            self.fault.count += fault.count
+
+    def _weigh_evidence(self, block: Block) -> None:
+        scores = block.scores
+        if block.probs or (not scores.is_cuda and not -RANGE_SLACK <= scores[0, 0].item() <= 1 + RANGE_SLACK):
+            self._could_be_probs = False
+            return
+        # Rows that sum to 1 are no accident, so a few of them tell.
+        rows = scores if block.independent else scores[:: max(1, len(block) // _TELLING_ROWS)]
+        evidence = probability_evidence(rows, block.independent)
+        if scores.is_cuda:
+            self._pending_evidence = added(self._pending_evidence, evidence)
+        else:
+            self._add_evidence(evidence)
+
+    def _add_evidence(self, evidence: Tensor) -> None:
+        against, fractions = evidence.tolist()
+        self._could_be_probs = self._could_be_probs and not against
+        self._fractions_seen += int(fractions)
 
     def resembles_probabilities(self, binary_evidence: int = 1) -> bool:
         """Whether all "logits" so far look like probabilities. A few binary logits can do so by chance."""
         needed = binary_evidence if self.layout is not None and self.layout.independent else 1
-        return self._could_be_probs and self._fractions_seen >= needed
+        return self._could_be_probs and self._fractions_seen >= needed and self._pending_evidence is None
 
     def warn_if_probabilities(self, binary_evidence: int = 1) -> None:
         if self.resembles_probabilities(binary_evidence):
@@ -89,15 +192,6 @@ class Reader:
                 "These outputs were declared as logits, but all look like probabilities. If they are, pass "
                 'inputs="probs": read as logits they give a plausible but wrong result.'
             )
-
-
-def add_fault(first: RowError | None, later: RowError) -> RowError:
-    """The first fault, counting the rows of later ones that break the same rule."""
-    if first is None:
-        return later
-    if later.rule == first.rule:
-        first.count += later.count
-    return first
 
 
 def check_floating(outputs: Tensor) -> None:
@@ -112,7 +206,7 @@ def _classes_last(batch: Batch, layout: Layout) -> tuple[Tensor, Tensor, Tensor 
     """Views with the class axis last. Labels and weights have the outputs' shape, or lack that axis."""
     outputs, shape = batch.outputs, tuple(batch.outputs.shape)
     axis = layout.axis_in(shape)
-    scores = outputs[..., None] if axis is None else outputs.movedim(axis, -1)
+    scores = outputs[..., None] if axis is None else outputs if axis == outputs.ndim - 1 else outputs.movedim(axis, -1)
     if batch.labels is not None:
         labels = _aligned(moved(batch.labels, outputs.device), shape, axis, layout.task == "multilabel")
         if labels is None:
@@ -141,10 +235,13 @@ def _aligned(values: Tensor, shape: Shape, axis: int | None, same_shape_only: bo
         return values.movedim(axis, -1)
     without_axis, with_axis = index_shapes(shape, axis)
     fits = values.shape in (without_axis, with_axis) and not same_shape_only
-    return values.reshape(without_axis) if fits else None
+    return None if not fits else values if values.shape == without_axis else values.reshape(without_axis)
 
 
 def _as_rows(scores: Tensor, labels: Tensor, weights: Tensor | None) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+    if scores.ndim == 2:
+        yield scores, labels, weights
+        return
     width = scores.shape[-1]
     rows = None
     with contextlib.suppress(RuntimeError):

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.precision import HOST, added
+from torchcal._core.precision import HOST, is_masked
 from torchcal._core.ranks import Ranks
+from torchcal._data.accumulator import Accumulator, Kernel
 from torchcal._data.census import Census
 from torchcal._data.layout import Layout
 from torchcal._data.progress import Progress
-
-Kernel = Callable[[Block], Tensor]
 
 _LEAST_STRIDE, _USUAL_STRIDE = 7, 17
 _ENOUGH_ROWS = 1500
@@ -29,8 +28,6 @@ class Source:
     layout: Layout
     census: Census
     """Of all ranks together."""
-    spread: float
-    """The largest `Block.spread` of all ranks."""
     device: torch.device | None
     """Where this rank's rows are worked on; None if it has none."""
     kept: list[Block]
@@ -52,24 +49,51 @@ class Source:
         if self.read_rest is not None:
             yield from self.read_rest()
 
-    def total(self, kernel: Kernel, size: int) -> Tensor:
-        """Add a kernel's `size` float64 sums over all blocks and ranks, with one read from the device."""
+    @property
+    def solver_device(self) -> torch.device:
+        """Where large vectors of parameters are best kept. Ranks use the host, so that all take the same steps."""
+        return self.device if self.device and self.device.type == "cuda" and self.ranks.group is None else HOST
+
+    def counted_pass(self) -> Iterator[Block]:
+        """`blocks`, as one of `passes` and under the progress bar."""
         whole = self._whole or self
         whole.passes += self.census.n_samples / whole.census.n_samples
-        sums, error = None, None
+        return self.progress.over(self.blocks(), f"pass {math.ceil(whole.passes)}")
+
+    def total(self, kernel: Kernel | Accumulator, size: int, device: torch.device = HOST) -> Tensor:
+        """A kernel's `size` sums over all blocks and ranks, flat. An accumulator may hold rows that were not kept."""
+        sums, error = kernel if isinstance(kernel, Accumulator) else Accumulator(kernel), None
         try:
-            for block in self.progress.over(self.blocks(), f"pass {math.ceil(whole.passes)}"):
-                sums = added(sums, kernel(block).flatten())
+            for block in self.counted_pass():
+                sums.add(block)
         except Exception as caught:
             if self.ranks.group is None:
                 raise
             error = caught
-        return add_over_ranks(self.ranks, sums, size, error)
+        return sums.total(self.ranks, size, error, device)
 
-    def sample(self) -> "Source | None":
+    def widest_spread(self) -> float:
+        """The most by which two unmasked logits of a softmax row differ.
+
+        A GPU's blocks are assumed to have masks and weights. Those found here to have none are made cheaper to read.
+        """
+        surveys, error = Accumulator(_survey, keeps_rows=True), None
+        try:
+            for block in self.blocks():
+                surveys.add(block)
+        except Exception as caught:
+            error = caught
+        self.ranks.raise_together(error)
+        found = [] if (rows := surveys.result()) is None else rows.tolist()
+        for index, (block, (_, masked, weighted)) in enumerate(zip(self.kept, found, strict=False)):
+            self.kept[index] = replace(block, masked=bool(masked), weights=block.weights if weighted else None)
+        return max(self.ranks.gather(max((spread for spread, _, _ in found), default=0.0)))
+
+    def sample(self, only_if_enough: bool = False) -> "Source | None":
         """Evenly spaced views of the kept rows, to start a fit from; None where it would not pay."""
         rows = self.n_scores // self.layout.n_classes
-        if self.n_scores < _WORTH_SAMPLING or rows < _USUAL_STRIDE * _LEAST_SAMPLE_ROWS:
+        least = _LEAST_STRIDE * _ENOUGH_ROWS if only_if_enough else _USUAL_STRIDE * _LEAST_SAMPLE_ROWS
+        if self.n_scores < _WORTH_SAMPLING or rows < least:
             return None
         # Odd, so that it does not fall in step with batches or the rows of an image.
         stride = max(_LEAST_STRIDE, min(_USUAL_STRIDE, rows // _ENOUGH_ROWS), rows // _MOST_SAMPLE_ROWS) | 1
@@ -83,13 +107,13 @@ class Source:
         return replace(self, census=census, kept=kept, read_rest=None, _whole=self)
 
 
-def add_over_ranks(ranks: Ranks, sums: Tensor | None, size: int, error: Exception | None = None) -> Tensor:
-    """The host total of sums that an empty or failed rank does not have. A failure raises on all ranks."""
-    if sums is None or error is not None:
-        sums = torch.zeros(size, dtype=torch.float64, device=HOST)
-    if ranks.group is None:
-        return sums.to(HOST)
-    total = ranks.add(torch.cat([sums, sums.new_tensor([error is not None])]))
-    if total[-1] > 0:
-        ranks.raise_together(error)
-    return total[:-1]
+def _survey(block: Block) -> Tensor:
+    """(1, 3) the widest spread of a row, whether any logit is masked, and whether any weight is not 1."""
+    spreads, masks = [], []
+    for tile in block.tiles():
+        top, low = tile.scores.amax(1).float(), tile.scores.amin(1)
+        masks.append(is_masked(low).any())
+        if tile.masked:
+            low = tile.scores.masked_fill(is_masked(tile.scores), math.inf).amin(1)
+        spreads.append((top - low.float()).masked_fill(tile.all_weights() == 0, 0).max())
+    return torch.stack([torch.stack(spreads).max(), torch.stack(masks).any(), (block.all_weights() != 1).any()])[None]

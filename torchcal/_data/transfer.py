@@ -1,9 +1,11 @@
 """Brings batches to the device that does the work."""
 
+import functools
 from collections.abc import Iterator
 
 import torch
 
+from torchcal._core.precision import moved
 from torchcal._data.reader import Batch
 
 
@@ -18,9 +20,9 @@ def usable_device(device: torch.device | str | int | None) -> torch.device | Non
         raise ValueError(f"device must be one that torch can use here, but is {device!r}: {cause}") from error
 
 
-def on_device(batches: Iterator[Batch], device: torch.device | None) -> Iterator[Batch]:
+def on_device(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
     """From the host to a GPU, each batch travels while the one before it is worked on."""
-    stream = torch.cuda.Stream(device) if device is not None and device.type == "cuda" else None
+    stream = _copy_stream(device) if device.type == "cuda" else None
     in_flight: list[tuple[Batch, torch.cuda.Event]] = []
     for batch in batches:
         if stream is not None and batch.outputs.device.type == "cpu":
@@ -30,18 +32,22 @@ def on_device(batches: Iterator[Batch], device: torch.device | None) -> Iterator
             continue
         if in_flight:
             yield _receive(*in_flight.pop())
-        if device is not None and batch.outputs.device != device:
+        if batch.outputs.device != device:
             batch = _owning(batch, batch.outputs.to(device))
         yield batch
     if in_flight:
         yield _receive(*in_flight.pop())
 
 
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for each device: the allocator keeps freed memory for the stream that it was used on."""
+    return torch.cuda.Stream(device)
+
+
 def _send(batch: Batch, stream: torch.cuda.Stream) -> tuple[Batch, torch.cuda.Event]:
-    # torch's pinned allocator reuses these buffers, each only once its copy has finished.
-    pinned = torch.empty_like(batch.outputs, pin_memory=True).copy_(batch.outputs)
     with torch.cuda.stream(stream):
-        outputs = pinned.to(stream.device, non_blocking=True)
+        outputs = moved(batch.outputs, stream.device)
     return _owning(batch, outputs), stream.record_event()
 
 

@@ -51,9 +51,9 @@ def fit_affine(source: Source, penalty: float | None, center: bool, matrix: bool
     bias, mixing, nll, problem = torch.zeros_like(weight), None, base.nll_after, base.problem
 
     if hopeful:
-        if not source.layout.independent and source.spread * scale > _WIDEST_SPREAD:
+        if not source.layout.independent and (spread := source.widest_spread()) * scale > _WIDEST_SPREAD:
             raise ValueError(
-                f"Logits within a row differ by up to {source.spread:g}, which looks like a finite mask. Vector "
+                f"Logits within a row differ by up to {spread:g}, which looks like a finite mask. Vector "
                 "and matrix scaling would treat it as a score: mask with -inf, or use TemperatureScaler."
             )
         objective = AffineObjective(source, scale, center, matrix and width > 1, penalised=penalty != 0)
@@ -64,7 +64,8 @@ def fit_affine(source: Source, penalty: float | None, center: bool, matrix: bool
         if objective.hides_classes:  # Giving them back their share costs something on these rows.
             found, to_beat = float(objective.sums(*candidate)[0]) / source.census.weight, base.nll_before
         if (found < to_beat or state.problem is not None) and not flipped:
-            (weight, bias, mixing), nll, problem = candidate, found, state.problem
+            weight, bias, nll, problem = candidate[0].cpu(), candidate[1].cpu(), found, state.problem
+            mixing = None if candidate[2] is None else candidate[2].cpu()
     if matrix:
         weight = torch.diag(weight) + (0 if mixing is None else mixing)
     caveats = base.caveats if nll > 0.99 * base.nll_after else ()

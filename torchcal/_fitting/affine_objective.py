@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
+from torchcal._core.precision import HOST, moved
 from torchcal._data.source import Source
 from torchcal._kernels.backends import backend_for
 from torchcal._kernels.torch_ops.linear import curvature_sums, linear_sums
@@ -34,8 +35,10 @@ class AffineObjective:
     def __init__(self, source: Source, base_scale: float, center: bool, matrix: bool, penalised: bool) -> None:
         self.source, self.base_scale, self.center = source, base_scale, center
         self.width = width = source.layout.n_classes
+        # A K x K gradient is too large to send to the host at every step.
+        self.device = source.solver_device if matrix else HOST
         size = 3 * width + 2 * width**2 * matrix
-        sums = source.total(lambda block: curvature_sums(block, base_scale, center, matrix), 2 * size)
+        sums = source.total(lambda block: curvature_sums(block, base_scale, center, matrix), 2 * size, self.device)
         expected, observed = (_moments(part, width) for part in sums.view(2, size))
         self._centres = {name: first / mass.clamp(min=1e-30) for name, (mass, first, _) in expected.items()}
         mass, _, second = expected["diagonal"]
@@ -45,7 +48,7 @@ class AffineObjective:
 
         # Unchecked, a class with no rows is pushed towards probability 0, so it sits out the fit. Where chance
         # explains its absence it stays in: leaving only the classes that did occur would bias them upwards.
-        absent = source.census.absent(source.layout.independent)
+        absent = moved(source.census.absent(source.layout.independent), self.device)
         self.present = ~(absent & (mass > math.log(20 * width) if penalised else True))
         self.hides_classes = not (source.layout.independent or bool(self.present.all()))
         self.free = {name: self._free_entries(name) for name in self.curvature}
@@ -69,7 +72,7 @@ class AffineObjective:
         if not self.hides_classes:
             return values
         present = self.present.view(-1, *[1] * (values.ndim - 1))
-        return (values - values[self.present].mean(0)) * present
+        return (values - (values * present).sum(0) / present.sum()) * present
 
     def coefficients(self, groups: Groups) -> tuple[Tensor, Tensor, Tensor | None]:
         """The weight, bias and mixing matrix that act on u. Groups that are left out count as 0."""
@@ -82,18 +85,21 @@ class AffineObjective:
             mixing = self.base_scale * self._fair(mixing)
         weight = self.base_scale * (1 + groups["scale"] + diagonal)
         if self.hides_classes:
-            weight = torch.where(self.present, weight, weight[self.present].mean())
+            weight = torch.where(self.present, weight, (weight * self.present).sum() / self.present.sum())
         return weight, self._fair(bias), mixing
 
     def sums(self, weight: Tensor, bias: Tensor, mixing: Tensor | None) -> Tensor:
         """The summed NLL of these coefficients, then its gradient in each."""
+        if self.source.device is not None:  # Once, and not for each block.
+            weight, bias = moved(weight, self.source.device), moved(bias, self.source.device)
+            mixing = None if mixing is None else moved(mixing, self.source.device)
 
         def kernel(block: Block) -> Tensor:
             if mixing is None and not block.independent:
                 return backend_for(block).vector_sums(block, weight, bias, self.center)
             return linear_sums(block, weight, bias, mixing, self.center)
 
-        return self.source.total(kernel, 1 + 2 * self.width + (0 if mixing is None else self.width**2))
+        return self.source.total(kernel, 1 + 2 * self.width + (0 if mixing is None else self.width**2), self.device)
 
     def __call__(self, groups: Groups, plain_ridge: float = 0.0) -> tuple[float, float, Groups]:
         """The summed NLL; that plus `plain_ridge` / 2 times the squared distance of the coefficients from

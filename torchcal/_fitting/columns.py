@@ -50,9 +50,8 @@ def bytes_to_keep(source: Source) -> int:
 
 def each_column(source: Source) -> Iterator[Columns]:
     """All of this rank's rows, a column at a time: each is (n,), on the host, with only the rows that count."""
-    source.passes += 1
     parts = []
-    for block in source.progress.over(source.blocks(), "sorting"):
+    for block in source.counted_pass():
         for tile in block.small_tiles():
             scores, targets, weights = columns_of(tile)
             parts.append((scores.cpu(), targets.cpu().to(scores.dtype), weights.cpu()))

@@ -7,13 +7,10 @@ import math
 
 import numpy as np
 import torch
-from numpy.polynomial import Polynomial
 from torch import Tensor
 
 from torchcal._core.block import Block
 from torchcal._core.errors import NLLOverflowError
-from torchcal._core.precision import added
-from torchcal._data.source import Source, add_over_ranks
 from torchcal._fitting.lbfgs import bisect
 from torchcal._fitting.temperature import SEPARABLE, TemperatureFit, converged, most_confidence
 from torchcal._kernels.backends import backend_for
@@ -26,28 +23,13 @@ GRID_SIZE = len(SCALES) * N_TEMPERATURE_SUMS
 
 
 def grid_sums(block: Block) -> Tensor:
-    return backend_for(block).temperature_sums(block.as_softmax(), SCALES, False)
-
-
-class GridSums:
-    """Takes the blocks that a collector cannot keep."""
-
-    def __init__(self) -> None:
-        self._sums: Tensor | None = None
-
-    def add(self, block: Block) -> None:
-        self._sums = added(self._sums, grid_sums(block))
-
-    def fit(self, source: Source) -> TemperatureFit:
-        """From what was added, and what the source still holds on ranks that had room."""
-        total = source.total(grid_sums, GRID_SIZE) + add_over_ranks(source.ranks, self._sums, GRID_SIZE)
-        return fit_on_grid(total, source.census.weight)
+    return backend_for(block).softmax_sums(block.as_softmax(), SCALES, len(SCALES), 0).flatten()
 
 
 def fit_on_grid(sums: Tensor, weight: float) -> TemperatureFit:
     if not torch.isfinite(sums).all():
         raise NLLOverflowError
-    nodes = [TemperatureSums(*row) for row in (sums.view(len(SCALES), -1) / weight).tolist()]
+    nodes = [TemperatureSums(*row) for row in (sums.reshape(len(SCALES), -1) / weight).tolist()]
     nll_before = nodes[SCALES.index(1.0)].nll
 
     def at_node(index: int, problem: str) -> TemperatureFit:
@@ -68,8 +50,8 @@ def fit_on_grid(sums: Tensor, weight: float) -> TemperatureFit:
 
     low, high = SCALES[above - 1], SCALES[above]
     slope = _hermite(_derivatives(nodes[above - 1], low, high - low), _derivatives(nodes[above], high, high - low))
-    root = bisect(lambda position: bool(slope(position) < 0), 0.0, 1.0, steps=50)
-    nll_after = nodes[above - 1].nll + float(slope.integ()(root))
+    root = bisect(lambda position: sum(c * position**i for i, c in enumerate(slope)) < 0, 0.0, 1.0, steps=50)
+    nll_after = nodes[above - 1].nll + sum(c * root ** (i + 1) / (i + 1) for i, c in enumerate(slope))
     return converged(low + root * (high - low), nll_before, nll_after, nodes[above], weight)
 
 
@@ -79,12 +61,12 @@ def _derivatives(node: TemperatureSums, scale: float, width: float) -> list[floa
     return [value * (width / scale) ** order for order, value in enumerate(relative, start=1)]
 
 
-def _hermite(at_zero: list[float], at_one: list[float]) -> Polynomial:
-    """The polynomial with this value and these derivatives at 0 and at 1."""
+def _hermite(at_zero: list[float], at_one: list[float]) -> list[float]:
+    """The coefficients, lowest power first, of the polynomial with this value and these derivatives at 0 and at 1."""
     count = len(at_zero)
     conditions = [
         [math.perm(power, order) * end ** max(power - order, 0) for power in range(2 * count)]
         for end in (0, 1)
         for order in range(count)
     ]
-    return Polynomial(np.linalg.solve(np.array(conditions, dtype=float), np.array(at_zero + at_one)))
+    return [float(c) for c in np.linalg.solve(np.array(conditions, dtype=float), np.array(at_zero + at_one))]

@@ -1,4 +1,4 @@
-"""L-BFGS on the host, in float64.
+"""L-BFGS in float64, on the device of its starting point.
 
 torch.optim.LBFGS takes no preconditioner, cannot tell why it stopped, and imports torch._dynamo (1.5 s) on
 first use. Here the caller supplies the diagonal curvature, and decides when to stop.
@@ -27,7 +27,7 @@ Objective = Callable[[Tensor], Point]
 
 
 def descend(
-    objective: Objective, point: Point, inverse_curvature: Tensor, history: int = 10, longest_step: float = math.inf
+    objective: Objective, point: Point, inverse_curvature: Tensor, history: int = 10
 ) -> Iterator[tuple[Point, float]]:
     """Yield each iterate, the start included, with the further decrease that the quadratic model expects.
 
@@ -40,8 +40,7 @@ def descend(
         yield point, -slope / 2
         if not slope < 0:
             return
-        first_step = 1.0 if longest_step == math.inf else min(1.0, longest_step / float(direction.abs().max()))
-        accepted = _line_search(objective, point, direction, slope, first_step)
+        accepted = _step_along(objective, point, direction, slope)
         if accepted is None:
             return
         move, change = accepted.x - point.x, accepted.gradient - point.gradient
@@ -55,27 +54,40 @@ def _inverse_hessian_times(
 ) -> Tensor:
     result, shares = gradient.clone(), []
     for move, change, curvature in reversed(pairs):
-        shares.append(float(move @ result) / curvature)
-        result.sub_(change, alpha=shares[-1])
+        shares.append(move @ result / curvature)
+        result.addcmul_(change, shares[-1], value=-1)
     result *= inverse_curvature
     if pairs:
         _, change, curvature = pairs[-1]
-        result *= curvature / float(change @ (change * inverse_curvature))
+        result *= curvature / (change @ (change * inverse_curvature))
     for (move, change, curvature), share in zip(pairs, reversed(shares), strict=True):
-        result.add_(move, alpha=share - float(change @ result) / curvature)
+        result.addcmul_(move, share - change @ result / curvature)
     return result
 
 
-def _line_search(objective: Objective, start: Point, direction: Tensor, slope: float, step: float) -> Point | None:
-    """A step that meets the strong Wolfe conditions. Near the optimum values drown in noise, so slopes steer."""
-    noise = _VALUE_NOISE * (1 + abs(start.value))
+def _step_along(objective: Objective, start: Point, direction: Tensor, slope: float) -> Point | None:
+    trial = start
+
+    def along(step: float) -> tuple[float, float]:
+        nonlocal trial
+        trial = objective(start.x + step * direction)
+        return trial.value, float(trial.gradient @ direction)
+
+    return None if line_search(along, start.value, slope, 1.0) is None else trial
+
+
+def line_search(along: Callable[[float], tuple[float, float]], value: float, slope: float, step: float) -> float | None:
+    """The last step tried, once it meets the strong Wolfe conditions. `along` gives the value and slope at a step.
+
+    Near the optimum values drown in noise, so slopes steer.
+    """
+    noise = _VALUE_NOISE * (1 + abs(value))
     low, low_slope, high, high_slope = 0.0, slope, math.inf, math.nan
     for _ in range(_MOST_TRIALS):
-        trial = objective(start.x + step * direction)
-        trial_slope = float(trial.gradient @ direction)
-        decreased = trial.value <= start.value + _SUFFICIENT_DECREASE * step * slope + noise
+        trial_value, trial_slope = along(step)
+        decreased = trial_value <= value + _SUFFICIENT_DECREASE * step * slope + noise
         if decreased and abs(trial_slope) <= -_CURVATURE_CONDITION * slope:
-            return trial
+            return step
         if decreased and trial_slope < 0:
             low, low_slope = step, trial_slope
         else:

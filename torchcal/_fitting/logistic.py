@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.precision import HOST, wide
+from torchcal._core.precision import HOST, moved, wide
 from torchcal._data.source import Source
 from torchcal._fitting.columns import columns_of, has_rivals, in_columns, learnt_columns, n_columns
 from torchcal._fitting.fit_statistics import summed
@@ -41,9 +41,9 @@ class _Survey(NamedTuple):
 def fit_logistic(source: Source, features: Features, *, smooth: bool, nonnegative: bool) -> LogisticFit:
     """`smooth` asks for Platt's targets, which also stand in where the labels themselves have no optimum."""
     layout = source.layout
-    if has_rivals(layout) and source.spread > _WIDEST_SPREAD:
+    if has_rivals(layout) and (spread := source.widest_spread()) > _WIDEST_SPREAD:
         raise ValueError(
-            f"Logits within a row differ by up to {source.spread:g}, which looks like a finite mask. Platt and "
+            f"Logits within a row differ by up to {spread:g}, which looks like a finite mask. Platt and "
             "beta calibration would treat it as a score: mask with -inf, or use TemperatureScaler."
         )
     positives, negatives, means, lowest, highest = _survey(source, features)
@@ -125,7 +125,7 @@ def _quadratic(
 
     def tile_sums(tile: Block) -> Tensor:
         scores, targets, weights = columns_of(tile)
-        floor, span, odds, *rest = packed.to(weights.device)
+        floor, span, odds, *rest = moved(packed, weights.device)
         centred = [x - mean for x, mean in zip(features(wide(scores)), rest[size - 1 :], strict=True)]
         for x, slope in zip(centred, rest, strict=False):
             odds = torch.addcmul(odds, x, slope)

@@ -20,10 +20,11 @@ def choose_ridge(pull: Tensor, curvature: Tensor, scatter: Tensor, reach: float,
     # replaced by its expectation, and only rows that agree with each other count as evidence.
     squared = pull.square() - scatter + curvature
 
-    def evidence(ridge: float) -> float:
-        return float((squared / (curvature + ridge)).sum() - torch.log1p(curvature / ridge).sum())
+    def likeliest(ridges: list[float]) -> tuple[float, float]:
+        evidence = [(squared / (curvature + ridge)).sum() - torch.log1p(curvature / ridge).sum() for ridge in ridges]
+        return max(zip(torch.stack(evidence).tolist(), ridges, strict=True))
 
-    coarse = max({max(ridge, lowest) for ridge in _RIDGES}, key=evidence)
-    best = max((max(coarse * 2 ** (step / 4), lowest) for step in range(-3, 4)), key=evidence)
+    _, coarse = likeliest(sorted({max(ridge, lowest) for ridge in _RIDGES}))
+    evidence, best = likeliest([max(coarse * 2 ** (step / 4), lowest) for step in range(-3, 4)])
     # A large correction does the most harm if it is wrong, so it needs more evidence.
-    return best if evidence(best) > _LEAST_EVIDENCE + _CAUTION * reach / math.sqrt(best) else math.inf
+    return best if evidence > _LEAST_EVIDENCE + _CAUTION * reach / math.sqrt(best) else math.inf

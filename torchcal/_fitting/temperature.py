@@ -4,7 +4,6 @@ The search is over log b, with b = 1/T. Each pass also gives the third and fourt
 step is taken on a Taylor polynomial with a bounded error, and needs no pass to confirm it.
 """
 
-import itertools
 import math
 from dataclasses import dataclass
 
@@ -15,7 +14,7 @@ from torchcal._core.block import Block
 from torchcal._core.errors import NLLOverflowError
 from torchcal._core.precision import HOST
 from torchcal._data.source import Source
-from torchcal._fitting.lbfgs import Point, bisect, descend
+from torchcal._fitting.lbfgs import bisect, line_search
 from torchcal._fitting.solution import Solution
 from torchcal._kernels.backends import backend_for
 from torchcal._kernels.interface import N_TEMPERATURE_SUMS, TemperatureSums
@@ -40,6 +39,8 @@ _CHEAP_TOLERANCE = 1e-9
 _SAMPLE_TOLERANCE = 3e-3
 _CHEAP_SCORES = 2**18
 _MOST_ITERATIONS = 60
+_LONGEST_STEP = 2.0
+_FIRST_TRIES = tuple(2.0**power for power in range(-4, 4))
 _SMALLEST_SCALE, _LARGEST_SCALE = 1e-36, 1e36
 
 
@@ -80,41 +81,60 @@ class _Profile:
 
     def __init__(self, source: Source, baseline: bool) -> None:
         self.source = source
-        self.nll_before = math.nan
+        self.nll_before = math.inf
         self._wants_baseline = baseline
         self._known: dict[float, TemperatureSums] = {}
 
     def __call__(self, scale: float) -> TemperatureSums:
         if scale not in self._known:
-            baseline = self._wants_baseline and scale != 1
-
-            def kernel(block: Block) -> Tensor:
-                return backend_for(block).temperature_sums(block.as_softmax(), [scale], baseline)
-
-            total = self.source.total(kernel, N_TEMPERATURE_SUMS + baseline)
-            means = [value / self.source.census.weight for value in total.tolist()]
-            if not all(map(math.isfinite, means)):
-                raise NLLOverflowError
-            self._known[scale] = TemperatureSums(*means[:N_TEMPERATURE_SUMS])
-            if self._wants_baseline:
-                self.nll_before, self._wants_baseline = means[-1 if baseline else 0], False
+            with_baseline = self._wants_baseline and scale != 1
+            self._measure((scale, 1.0) if with_baseline else (scale,), n_derived=1)
         return self._known[scale]
+
+    def starting_point(self, guess: float) -> float:
+        """A GPU tries several scales in the time that it would take to wait for one."""
+        if self.source.solver_device == HOST:
+            return guess
+        return min(zip(self._measure(_FIRST_TRIES, len(_FIRST_TRIES)), _FIRST_TRIES, strict=True))[1]
+
+    def _measure(self, scales: tuple[float, ...], n_derived: int) -> list[float]:
+        """The NLL at each scale. All the sums of the derived ones become known."""
+
+        def kernel(block: Block) -> Tensor:
+            return backend_for(block).softmax_sums(block.as_softmax(), scales, n_derived, 0)
+
+        total, weight = self.source.total(kernel, N_TEMPERATURE_SUMS * len(scales)).tolist(), self.source.census.weight
+        means = [value / weight for value in total]
+        losses = means[::N_TEMPERATURE_SUMS]
+        if not all(map(math.isfinite, means[: n_derived * N_TEMPERATURE_SUMS] + losses)):
+            raise NLLOverflowError
+        for index, scale in enumerate(scales[:n_derived]):
+            self._known[scale] = TemperatureSums(*means[index * N_TEMPERATURE_SUMS : (index + 1) * N_TEMPERATURE_SUMS])
+        if self._wants_baseline:
+            self.nll_before, self._wants_baseline = losses[scales.index(1.0)], False
+        return losses
 
     def unfinished(self, scale: float, problem: str) -> TemperatureFit:
         nll = self(scale).nll
         return TemperatureFit(scale, self.nll_before, nll, problem)
 
 
-def fit_temperature(source: Source, start: float = 1.0) -> TemperatureFit:
-    """`start` is a guess at T; it affects only the number of passes."""
-    scale = _bounded(1 / start)
-    if (sample := source.sample()) is not None:
+def fit_temperature(
+    source: Source, start: float = 1.0, *, baseline: bool = True, is_near: bool = False
+) -> TemperatureFit:
+    """Without `baseline`, `nll_before` is left infinite.
+
+    `start` is a guess at T, and affects only the number of passes. If it `is_near`, a small sample would not better it.
+    """
+    scale, profile = _bounded(1 / start), _Profile(source, baseline)
+    if (sample := source.sample(only_if_enough=is_near)) is None:
+        scale = profile.starting_point(scale)
+    else:
         # A sample can mislead, so it only chooses where the search on all rows begins.
         on_sample = _Profile(sample, baseline=False)
-        if on_sample(scale).shortfall > 0:
-            guess = _search(on_sample, scale, _SAMPLE_TOLERANCE)
+        if on_sample(near := on_sample.starting_point(scale)).shortfall > 0:
+            guess = _search(on_sample, near, _SAMPLE_TOLERANCE)
             scale = guess.scale if guess.problem is None else scale
-    profile = _Profile(source, baseline=True)
     if profile(scale).shortfall == 0:
         return _most_confident(profile)
     return _search(profile, scale, _CHEAP_TOLERANCE if source.n_scores <= _CHEAP_SCORES else _TOLERANCE)
@@ -130,16 +150,7 @@ def _search(profile: _Profile, scale: float, tolerance: float) -> TemperatureFit
         scale = _bounded(0.5 / mean_gap)
     origin = scale
 
-    def scale_at(x: Tensor) -> float:
-        return _bounded(origin * math.exp(min(float(x), 200)))
-
-    def objective(x: Tensor) -> Point:
-        sums = profile(scale_at(x))
-        return Point(x, sums.nll, x.new_tensor([sums.slope]))
-
-    point = objective(torch.zeros(1, dtype=torch.float64, device=HOST))
     for iteration in range(_MOST_ITERATIONS):
-        scale = scale_at(point.x)
         sums = profile(scale)
         step, error = _taylor_step(sums)
         if error < tolerance:
@@ -149,14 +160,30 @@ def _search(profile: _Profile, scale: float, tolerance: float) -> TemperatureFit
             weight = profile.source.census.weight
             return converged(scale * (1 + step), profile.nll_before, sums.nll + change, sums, weight)
         heads_for_zero = iteration > 0 and sums.slope > sums.curvature / 2
-        # With one parameter the exact curvature beats any history, so L-BFGS starts afresh at each step.
-        steps = descend(objective, point, point.x.new_tensor([_inverse_curvature(sums)]), longest_step=2.0)
         if heads_for_zero and _rises_from_zero(profile, min(origin, 1 / mean_gap)):
             return profile.unfinished(_bounded(1e-3 / mean_gap), WORSE_THAN_CHANCE)
-        if (moved := next(itertools.islice(steps, 1, None), None)) is None:
+        if (better := _descend(profile, scale)) is None:
             break
-        point = moved[0]
+        scale = better
     return profile.unfinished(scale, _STALLED)
+
+
+def _descend(profile: _Profile, scale: float) -> float | None:
+    """One step of L-BFGS in log b. With one parameter the exact curvature beats any history, so it keeps none."""
+    here = profile(scale)
+    direction = -_inverse_curvature(here) * here.slope
+
+    def scale_at(step: float) -> float:
+        return _bounded(scale * math.exp(min(step * direction, 200)))
+
+    def along(step: float) -> tuple[float, float]:
+        there = profile(scale_at(step))
+        return there.nll, there.slope * direction
+
+    if not here.slope * direction < 0:
+        return None
+    step = line_search(along, here.nll, here.slope * direction, min(1.0, _LONGEST_STEP / abs(direction)))
+    return None if step is None else scale_at(step)
 
 
 def _inverse_curvature(sums: TemperatureSums) -> float:

@@ -1,72 +1,58 @@
 """Which back end serves a device."""
 
 import functools
-import math
+import importlib
 import os
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from torchcal._core.block import Block, true_scores_of
-from torchcal._core.errors import check_choice, warn
+from torchcal._core.block import Block
+from torchcal._core.errors import check_choice
 from torchcal._kernels.interface import Backend
-from torchcal._kernels.torch_ops import backend as blocked
+
+_FOLDERS = {"native": "native", "triton": "triton", "torch": "torch_ops"}
+_FASTEST = {"cpu": "native", "cuda": "triton"}
+"""For each type of device. torch serves the others, and these where their own is not installed."""
+
+
+def backend(device: torch.device | str = "cpu") -> str:
+    """The name of the back end that serves a device: "native", "triton" or "torch".
+
+    A CPU gets "native" if a C compiler was at hand when torchcal was installed, and CUDA gets "triton" if Triton is
+    installed and has not failed. The environment variable TORCHCAL_BACKEND overrides the choice.
+
+    >>> backend("meta")
+    'torch'
+    """
+    name = _choose(device, forced := os.environ.get("TORCHCAL_BACKEND") or None)
+    return "torch" if name == "triton" and not forced and cast(Any, _module(name)).failures else name
 
 
 def backend_for(block: Block) -> Backend:
-    """Triton on CUDA, once it has passed a check there, and torch elsewhere."""
-    device = block.scores.device
-    forced = os.environ.get("TORCHCAL_BACKEND") or None
-    check_choice("TORCHCAL_BACKEND", forced, ("torch", "triton", None))
-    if forced == "triton":
-        return _checked_triton(device)
-    if forced == "torch" or device.type != "cuda":
-        return blocked
-    return _triton_or_torch(device)
+    return _module(backend(block.scores.device))
+
+
+def divides_safely(logits: Tensor) -> bool:
+    """True only if no row of these host logits has a finite mask, or a runner-up within rounding of its top."""
+    native: Any = _module(backend())
+    return hasattr(native, "divides_safely") and bool(native.divides_safely(logits))
 
 
 @functools.cache
-def _triton_or_torch(device: torch.device) -> Backend:
+def _choose(device: torch.device | str, forced: str | None) -> str:
+    check_choice("TORCHCAL_BACKEND", forced, (*_FOLDERS, None))
+    name = forced or _FASTEST.get(torch.device(device).type, "torch")
     try:
-        return _checked_triton(device)
-    except RuntimeError as error:
-        warn(f"{error} Using the slower torch back end; TORCHCAL_BACKEND=torch does so without this warning.")
-        return blocked
+        _module(name)
+    except ImportError as error:
+        if forced:
+            raise RuntimeError(f"TORCHCAL_BACKEND is {name!r}, but that back end is not installed: {error}") from error
+        return "torch"
+    return name
 
 
 @functools.cache
-def _checked_triton(device: torch.device) -> Backend:
-    try:
-        from torchcal._kernels.triton import backend as triton_backend
-
-        actual = _probe(triton_backend, device)
-    except Exception as error:  # A missing compiler or driver can surface as any type.
-        hint = "" if device.type == "cuda" else " Without a GPU it needs TRITON_INTERPRET=1."
-        raise RuntimeError(f"Triton does not run on {device}: {error!r}.{hint}") from error
-    if not torch.allclose(actual, _probe(blocked, device), rtol=1e-4, atol=1e-3):
-        raise RuntimeError(f"Triton's results on {device} disagree with torch's.")
-    return triton_backend
-
-
-def _probe(backend: Backend, device: torch.device) -> Tensor:
-    """Every kernel's results on a small input with a mask and weights."""
-    steps = torch.arange(37 * 11, dtype=torch.float32, device=device)
-    scores = 4 * steps.sin().view(37, 11)
-    scores[::3, -1] = -math.inf
-    labels = steps[:37].long() % 10
-    block = Block(
-        scores,
-        labels,
-        weights=(steps[:37] % 3).double(),
-        independent=False,
-        probs=False,
-        masked=True,
-        spread=8.0,
-        true_scores=true_scores_of(scores, labels),
-    )
-    results = (
-        backend.temperature_sums(block, [0.7], True),
-        backend.vector_sums(block, 1 + steps[:11] / 20, steps[:11].cos(), True),
-        *backend.row_scores(block, 0.7),
-    )
-    return torch.cat([result.double() for result in results])
+def _module(name: str) -> Backend:
+    return cast(Backend, importlib.import_module(f"torchcal._kernels.{_FOLDERS[name]}.backend"))

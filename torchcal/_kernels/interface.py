@@ -1,10 +1,10 @@
-"""What a back end computes. Every function takes a softmax block of logits and reads nothing back."""
+"""What a back end computes. Every function takes a softmax block of logits, and reads nothing back from a GPU."""
 
-from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from torchcal._core.bins import N_BIN_SUMS
 from torchcal._core.block import Block
 
 
@@ -29,6 +29,8 @@ N_TEMPERATURE_SUMS = len(TemperatureSums._fields)
 
 
 class RowScores(NamedTuple):
+    """Each is (n,). Rows of weight 0 have some finite value."""
+
     confidence: Tensor
     correct: Tensor
     """The target probability of the first class that has the top score."""
@@ -36,14 +38,23 @@ class RowScores(NamedTuple):
 
 
 class Backend(Protocol):
-    def temperature_sums(self, block: Block, scales: Sequence[float], baseline: bool) -> Tensor:
-        """`TemperatureSums` of each scale in turn, then with `baseline` the NLL at scale 1. Float64."""
+    def softmax_sums(self, block: Block, scales: tuple[float, ...], n_derived: int, n_bins: int) -> Tensor:
+        """(scales, `sums_per_scale`) in float64, from one read of the logits. There are at most 32 scales.
+
+        Each row holds `TemperatureSums`, then the N_BIN_SUMS x `n_bins` sums of the top class's confidence in bins
+        of equal width. Past the first `n_derived` scales, which rise, only the NLL of the former is defined.
+        It is not finite if a row that counts has a NaN, a +inf or a masked true class.
+        """
 
     def vector_sums(self, block: Block, weight: Tensor, bias: Tensor, center: bool) -> Tensor:
         """The NLL of `weight * u + bias`, then its gradients in weight and in bias. Float64, 1 + 2K."""
 
     def row_scores(self, block: Block, scale: float) -> RowScores:
         """What metrics need of each row of `scale * z`."""
+
+
+def sums_per_scale(n_bins: int) -> int:
+    return N_TEMPERATURE_SUMS + N_BIN_SUMS * n_bins
 
 
 def correctness(block: Block, predictions: Tensor) -> Tensor:

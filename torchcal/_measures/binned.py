@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from torchcal._core.bins import bin_indices, mass_edges, sum_by_bin, width_edges
+from torchcal._core.bins import binned_sums, mass_edges, width_edges
 from torchcal._core.errors import LIGHT_WEIGHTS, check_choice, warn
-from torchcal._core.precision import added, wide
+from torchcal._core.precision import added
 from torchcal._measures.forecasts import Forecasts
 
 Norm = Literal["l1", "l2", "max"]
@@ -29,9 +29,6 @@ class BinSums(NamedTuple):
         return torch.where(self.weight > 0, sums / self.weight, 0)
 
 
-N_BIN_SUMS = len(BinSums._fields)
-
-
 class ReliabilityCurve(NamedTuple):
     """A value for each bin, NaN in empty ones. Classwise curves have a leading axis of classes."""
 
@@ -48,11 +45,7 @@ def bin_sums(parts: Iterable[Forecasts], edges: Tensor) -> Tensor:
     """Stacked `BinSums` of at least one set of forecasts."""
     total = None
     for part in parts:
-        stated, outcome, weight = map(wide, part)
-        terms = torch.stack([torch.ones_like(stated), stated, outcome, stated, outcome, stated - outcome])
-        terms[3:].square_()
-        sums = sum_by_bin(bin_indices(part.probability, edges), terms.mul_(weight), edges.shape[1] - 1)
-        total = added(total, sums)
+        total = added(total, binned_sums(*part, edges))
     assert total is not None
     return total
 
@@ -60,7 +53,7 @@ def bin_sums(parts: Iterable[Forecasts], edges: Tensor) -> Tensor:
 def table_of(state: Tensor, n_bins: int, keeps_rows: bool) -> tuple[BinSums, Tensor]:
     """The sums and edges of equal-width sums as they are, or of packed rows put in bins of equal mass."""
     if not keeps_rows:
-        return BinSums(*state), width_edges(n_bins).to(state.device)
+        return BinSums(*state), width_edges(n_bins, state.device)
     rows = Forecasts.unpacked(state)
     edges = mass_edges(rows.probability, rows.weight, n_bins)
     chunks = state.split(max(1, 2**20 // state.shape[1]))
@@ -102,6 +95,6 @@ def curve_of(table: BinSums, edges: Tensor, classwise: bool) -> ReliabilityCurve
         table.probability / table.weight,
         table.outcome / table.weight,
         table.weight.long() if whole else table.weight,
-        edges.expand(len(table.weight), -1),
+        edges.repeat(len(table.weight), 1),
     )
     return ReliabilityCurve(*(part if classwise else part[0] for part in parts))

@@ -1,13 +1,17 @@
 """Murphy's split of the Brier score, by bins or by isotonic regression (CORP)."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchcal._core.isotonic import pool_adjacent_violators
+from torchcal._core.isotonic import Floats
 from torchcal._measures.binned import BinSums
 from torchcal._measures.forecasts import Forecasts
+
+_GROUP_ELEMENTS = 2**20
 
 
 class BrierParts(NamedTuple):
@@ -35,17 +39,42 @@ def binned_parts(table: BinSums, weight: Tensor) -> BrierParts:
     return BrierParts(*(part / weight for part in (reliability, resolution, uncertainty, remainder)))
 
 
-def isotonic_parts(rows: Tensor, weight: Tensor) -> BrierParts:
-    """From packed forecasts, column by column: reliability is what isotonic recalibration would gain."""
-    total = rows.new_zeros(3, device="cpu")
-    for column in rows.cpu().unbind(1):
-        stated, outcome, weights = Forecasts.unpacked(column.contiguous())
-        if weights.any():
-            pools = pool_adjacent_violators(stated, outcome, weights)
-            base_rate = (weights @ outcome) / weights.sum()
-            uncertainty = weights @ (outcome - base_rate).square()
-            resolution = pools.weight @ (pools.value - base_rate).square()
-            reliability = weights @ (stated - outcome).square() - (uncertainty - resolution)
-            total += torch.stack([reliability.clamp(min=0), resolution, uncertainty])
-    parts = total.to(weight.device) / weight
-    return BrierParts(parts[0], parts[1], parts[2], torch.zeros_like(parts[0]))
+def isotonic_parts(parts: Sequence[Forecasts], weight: Tensor) -> BrierParts:
+    """Column by column: reliability is what isotonic recalibration would gain."""
+    total = np.zeros(3)
+    step = max(1, _GROUP_ELEMENTS // sum(len(part.weight) for part in parts))
+    for first in range(0, parts[0].weight.shape[1], step):
+        group = (_as_rows([part[:, first : first + step] for part in field]) for field in zip(*parts, strict=True))
+        for column in zip(*group, strict=True):
+            total += _isotonic_column(*column)
+    reliability, resolution, uncertainty = torch.from_numpy(total).to(weight.device) / weight
+    return BrierParts(reliability, resolution, uncertainty, torch.zeros_like(reliability))
+
+
+def _as_rows(pieces: list[Tensor]) -> Floats:
+    """(C, n) on the host, from the pieces of (n, C) values. A column that all share is copied once."""
+    shared = all(piece.stride(1) == 0 for piece in pieces)
+    arrays = [(piece[:, :1] if shared else piece).cpu().numpy().T for piece in pieces]
+    rows = np.empty((len(arrays[0]), sum(map(len, pieces))), np.result_type(*{array.dtype for array in arrays}))
+    return np.broadcast_to(np.concatenate(arrays, 1, out=rows), (pieces[0].shape[1], rows.shape[1]))
+
+
+def _isotonic_column(stated: Floats, outcome: Floats, weights: Floats) -> tuple[float, float, float]:
+    """The summed reliability, resolution and uncertainty."""
+    from scipy.optimize import isotonic_regression
+
+    squares = float((weights * np.square(stated, dtype=np.float64)).sum())
+    hits = np.flatnonzero(outcome > 0)
+    hits = hits[weights[hits] > 0]
+    if len(hits) == 0:
+        return squares, 0.0, 0.0
+    happened = weights[hits] * outcome[hits].astype(np.float64)
+    # Negatives always pool with the positive just below them, and those below all have a value of 0.
+    # So only the positives, which among many classes are few, need sorting.
+    knots, places = np.unique(stated[hits], return_inverse=True)
+    rest = np.flatnonzero(stated >= knots[0])
+    masses = np.bincount(np.searchsorted(knots, stated[rest], side="right"), weights[rest])[1:]
+    fitted = isotonic_regression(np.bincount(places, happened) / masses, weights=masses).x
+    explained, constant = (masses * fitted**2).sum(), happened.sum() ** 2 / weights.sum(dtype=np.float64)
+    reliability = squares - 2 * (happened * stated[hits]).sum() + explained
+    return max(reliability, 0.0), max(explained - constant, 0.0), max((happened * outcome[hits]).sum() - constant, 0.0)

@@ -24,8 +24,9 @@ class Forecasts(NamedTuple):
     weight: Tensor
 
     def packed(self) -> Tensor:
-        """(n, C, 3) in float64, without the rows that do not count."""
-        return torch.stack([wide(part) for part in self], -1)[wide(self.weight).any(1)]
+        """(n, C, 3) in float64, without the rows that do not count, unless leaving them out would make a GPU wait."""
+        rows = torch.stack([wide(part) for part in self], -1)
+        return rows if rows.is_cuda else rows[wide(self.weight).any(1)]
 
     @staticmethod
     def unpacked(rows: Tensor) -> "Forecasts":
@@ -44,42 +45,36 @@ def kind_for(layout: Layout, kind: Kind | None) -> Kind:
     return kind or ("top_label" if layout.task == "multiclass" else "positive")
 
 
-def probabilities(block: Block, scale: float = 1.0) -> Tensor:
-    """(n, K), after multiplying the logits by `scale`. Stated probabilities pass through untouched."""
-    if block.probs and scale == 1:
-        return block.scores.to(work_dtype(block.scores.dtype))
-    logits = upcast(block.as_logits().scores).mul_(scale)
-    return logits.sigmoid_() if block.independent else logits.softmax(1)
+def probabilities(block: Block) -> Tensor:
+    """(n, K). Stated probabilities pass through untouched."""
+    # Only float16's mask is near enough to the other logits to matter.
+    needs_masks = block.masked and block.scores.dtype == torch.float16
+    scores = upcast(block.scores) if needs_masks else block.scores.to(work_dtype(block.scores.dtype))
+    return scores if block.probs else scores.sigmoid() if block.independent else scores.softmax(1)
 
 
-def forecasts(block: Block, kind: Kind, scale: float = 1.0) -> Iterator[Forecasts]:
-    if kind == "top_label" and uses_row_kernel(block, scale):
-        confidence, correct, _ = backend_for(block).row_scores(block.as_logits(), scale)
-        yield from row_forecasts(block, confidence, correct)
+def forecasts(block: Block, kind: Kind) -> Iterator[Forecasts]:
+    if kind == "top_label" and is_softmax_of_logits(block):
+        confidence, correct, _ = backend_for(block).row_scores(block, 1.0)
+        yield Forecasts(confidence[:, None], correct[:, None], block.all_weights()[:, None])
         return
     for tile in block.small_tiles():
-        stated = probabilities(tile, scale)
+        stated, weight = probabilities(tile), tile.all_weights().reshape(len(tile), -1)
         if kind == "top_label" and not tile.independent:
             confidence, predictions = stated.max(1)
-            yield from row_forecasts(tile, confidence, correctness(tile, predictions))
+            yield Forecasts(confidence[:, None], correctness(tile, predictions)[:, None], weight)
             continue
         outcome = tile.targets()
-        weight = tile.all_weights().reshape(len(tile), -1).expand_as(stated)
         if kind == "top_label":
             says_yes = stated > 0.5
             stated, outcome = torch.where(says_yes, stated, 1 - stated), torch.where(says_yes, outcome, 1 - outcome)
-        parts = (stated, outcome, weight)
+        parts = (stated, outcome, weight.expand_as(stated))
         if kind == "classwise":
             yield Forecasts(*parts)
         else:
             yield Forecasts(*(part.reshape(-1, 1) if tile.independent else part[:, 1:] for part in parts))
 
 
-def uses_row_kernel(block: Block, scale: float) -> bool:
-    return not block.independent and (not block.probs or scale != 1)
-
-
-def row_forecasts(block: Block, confidence: Tensor, correct: Tensor) -> Iterator[Forecasts]:
-    step = 2**16 if confidence.device.type == "cpu" else 2**23
-    columns = (part[:, None].split(step) for part in (confidence, correct, block.all_weights()))
-    return (Forecasts(*parts) for parts in zip(*columns, strict=True))
+def is_softmax_of_logits(block: Block) -> bool:
+    """Whether a back end takes the block as it is."""
+    return not (block.independent or block.probs)

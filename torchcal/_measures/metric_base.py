@@ -12,20 +12,29 @@ import torch.distributed as dist
 from torch import Tensor
 from torchmetrics import Metric
 
-from torchcal._core.errors import CalibrationWarning
-from torchcal._core.precision import HOST, keeping_precision
+from torchcal._core.errors import CalibrationWarning, check_choice
+from torchcal._core.precision import HOST, keeping_precision, moved
 from torchcal._core.ranks import Ranks
 from torchcal._data.collector import NoRowsError
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Contract, Inputs, Layout, Task
-from torchcal._data.reader import Reader
-from torchcal._measures.tallies import Tally, accumulate
+from torchcal._data.reader import BINARY_EVIDENCE, Reader
+from torchcal._measures.tallies import GridTally, Tally, accumulate, add_up
+
+_REFUSED_ELSEWHERE = (
+    "A batch had bad rows, which another rank or another metric of this collection saw. Set validate_args=True to "
+    "have the update say which they are."
+)
 
 
 class TallyMetric(Metric):
     is_differentiable = False
     higher_is_better: bool | None = False
     full_state_update = False
+    total_weight: Tensor
+    validate_args = True
+    _reader: Reader | None = None
+    """Holds the errors that `validate_args=False` defers."""
 
     def __init__(
         self,
@@ -35,12 +44,15 @@ class TallyMetric(Metric):
         inputs: Inputs = "logits",
         class_dim: int | None = None,
         ignore_index: int | None = -100,
+        validate_args: bool = True,
         **kwargs: Any,
     ) -> None:
+        check_choice("validate_args", validate_args, (True, False))
         if kwargs.get("dist_sync_on_step"):
             raise ValueError("dist_sync_on_step must be False: ranks are added in compute().")
         super().__init__(**{"dist_sync_fn": _gather, **kwargs})
         self._tally, self._contract = tally, Contract(task, inputs, class_dim, ignore_index)
+        self.validate_args = bool(validate_args)
         self._layout: Layout | None = None
         self._last_batch: tuple[Tensor, Tensor] | None = None
         # A MetricCollection merges metrics whose states have equal names and first values.
@@ -52,18 +64,23 @@ class TallyMetric(Metric):
 
     def update(self, preds: Tensor, target: Tensor, weights: Tensor | None = None) -> None:
         """Add a batch. If it is refused, what was added before stays."""
-        reader = Reader(self._contract, layout=self._layout)
-        self._last_batch = None
-        with contextlib.suppress(NoRowsError):
-            self._last_batch = accumulate(self._tally, Feed(reader, preds, target, weights=weights))
-        if self._last_batch is not None:
-            self._layout = reader.layout
-            state, weight = (part.to(self.total_weight.device) for part in self._last_batch)
-            so_far = getattr(self, self._state_name)
+        reader = self._reader or Reader(self._contract, layout=self._layout)
+        feed, found = Feed(reader, preds, target, weights=weights), None
+        if self.validate_args:
+            with contextlib.suppress(NoRowsError):
+                found = accumulate(self._tally, feed)
+        else:
+            found = self._unvalidated(feed)
+        # Past `__setattr__`, which for a module costs as much as a small batch does.
+        attributes = vars(self)
+        attributes["_last_batch"] = found
+        if found is not None:
+            device, so_far = self.total_weight.device, attributes[self._state_name]
+            state, weight = moved(found[0], device), moved(found[1], device)
             # Never in place: a collection shares state among its members, and a reset under inference
             # mode leaves tensors that cannot be changed outside it.
-            self.total_weight: Tensor = self.total_weight + weight
-            setattr(self, self._state_name, [*so_far, state] if self._tally.keeps_rows else so_far + state)
+            attributes[self._state_name] = [*so_far, state] if self._tally.keeps_rows else so_far + state
+            attributes.update(total_weight=self.total_weight + weight, _layout=reader.layout)
 
     def forward(self, preds: Tensor, target: Tensor, weights: Tensor | None = None) -> Any:
         """Add a batch, and return its own value: NaN if none of its rows count."""
@@ -71,10 +88,17 @@ class TallyMetric(Metric):
         self.update(preds, target, weights)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", CalibrationWarning)  # One batch alone is often degenerate.
-            self._forward_cache = self._no_value() if self._last_batch is None else self._value(*self._last_batch)
+            self._forward_cache = self._no_value() if self._last_batch is None else self._batch_value(*self._last_batch)
         return self._forward_cache
 
     def compute(self) -> Any:
+        if self._reader is not None:
+            self._reader.wait()
+            if self._reader.fault is not None:
+                raise self._reader.fault
+            self._reader.warn_if_probabilities(BINARY_EVIDENCE)
+        if self.total_weight.isnan():
+            raise ValueError(_REFUSED_ELSEWHERE)
         if not self.total_weight > 0:
             raise NoRowsError
         state = getattr(self, self._state_name)
@@ -84,7 +108,33 @@ class TallyMetric(Metric):
 
     def reset(self) -> None:
         super().reset()
-        self._layout = self._last_batch = None
+        self._layout = self._last_batch = self._reader = None
+
+    def _unvalidated(self, feed: Feed) -> tuple[Tensor, Tensor] | None:
+        """A bad row makes the weight NaN, so that whoever shares or adds up this state learns of it."""
+        self._reader = reader = feed.reader
+        reader.begin(f"update {self.update_count - 1}")
+        reader.counts_all_batches = False
+        before, found = reader.n_batches, add_up(self._tally, feed)
+        if reader.fault is not None:
+            self.total_weight = self.total_weight + math.nan
+        if found is None or reader.fault is not None:
+            return None
+        state, weight = found
+        for broken in reader.unread_faults(before):
+            weight = weight.masked_fill(broken, math.nan)
+        return state, weight
+
+    def _batch_value(self, state: Tensor, weight: Tensor) -> Any:
+        if self.validate_args:
+            return self._value(state, weight)
+        # These values are found on the host, so the GPU is waited for anyway.
+        if (self._tally.keeps_rows or isinstance(self._tally, GridTally)) and not weight > 0:
+            return self._no_value()
+        value, unsound = self._value(state, weight), ~(weight > 0)
+        if isinstance(value, dict):
+            return {name: part.masked_fill(unsound, math.nan) for name, part in value.items()}
+        return value.masked_fill(unsound, math.nan)
 
     def _value(self, state: Tensor, weight: Tensor) -> Any:
         return state / weight

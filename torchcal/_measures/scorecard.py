@@ -1,17 +1,30 @@
-"""The NLL and the sums by bin at one temperature, from one read of the logits."""
+"""The NLL and the sums by bin at any temperatures, from one read of the logits.
 
+Rows that are not kept are scored at `BIN_SCALES`, and the scorecard of a T between those is interpolated.
+"""
+
+import bisect
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchcal._core.bins import width_edges
+from torchcal._core.bins import N_BIN_SUMS, width_edges
 from torchcal._core.block import Block
+from torchcal._core.precision import constant, upcast, work_dtype
 from torchcal._data.source import Source
+from torchcal._fitting.grid import SCALES
 from torchcal._kernels.backends import backend_for
-from torchcal._measures.binned import N_BIN_SUMS, BinSums, bin_sums, error_of
-from torchcal._measures.forecasts import Kind, forecasts, row_forecasts, uses_row_kernel
+from torchcal._kernels.interface import N_TEMPERATURE_SUMS, sums_per_scale
+from torchcal._measures.binned import BinSums, bin_sums, error_of
+from torchcal._measures.forecasts import Forecasts, Kind, forecasts
 from torchcal._measures.scores import nll_sum
+
+BIN_SCALES = tuple(sorted({*SCALES, *(2 ** (power / 4) for power in range(-9, 5))}))
+"""The nodes of the temperature grid, and more from T = 1/2 to 5: sums by bin are less smooth than the NLL."""
+
+_STENCIL = 4
 
 
 class Scorecard(NamedTuple):
@@ -23,25 +36,51 @@ class Scorecard(NamedTuple):
         return float(error_of(self.table))
 
     @staticmethod
-    def size(n_bins: int) -> int:
-        return 1 + N_BIN_SUMS * n_bins
-
-    @staticmethod
     def from_sums(sums: Tensor) -> "Scorecard":
-        table = BinSums(*sums[1:].view(N_BIN_SUMS, 1, -1))
+        """From one row of `scorecard_sums`."""
+        table = BinSums(*sums[N_TEMPERATURE_SUMS:].view(N_BIN_SUMS, 1, -1))
         return Scorecard(float(sums[0] / table.weight.sum()), table)
 
 
-def scorecard_sums(block: Block, kind: Kind, n_bins: int, scale: float = 1.0) -> Tensor:
-    """Float64 sums that add across blocks and ranks. `kind` is "top_label" or "positive"; `scale` is 1/T."""
-    if kind == "top_label" and uses_row_kernel(block, scale):
-        confidence, correct, losses = backend_for(block).row_scores(block.as_logits(), scale)
-        nll, parts = block.weighted_sum(losses), row_forecasts(block, confidence, correct)
-    else:
-        nll, parts = nll_sum(block, scale), forecasts(block, kind, scale)
-    return torch.cat([nll[None], bin_sums(parts, width_edges(n_bins)).flatten()])
+def scorecard_sums(block: Block, kind: Kind, n_bins: int, scales: tuple[float, ...], derived: bool = False) -> Tensor:
+    """A row for each scale 1/T, as in `Backend.softmax_sums`. `kind` is "top_label" or "positive"."""
+    rows, edges = block.as_softmax(), width_edges(n_bins, block.scores.device)
+    sums = backend_for(rows).softmax_sums(rows, scales, len(scales) * derived, n_bins * (kind == "top_label"))
+    if kind == "positive":
+        factors = constant(scales, work_dtype(rows.scores.dtype), rows.scores.device)
+        parts = (
+            Forecasts(
+                (upcast(tile.scores).diff() * factors).sigmoid_(), tile.targets()[:, 1:], tile.all_weights()[:, None]
+            )
+            for tile in rows.tiles(len(scales))
+        )
+        sums = torch.cat([sums, bin_sums(parts, edges).transpose(0, 1).flatten(1)], 1)
+    for row, scale in zip(sums, scales, strict=True) if block.probs else ():
+        if scale == 1:  # Stated probabilities are scored as they are: a logarithm could move them over an edge.
+            row[N_TEMPERATURE_SUMS:] = bin_sums(forecasts(block, kind), edges).flatten()
+            row[0] = row[0] if derived else nll_sum(block)
+    return sums
 
 
-def scorecard_of(source: Source, kind: Kind, n_bins: int, scale: float = 1.0) -> Scorecard:
-    sums = source.total(lambda block: scorecard_sums(block, kind, n_bins, scale), Scorecard.size(n_bins))
-    return Scorecard.from_sums(sums)
+def scorecards_of(source: Source, kind: Kind, n_bins: int, *scales: float) -> list[Scorecard]:
+    sums = source.total(lambda block: scorecard_sums(block, kind, n_bins, scales), len(scales) * sums_per_scale(n_bins))
+    return [Scorecard.from_sums(row) for row in sums.view(len(scales), -1)]
+
+
+def grid_of(totals: Tensor) -> Tensor:
+    """The sums that `fit_on_grid` takes, from derived totals at `BIN_SCALES`."""
+    return totals[[BIN_SCALES.index(scale) for scale in SCALES], :N_TEMPERATURE_SUMS]
+
+
+def interpolated_scorecard(totals: Tensor, scale: float) -> Scorecard:
+    """From totals at `BIN_SCALES`, the scorecard between them: a cubic in log(1/T) through the four nearest.
+
+    The sums are interpolated, and not the ECE, which has a sharp minimum near the fitted T.
+    """
+    first = min(max(bisect.bisect(BIN_SCALES, scale) - _STENCIL // 2, 0), len(BIN_SCALES) - _STENCIL)
+    nodes = [math.log(node / scale) for node in BIN_SCALES[first : first + _STENCIL]]
+    lagrange = [math.prod(other / (other - node) for other in nodes if other != node) for node in nodes]
+    card = Scorecard.from_sums(totals.new_tensor(lagrange) @ totals[first : first + _STENCIL])
+    # A cubic can undershoot in a bin that is nearly empty.
+    occupied = card.table.weight > 0
+    return Scorecard(card.nll, BinSums(*(sums * occupied for sums in card.table)))

@@ -4,27 +4,30 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.precision import upcast, wide
+from torchcal._core.precision import HOST, upcast, wide
 from torchcal._data.layout import Layout
 from torchcal._kernels.backends import backend_for
-from torchcal._kernels.torch_ops.linear import binary_nll
-from torchcal._measures.forecasts import Kind, forecasts, probabilities, uses_row_kernel
+from torchcal._kernels.torch_ops.linear import binary_nll, subtract_targets
+from torchcal._measures.forecasts import Kind, forecasts, is_softmax_of_logits, probabilities
 
 
 def weight_sum(block: Block) -> Tensor:
-    return wide(block.all_weights()).sum()
+    if block.weights is not None:
+        return wide(block.weights).sum()
+    device = HOST if block.scores.is_mps else block.scores.device
+    return torch.full((), block.scores.numel() if block.independent else len(block), dtype=torch.float64, device=device)
 
 
-def nll_sum(block: Block, scale: float = 1.0) -> Tensor:
+def nll_sum(block: Block) -> Tensor:
     """Infinite if a stated probability of 0 falls on a true outcome."""
-    if uses_row_kernel(block, scale):
-        return block.weighted_sum(backend_for(block).row_scores(block.as_logits(), scale).nll)
-    return torch.stack([_tile_nll(tile, scale) for tile in block.small_tiles()]).sum()
+    if is_softmax_of_logits(block):
+        return backend_for(block).softmax_sums(block, (1.0,), 0, 0)[0, 0]
+    return torch.stack([_tile_nll(tile) for tile in block.small_tiles()]).sum()
 
 
-def _tile_nll(tile: Block, scale: float) -> Tensor:
-    if not tile.probs or scale != 1:
-        losses = binary_nll(upcast(tile.as_logits().scores) * scale, tile.labels)
+def _tile_nll(tile: Block) -> Tensor:
+    if not tile.probs:
+        losses = binary_nll(upcast(tile.scores), tile.labels)
     elif tile.independent:
         stated = probabilities(tile)
         losses = -torch.xlogy(tile.labels, stated) - torch.special.xlog1py(1 - tile.labels, -stated)
@@ -42,5 +45,9 @@ def brier_kind(layout: Layout) -> Kind:
 
 
 def brier_sum(block: Block, layout: Layout) -> Tensor:
-    parts = [wide((p - y).square()).mul(wide(w)).sum() for p, y, w in forecasts(block, brier_kind(layout))]
+    if layout.task == "multiclass" and not block.probs:
+        tiles = block.tiles(shrink=2)
+        parts = [tile.weighted_sum(subtract_targets(tile, probabilities(tile)).square_().sum(1)) for tile in tiles]
+    else:
+        parts = [wide((p - y).square()).mul(wide(w)).sum() for p, y, w in forecasts(block, brier_kind(layout))]
     return torch.stack(parts).sum()

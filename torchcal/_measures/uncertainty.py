@@ -1,15 +1,13 @@
 """How sure a binned L1 calibration error is. It needs only the sums by bin, so it serves any size."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from torchcal._core.errors import check_integer, check_number
+from torchcal._core.isotonic import Floats
 from torchcal._fitting.lbfgs import bisect
 from torchcal._measures.binned import BinSums, error_of, warn_of_light_weights
-
-Floats = NDArray[np.floating[Any]]
 
 _DRAWS, _LEAST_DRAWS = 2000, 200
 _MOST_VALUES = 2 * 10**7

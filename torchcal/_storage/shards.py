@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from torchcal._core.batch_buffer import BatchBuffer
 from torchcal._core.errors import check_integer
 from torchcal._storage.arrays import (
     ARRAY_SUFFIXES,
@@ -148,18 +149,12 @@ def write_folder(path: PathLike, parts: Iterable[dict[str, Tensor]], shard_bytes
 
 def _grouped(parts: Iterable[dict[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
     """Join neighbouring parts of one form, up to about `limit` bytes."""
-    group: list[dict[str, Tensor]] = []
-    group_form, size = None, 0
+    buffer = BatchBuffer(_joined, limit)
     for part in parts:
         form = {name: (value.shape[1:], value.dtype) for name, value in part.items()}
-        part_size = sum(value.nbytes for value in part.values())
-        if group and (form != group_form or size + part_size > limit):
-            yield _joined(group)
-            group, size = [], 0
-        group.append({name: value.to("cpu", copy=True) for name, value in part.items()})
-        group_form, size = form, size + part_size
-    if group:
-        yield _joined(group)
+        copied = {name: value.to("cpu", copy=True) for name, value in part.items()}
+        yield from buffer.push(copied, form, sum(value.nbytes for value in part.values()))
+    yield from buffer.drain()
 
 
 def _joined(group: list[dict[str, Tensor]]) -> dict[str, Tensor]:

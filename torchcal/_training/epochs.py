@@ -1,6 +1,7 @@
 """One pass over a loader: takes each step's rows, and at the end scores them together with the other ranks."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -8,17 +9,24 @@ from torch import Tensor
 from torchcal._core.block import Block
 from torchcal._core.errors import NLLOverflowError
 from torchcal._core.ranks import Ranks
-from torchcal._data.batch_buffer import Backlog, joined
+from torchcal._data.accumulator import Accumulator
 from torchcal._data.checks import NotFiniteError
 from torchcal._data.collector import Collector, NoRowsError
 from torchcal._data.layout import Layout
 from torchcal._data.reader import BINARY_EVIDENCE, Batch, Reader
 from torchcal._data.source import Source
-from torchcal._fitting.grid import GridSums
+from torchcal._fitting.grid import fit_on_grid
 from torchcal._fitting.temperature import fit_temperature
+from torchcal._kernels.interface import sums_per_scale
 from torchcal._measures.forecasts import kind_for
-from torchcal._measures.scorecard import Scorecard, scorecard_of
-from torchcal._measures.streamed import BIN_SCALES, StreamedScorecards, interpolated_scorecard
+from torchcal._measures.scorecard import (
+    BIN_SCALES,
+    Scorecard,
+    grid_of,
+    interpolated_scorecard,
+    scorecard_sums,
+    scorecards_of,
+)
 from torchcal._training.capture.logit_source import Origin
 
 WORST_NLL = torch.finfo(torch.float32).max
@@ -49,7 +57,9 @@ class Scored:
 class Epoch:
     """Keeps no rows, and scores them at a given T."""
 
-    def __init__(self, ranks: Ranks, n_bins: int, temperature: float) -> None:
+    _derived = False
+
+    def __init__(self, ranks: Ranks, n_bins: int, temperature: float, max_memory: int | None = 0) -> None:
         self.ranks = ranks
         self.error: Exception | None = None
         """Held back until all ranks can raise it."""
@@ -57,64 +67,49 @@ class Epoch:
         """Why the epoch cannot be scored."""
         self.caveats: list[str] = []
         self._n_bins, self._temperature = n_bins, temperature
+        self._scales: tuple[float, ...] = BIN_SCALES if self._derived else (1.0, 1 / temperature)
         self._reader: Reader | None = None
+        self._layout: Layout | None = None
         self._n_values = 0
         self._declared_by_loss = False
-        self._backlog = Backlog()
-        self._collector = Collector(0, self._spill)
-        self._cards = StreamedScorecards((1.0, 1 / temperature), n_bins)
+        self._spilled = Accumulator(self._sums)
+        self._collector = Collector(max_memory, self._spilled)
 
     def add(self, logits: Tensor, labels: Tensor, origin: Origin, name: str) -> None:
-        """The first batch is read at once. Small later ones wait and are read together, which spares a GPU syncs."""
-        first = self._reader is None
-        self._reader = self._reader or Reader(origin.contract)
+        """On a GPU, an error may come from a later batch or from `finish`. It still names its own batch."""
+        reader = self._reader = self._reader or Reader(origin.contract)
         self._declared_by_loss = origin.watches_loss
+        if self.obstacle is not None:
+            return
         # A loss's arguments were copied already.
         batch = Batch(logits, labels, name=name, memory="ours" if origin.watches_loss else "volatile")
-        for ready in self._backlog.push(batch, urgent=first):
-            self._read(ready)
+        blocks = reader.take(batch, poll=True)
+        self._layout, self._n_values = reader.layout, self._n_values + logits.numel()
+        self._heed(reader)
+        self._collector.add(batch, blocks)
 
-    def _read(self, batches: list[Batch]) -> None:
-        reader = self._reader
-        if self.obstacle is not None or reader is None:
-            return
-        batch = joined(batches)
+    def check(self) -> None:
+        """A collective: raise what any rank has found wrong with its rows."""
         try:
-            blocks = reader.read(batch)
-        except ValueError as fault:
-            if batches[1:]:  # Again one by one, so that the message names the batch.
-                for single in batches:
-                    self._read([single])
-            elif isinstance(fault, NotFiniteError):
-                self.obstacle = str(fault)
-            else:
-                raise
-            return
-        self._n_values += batch.outputs.numel()
-        softmax = reader.layout is not None and not reader.layout.independent
-        if softmax and self._n_values >= _SOFTMAX_EVIDENCE and reader.resembles_probabilities():
-            raise ValueError(_LOOK_LIKE_PROBABILITIES)
-        # Another copy pays only if it leaves out ignored rows.
-        has_ignored_rows = any(block.weights is not None for block in blocks)
-        self._collector.add(replace(batch, memory="volatile") if has_ignored_rows else batch, blocks)
+            if self._reader is not None and self.error is None:
+                self._collector.wait(self._reader)
+                self._heed(self._reader)
+        except Exception as error:
+            self.error = error
+        self.ranks.raise_together(self.error)
 
     def finish(self) -> Scored | None:
         """A collective. Afterwards `obstacle` and `caveats` are those of all ranks; None goes with an obstacle."""
-        try:
-            for ready in self._backlog.drain() if self.error is None else ():
-                self._read(ready)
-        except Exception as error:
-            self.error = error
+        self.check()
         reader = self._reader
         if reader is not None and not self._declared_by_loss and reader.resembles_probabilities(BINARY_EVIDENCE):
             self.caveats.append(_LOOK_LIKE_PROBABILITIES)
-        self.ranks.raise_together(self.error)
         obstacles, caveats = zip(*self.ranks.gather((self.obstacle, self.caveats)), strict=True)
         self.obstacle = next(filter(None, obstacles), None)
         self.caveats = list(dict.fromkeys(caveat for part in caveats for caveat in part))
         if self.obstacle is None:
             try:
-                return self._score(self._collector.finish(None if reader is None else reader.layout, self.ranks))
+                return self._score(self._collector.finish(self._layout, self.ranks))
             except (NoRowsError, NLLOverflowError) as fault:
                 self.obstacle = str(fault)
         return None
@@ -123,37 +118,46 @@ class Epoch:
         """Free the rows now: the collector refers back to this object, so they would wait for the garbage collector."""
         self.__dict__.clear()
 
-    def _spill(self, block: Block) -> None:
-        assert self._reader is not None
-        assert self._reader.layout is not None
-        self._cards.add(block, kind_for(self._reader.layout, None))
+    def _heed(self, reader: Reader) -> None:
+        """Diverged logits spoil only this epoch. Any other fault is the user's to fix."""
+        if isinstance(reader.fault, NotFiniteError):
+            self.obstacle = self.obstacle or str(reader.fault)
+        elif reader.fault is not None:
+            raise reader.fault
+        softmax = reader.layout is not None and not reader.layout.independent
+        if softmax and self._n_values >= _SOFTMAX_EVIDENCE and reader.resembles_probabilities():
+            raise ValueError(_LOOK_LIKE_PROBABILITIES)
+
+    def _sums(self, block: Block) -> Tensor:
+        assert self._layout is not None
+        return scorecard_sums(block, kind_for(self._layout, None), self._n_bins, self._scales, self._derived)
+
+    def _totals(self, source: Source) -> Tensor:
+        """A row for each scale: of what was spilled, and of what ranks with room still hold."""
+        count = len(self._scales)
+        return source.total(self._spilled, count * sums_per_scale(self._n_bins)).view(count, -1)
 
     def _score(self, source: Source) -> Scored:
-        before, after = map(Scorecard.from_sums, self._cards.totals(source, kind_for(source.layout, None)))
+        before, after = map(Scorecard.from_sums, self._totals(source))
         return Scored(self._temperature, before, after, source.layout)
 
 
 class FittingEpoch(Epoch):
     """Fits T, starting from the given one. Past `max_memory` it keeps sums on a grid of temperatures."""
 
-    def __init__(self, ranks: Ranks, n_bins: int, temperature: float, max_memory: int | None) -> None:
-        super().__init__(ranks, n_bins, temperature)
-        self._backlog = Backlog(max_memory)
-        self._collector = Collector(max_memory, self._spill)
-        self._cards = StreamedScorecards(BIN_SCALES, n_bins)
-        self._grid = GridSums()
-
-    def _spill(self, block: Block) -> None:
-        super()._spill(block)
-        self._grid.add(block)
+    _derived = True
 
     def _score(self, source: Source) -> Scored:
-        kind = kind_for(source.layout, None)
         if source.mode == "one_pass":
-            fit, totals = self._grid.fit(source), self._cards.totals(source, kind)
+            totals = self._totals(source)
+            fit = fit_on_grid(grid_of(totals), source.census.weight)
             before, after = (interpolated_scorecard(totals, scale) for scale in (1.0, fit.scale))
+            before = before._replace(nll=fit.nll_before)
         else:
-            fit = fit_temperature(source, self._temperature)
-            before, after = (scorecard_of(source, kind, self._n_bins, scale) for scale in (1.0, fit.scale))
-        before, after = before._replace(nll=fit.nll_before), after._replace(nll=fit.nll_after)
+            fit = fit_temperature(source, self._temperature, baseline=False, is_near=self._temperature != 1)
+            before, after = scorecards_of(source, kind_for(source.layout, None), self._n_bins, 1.0, fit.scale)
+            if not before.nll < math.inf:  # A stated probability of 0, which the fit takes as tiny.
+                before = before._replace(nll=fit_temperature(source, fit.temperature).nll_before)
+        # The NLL is convex, so at an optimum any excess over the unscaled one is rounding.
+        after = after._replace(nll=fit.nll_after if fit.problem else min(fit.nll_after, before.nll))
         return Scored(fit.temperature, before, after, source.layout, fit.problem, fit.caveats)

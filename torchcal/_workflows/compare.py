@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from torchcal import functional
+from torchcal._calibrators import registry
 from torchcal._calibrators.base import Calibrator
-from torchcal._calibrators.loading import KINDS
+from torchcal._calibrators.temperature import TemperatureScaler
 from torchcal._core.bins import check_bins
 from torchcal._core.block import Block, join
 from torchcal._core.errors import CalibrationWarning, check_choice, check_integer, warn
@@ -30,10 +31,9 @@ from torchcal._fitting.columns import has_rivals
 from torchcal._fitting.fit_statistics import judge
 from torchcal._fitting.folds import assign_folds, mean_and_error
 
-METHODS = ("none", "temperature", "platt", "beta", "vector", "matrix", "histogram", "isotonic")
+METHODS = ("none", *registry.FITTED_ON_LABELS)
 """From the simplest."""
 
-_MOST_SCORES = {"platt": 5e7, "beta": 2e7, "vector": 2e8, "histogram": 2e8, "isotonic": 2e7}
 _MOST_MATRIX_WORK = 2e9
 _BYTES_PER_SCORE = 24
 _FEW_POSITIVES = 10
@@ -170,7 +170,7 @@ def compare(
     else:
         best.fit(data.scores, data.labels, weights=data.weights, progress=progress)
     # It was fitted on flat rows, but must take outputs in the shape in which they came.
-    best._contract, best._layout = reader.contract, layout
+    best._expect(reader.contract, layout)
     return Comparison(method, best, rows, skipped, source.census.n_samples, n_folds)
 
 
@@ -203,13 +203,11 @@ def _all_rows(source: Source, max_memory: int | None, n_folds: int) -> Block:
 
 
 def _build(layout: Layout, inputs: Inputs, n_bins: int, smooth: bool, name: str) -> Calibrator:
-    settings: dict[str, dict[str, Any]] = {
-        "none": {"temperature": 1},
-        "histogram": {"n_bins": n_bins, "smooth": smooth},
-        "isotonic": {"smooth": smooth},
-    }
-    kind = KINDS["temperature" if name == "none" else name]
-    return kind(task=layout.task, inputs=inputs, ignore_index=None, **settings.get(name, {}))
+    if name == "none":
+        return TemperatureScaler(temperature=1, task=layout.task, inputs=inputs, ignore_index=None)
+    # In cross-validation Platt scaling keeps its smoothed targets, which guard the small folds.
+    smooth = smooth or name == "platt"
+    return registry.build(name, n_bins=n_bins, smooth=smooth, task=layout.task, inputs=inputs, ignore_index=None)
 
 
 def _reason_to_skip(name: str, layout: Layout, n_rows: int) -> str | None:
@@ -217,7 +215,7 @@ def _reason_to_skip(name: str, layout: Layout, n_rows: int) -> str | None:
     if name == "matrix" and width <= (1 if layout.independent else 2):
         return "on a binary task it is the same as vector"
     too_large = n_rows * width**2 > _MOST_MATRIX_WORK if name == "matrix" else False
-    if too_large or n_rows * width > _MOST_SCORES.get(name, torch.inf):
+    if too_large or (name != "none" and n_rows * width > registry.METHODS[name].most_scores):
         return f"too costly for {n_rows:,} rows of {width:,} scores; name it in methods to try it all the same"
     return None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchcal._core.bins import check_bins
+from torchcal._core.bins import N_BIN_SUMS, check_bins
 from torchcal._core.block import PROBABILITY_FLOOR
 from torchcal._core.errors import warn
 from torchcal._core.ranks import Ranks
@@ -19,10 +19,11 @@ from torchcal._data.progress import Progress
 from torchcal._data.reader import Reader
 from torchcal._data.source import Source
 from torchcal._fitting.temperature import WORSE_THAN_CHANCE, TemperatureFit, fit_temperature
-from torchcal._measures.binned import N_BIN_SUMS, BinSums
-from torchcal._measures.decomposition import BrierParts
-from torchcal._measures.forecasts import kind_for
-from torchcal._measures.scorecard import scorecard_of
+from torchcal._measures.binned import BinSums
+from torchcal._measures.decomposition import BrierParts, isotonic_parts
+from torchcal._measures.forecasts import forecasts, kind_for
+from torchcal._measures.scorecard import scorecards_of
+from torchcal._measures.scores import brier_kind
 from torchcal._measures.tallies import DecompositionTally
 from torchcal._measures.uncertainty import ErrorInterval, check_level, interval_of
 
@@ -128,8 +129,8 @@ def report(
             raise ValueError(f"top_label=True takes one confidence a row, but there are {source.layout.n_classes}.")
         kind = kind_for(source.layout, None)
         fit = fit_temperature(source)
-        before, after = (scorecard_of(source, kind, n_bins, scale) for scale in (1.0, fit.scale))
-        top = before.table if top_label or kind == "top_label" else scorecard_of(source, "top_label", 1).table
+        before, after = scorecards_of(source, kind, n_bins, 1.0, fit.scale)
+        top = before.table if top_label or kind == "top_label" else scorecards_of(source, "top_label", 1, 1.0)[0].table
         parts, decomposition = _split_brier(source, n_bins, feed.max_memory)
     reader.warn_if_probabilities()
     if count := source.census.impossible_outcomes:
@@ -191,8 +192,8 @@ def error_remains(before: ErrorInterval, after: ErrorInterval) -> bool:
 def _split_brier(source: Source, n_bins: int, max_memory: int | None) -> tuple[BrierParts, str]:
     layout, weight = source.layout, torch.tensor(source.census.weight, dtype=torch.float64)
     if source.mode == "resident" and source.n_scores * _ISOTONIC_BYTES <= (max_memory or _ISOTONIC_MEMORY):
-        tally = DecompositionTally(None, None)
-        return tally.parts(torch.cat([tally(block, layout).cpu() for block in source.blocks()]), weight), "isotonic"
+        parts = [part for block in source.blocks() for part in forecasts(block, brier_kind(layout))]
+        return isotonic_parts(parts, weight), "isotonic"
     tally = DecompositionTally(None, n_bins)
     columns = layout.n_classes if tally.resolved_kind(layout) == "classwise" else 1
     sums = source.total(lambda block: tally(block, layout), N_BIN_SUMS * columns * n_bins)

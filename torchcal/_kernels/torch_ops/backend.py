@@ -1,58 +1,49 @@
-"""The torch back end: vectorised operations on cache-sized tiles, for every device."""
+"""The torch back end: vectorised operations on cache-sized tiles, for every device and dtype."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchcal._core.bins import binned_sums, width_edges
 from torchcal._core.block import Block
+from torchcal._core.precision import added, constant, upcast
 from torchcal._kernels.interface import N_TEMPERATURE_SUMS, RowScores, correctness
 from torchcal._kernels.torch_ops.linear import linear_sums
-from torchcal._kernels.torch_ops.workspace import LOG2_E, Workspace, exponents
+from torchcal._kernels.torch_ops.workspace import LOG2_E, LOWEST_EXPONENT, Workspace
 
 _LN_2 = math.log(2)
+_UNITS = (_LN_2, _LN_2, _LN_2**2, _LN_2**3, _LN_2**4, 1, _LN_2)
+"""What turns `TemperatureSums` in base 2, where the exponential costs half as much, into nats."""
 
 
-def temperature_sums(block: Block, scales: Sequence[float], baseline: bool) -> Tensor:
-    workspace = Workspace(block, 2 if len(scales) == 1 else 3)
-    per_tile = []
-    for tile in block.tiles():
-        assert tile.true_scores is not None
-        gaps, terms, *spare = workspace.buffers(tile)
-        true_gaps = (tile.true_scores - workspace.below_top(tile, gaps)).clamp_(max=0)
-        unscaled = []
-        if baseline:
-            log_total = exponents(tile, gaps, 1.0, terms).exp2_().sum(1).log_()
-            unscaled.append(tile.weighted_sum((log_total - true_gaps)[None]))
-        sums = []
-        for scale in scales:
-            powers = exponents(tile, gaps, scale, spare[0] if spare else gaps)
-            sums.append(_sums_at_scale(tile, powers, true_gaps * (scale * LOG2_E), terms))
-        per_tile.append(torch.cat(sums + unscaled))
-    return torch.stack(per_tile).sum(0)
+class _Softmax(NamedTuple):
+    """One tile at S scales."""
+
+    tile: Block
+    powers: Tensor
+    """(S, n, K) y, in base 2."""
+    terms: Tensor
+    """(S, n, K) 2^y."""
+    total: Tensor
+    """(S, n)"""
+    shortfall: Tensor
+    """(S, n) -y of the true class."""
 
 
-def _sums_at_scale(tile: Block, powers: Tensor, true_powers: Tensor, terms: Tensor) -> Tensor:
-    rows = powers.new_empty(N_TEMPERATURE_SUMS, len(tile))
-    total, first, second, third, fourth, confidence, shortfall = rows
-    torch.sum(torch.exp2(powers, out=terms), 1, out=total)
-    for moment in (first, second, third, fourth):
-        torch.sum(terms.mul_(powers), 1, out=moment)
-    rows[1:5] *= torch.reciprocal(total, out=confidence)
-
-    # Raw moments to cumulants, in place and highest first.
-    first_squared = first * first
-    second -= first_squared
-    fourth.addcmul_(first, third, value=-4).addcmul_(second, second, value=-3)
-    fourth.addcmul_(first_squared, torch.add(first_squared, second, alpha=2), value=3)
-    third.addcmul_(first, first_squared.add_(second, alpha=3), value=-1)
-    first -= true_powers
-    total.log2_().sub_(true_powers)
-    torch.neg(true_powers, out=shortfall)
-
-    sums = tile.weighted_sum(rows)
-    return sums * sums.new_tensor([_LN_2, _LN_2, _LN_2**2, _LN_2**3, _LN_2**4, 1, _LN_2])
+def softmax_sums(block: Block, scales: tuple[float, ...], n_derived: int, n_bins: int) -> Tensor:
+    sums = None
+    for found in _softmaxes(block, scales):
+        tile, bins = found.tile, []
+        if n_bins:
+            forecasts = (found.total.reciprocal().T, _correct(found)[:, None], tile.all_weights()[:, None])
+            bins.append(binned_sums(*forecasts, width_edges(n_bins, tile.scores.device)).transpose(0, 1).flatten(1))
+        moments = tile.weighted_sum(_per_row(found, n_derived)).T
+        sums = added(sums, torch.cat([moments * constant(_UNITS, moments.dtype, moments.device), *bins], 1))
+    assert sums is not None
+    return sums
 
 
 def vector_sums(block: Block, weight: Tensor, bias: Tensor, center: bool) -> Tensor:
@@ -60,25 +51,55 @@ def vector_sums(block: Block, weight: Tensor, bias: Tensor, center: bool) -> Ten
 
 
 def row_scores(block: Block, scale: float) -> RowScores:
-    workspace = Workspace(block, 1)
-    parts = []
-    for tile in block.tiles():
-        assert tile.true_scores is not None
-        (gaps,) = workspace.buffers(tile)
-        true_gaps = tile.true_scores - workspace.below_top(tile, gaps)
-        total = exponents(tile, gaps, scale, gaps).exp2_().sum(1)
-        correct = _correct(tile, true_gaps, total, terms=gaps)
-        parts.append((1 / total, correct, total.log() - scale * true_gaps))
+    parts = [
+        (1 / found.total[0], _correct(found), found.total[0].log() + _LN_2 * found.shortfall[0])
+        for found in _softmaxes(block, (scale,))
+    ]
     return RowScores(*(torch.cat(column) for column in zip(*parts, strict=True)))
 
 
-def _correct(tile: Block, true_gaps: Tensor, total: Tensor, terms: Tensor) -> Tensor:
-    if tile.soft or tile.scores.device.type != "cpu":
+def _softmaxes(block: Block, scales: tuple[float, ...]) -> Iterator[_Softmax]:
+    count = len(scales)
+    workspace = Workspace(block, 2, block.tile_rows(count) * count)
+    factors = constant(tuple(scale * LOG2_E for scale in scales), workspace.dtype, block.scores.device)[:, None]
+    for tile in block.tiles(count):
+        powers, terms = (buffer.unflatten(0, (count, -1)) for buffer in workspace.buffers(count * len(tile)))
+        top, true = workspace.below_top(tile, terms[0]), tile.true_scores
+        if true is None:
+            true = upcast(tile.scores.gather(1, tile.labels[:, None])[:, 0])
+        torch.mul(terms[0], factors[..., None], out=powers).clamp_(min=LOWEST_EXPONENT)
+        torch.exp2(powers, out=terms)
+        yield _Softmax(tile, powers, terms, terms.sum(2), (top - true).clamp_(min=0) * factors)
+
+
+def _per_row(found: _Softmax, n_derived: int) -> Tensor:
+    """(N_TEMPERATURE_SUMS, S, n), in base 2. The terms are spent."""
+    rows = found.total.new_zeros(N_TEMPERATURE_SUMS, *found.total.shape)
+    torch.add(found.total.log2(), found.shortfall, out=rows[0])
+    if n_derived == 0:
+        return rows
+    powers, terms, total, true_powers = (part[:n_derived] for part in found[1:])
+    first, second, third, fourth, confidence, shortfall = rows[1:, :n_derived]
+    for moment in (first, second, third, fourth):
+        torch.sum(terms.mul_(powers), 2, out=moment)
+    rows[1:5, :n_derived].mul_(torch.reciprocal(total, out=confidence))
+
+    # Raw moments to cumulants, in place and highest first.
+    first_squared = first * first
+    second -= first_squared
+    fourth.addcmul_(first, third, value=-4).addcmul_(second, second, value=-3)
+    fourth.addcmul_(first_squared, torch.add(first_squared, second, alpha=2), value=3)
+    third.addcmul_(first, first_squared.add_(second, alpha=3), value=-1)
+    first += shortfall.copy_(true_powers)
+    return rows
+
+
+def _correct(found: _Softmax) -> Tensor:
+    tile = found.tile
+    if tile.soft or not tile.scores.is_cpu:
         return correctness(tile, tile.scores.argmax(1))
     # On the CPU argmax is not vectorised, so it is left to the rows that may tie for the top.
-    # Such a row has two terms of exactly 1; `terms` is spent on finding them.
-    on_top = true_gaps == 0
-    if (on_top & (total >= 2)).any():
-        tied = (on_top & (terms.floor_().sum(1) >= 2)).nonzero()[:, 0]
-        on_top[tied] = tile.scores[tied].argmax(1) == tile.labels[tied]
+    on_top = found.shortfall[-1] == 0
+    unsure = (on_top & (found.total[-1] >= 2)).nonzero()[:, 0]
+    on_top[unsure] = tile.scores[unsure].argmax(1) == tile.labels[unsure]
     return on_top.float()

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.precision import is_masked, product_dtype, wide, without_autocast
+from torchcal._core.precision import is_masked, moved, product_dtype, wide, without_autocast
 from torchcal._kernels.torch_ops.workspace import LOG2_E, LOWEST_EXPONENT, Workspace
 
 # Leaves room for the products that follow, which must not become denormal either.
@@ -16,12 +16,12 @@ _LOWEST_EXPONENT = LOWEST_EXPONENT * 0.6
 
 def linear_sums(block: Block, weight: Tensor, bias: Tensor, mixing: Tensor | None, center: bool) -> Tensor:
     """The NLL, then its gradients in weight, in bias and (flattened) in mixing if that is given."""
-    workspace = Workspace(block, 2)
+    workspace = Workspace(block, 2, block.tile_rows())
     weight, bias = (_on(block, workspace, values) for values in (weight, bias))
     mixing = None if mixing is None else _on(block, workspace, mixing)
     totals: list[Tensor] = []
     for tile in block.tiles():
-        features, logits = workspace.buffers(tile)
+        features, logits = workspace.buffers(len(tile))
         features, mask = _features(workspace, tile, center, features)
         torch.addcmul(bias, features, weight, out=logits)
         if mixing is not None:
@@ -40,10 +40,11 @@ def curvature_sums(block: Block, scale: float, center: bool, cross: bool) -> Ten
 
     For each there are the column sums of h, h v and h v^2, and with `cross` the K x K sums of h_k v_j and h_k v_j^2.
     """
-    workspace = Workspace(block, 3)
+    shrink = 1 if cross else 4  # Only matrix products gain from large tiles.
+    workspace = Workspace(block, 3, block.tile_rows(shrink))
     totals: list[list[Tensor]] = [[], []]
-    for tile in block.tiles():
-        features, variances, errors = workspace.buffers(tile)
+    for tile in block.tiles(shrink):
+        features, variances, errors = workspace.buffers(len(tile))
         unscaled, mask = _features(workspace, tile, center, features)
         variances.copy_(torch.mul(unscaled, scale, out=features))
         if mask is not None:
@@ -52,7 +53,7 @@ def curvature_sums(block: Block, scale: float, center: bool, cross: bool) -> Ten
             variances.sigmoid_()
         else:
             variances.div_(_exponentiate(variances.sub_(variances.amax(1, keepdim=True))))
-        _subtract_targets(tile, errors.copy_(variances)).square_()
+        subtract_targets(tile, errors.copy_(variances)).square_()
         variances.addcmul_(variances, variances, value=-1)
         for total, terms in zip(totals, (variances, errors), strict=True):
             if tile.weights is not None:
@@ -63,7 +64,7 @@ def curvature_sums(block: Block, scale: float, center: bool, cross: bool) -> Ten
 
 
 def _on(block: Block, workspace: Workspace, parameter: Tensor) -> Tensor:
-    return parameter.to(workspace.dtype).to(block.scores.device)
+    return moved(parameter.to(workspace.dtype), block.scores.device)
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
@@ -87,7 +88,7 @@ def _accumulate(totals: list[Tensor], parts: list[Tensor]) -> None:
         total += part.to(total.device)
 
 
-def _subtract_targets(tile: Block, probabilities: Tensor) -> Tensor:
+def subtract_targets(tile: Block, probabilities: Tensor) -> Tensor:
     if tile.soft:
         return probabilities.sub_(tile.labels)
     return probabilities.scatter_add_(1, tile.labels[:, None], probabilities.new_full((len(tile), 1), -1))
@@ -117,7 +118,7 @@ def _softmax_loss(tile: Block, logits: Tensor) -> tuple[Tensor, Tensor]:
     else:
         true_gaps = gaps.gather(1, tile.labels[:, None])
     total = _exponentiate(gaps)
-    residuals = _subtract_targets(tile, gaps.div_(total))
+    residuals = subtract_targets(tile, gaps.div_(total))
     if tile.weights is not None:
         residuals *= tile.weights.to(residuals.dtype)[:, None]
     return tile.weighted_sum((total.log() - true_gaps)[:, 0]), residuals

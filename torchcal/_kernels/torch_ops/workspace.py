@@ -34,17 +34,17 @@ def _scratch(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 class Workspace:
     """Tile-sized buffers, laid out so that a reduction over classes runs on whole SIMD lanes."""
 
-    def __init__(self, block: Block, count: int) -> None:
+    def __init__(self, block: Block, count: int, rows: int) -> None:
         scores = block.scores
         self.dtype = work_dtype(scores.dtype)
         self._width = block.width
         self._class_major = block.width <= _FEW_CLASSES or scores.stride(0) == 1
-        size = block.tile_rows() * block.width
+        size = rows * block.width
         self._storage = _scratch(count * size, self.dtype, scores.device).split(size)
 
-    def buffers(self, tile: Block) -> list[Tensor]:
+    def buffers(self, rows: int) -> list[Tensor]:
         """Each buffer, as a (rows, classes) view."""
-        flat = [storage[: len(tile) * self._width] for storage in self._storage]
+        flat = [storage[: rows * self._width] for storage in self._storage]
         if self._class_major:
             return [buffer.view(self._width, -1).T for buffer in flat]
         return [buffer.view(-1, self._width) for buffer in flat]
@@ -57,18 +57,10 @@ class Workspace:
         return spare.copy_(scores)
 
     def below_top(self, tile: Block, out: Tensor) -> Tensor:
-        """Write z - max z to `out`, with masks as -inf, and return max z."""
+        """Write z - max z to `out`, with masks far below any score, and return max z."""
         logits = self.readable(tile, out)
         top = logits.amax(1, keepdim=True)
         torch.sub(logits, top, out=out)
-        if tile.masked:
+        if tile.masked and tile.scores.dtype == torch.float16:  # The others' minimum is low enough as it is.
             out.masked_fill_(is_masked(tile.scores), -math.inf)
         return top[:, 0]
-
-
-def exponents(tile: Block, gaps: Tensor, scale: float, out: Tensor) -> Tensor:
-    """`scale * gaps` in base 2, where the exponential costs half as much."""
-    torch.mul(gaps, scale * LOG2_E, out=out)
-    if tile.masked or tile.spread * scale * LOG2_E > -LOWEST_EXPONENT:
-        out.clamp_(min=LOWEST_EXPONENT)
-    return out

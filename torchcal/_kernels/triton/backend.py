@@ -1,110 +1,117 @@
-"""The Triton back end: chooses tile shapes, launches the kernels and adds their partial sums."""
+"""The Triton back end: decides what is worth a compiled kernel, and checks each against torch before its first use."""
 
-import contextlib
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import os
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from torchcal._core.block import Block
-from torchcal._core.precision import work_dtype
-from torchcal._kernels.interface import N_TEMPERATURE_SUMS, RowScores, correctness
-from torchcal._kernels.triton import kernels
+from torchcal._core.block import Block, true_scores_of
+from torchcal._core.errors import warn
+from torchcal._kernels.interface import N_TEMPERATURE_SUMS, RowScores
+from torchcal._kernels.torch_ops import backend as torch_backend
+from torchcal._kernels.triton import launches
 
-_WARPS = 4
-_TILES_PER_STRIP = 32
+T = TypeVar("T")
+
+_WORTH_COMPILING = 2**22
+"""Compiling takes a second or so, and below this many exponentials torch needs under a millisecond."""
+_MOST_BINS = 256
+_PROBE_ROWS = 7
+
+_passed: set[Hashable] = set()
+failures: list[str] = []
+"""Once there is one, torch does all the work."""
 
 
-class _Tiling(NamedTuple):
-    rows: int
-    columns: int
+def softmax_sums(block: Block, scales: tuple[float, ...], n_derived: int, n_bins: int) -> Tensor:
+    def call(backend: Any, rows: Block) -> Tensor:
+        sums: Tensor = backend.softmax_sums(rows, scales, n_derived, n_bins)
+        return sums
 
+    def probe(backend: Any, rows: Block) -> Tensor:
+        # Scales of its own, since an extreme one would hide any fault. The last row's NaN must reach the NLL.
+        tame = (0.7, 1.0) if variant.UNSCALED else tuple(0.5 + index / 32 for index in range(len(scales)))
+        sums, poisoned = (backend.softmax_sums(part, tame, n_derived, min(n_bins, 3)) for part in (rows[:-1], rows))
+        defined = (
+            sums[:, 0],
+            sums[:n_derived, :N_TEMPERATURE_SUMS],
+            sums[:, N_TEMPERATURE_SUMS:],
+            poisoned[:, 0].isnan(),
+        )
+        return torch.cat([part.flatten() for part in defined])
 
-def temperature_sums(block: Block, scales: Sequence[float], baseline: bool) -> Tensor:
-    every_scale = _scalars(block, [*scales, 1.0] if baseline else scales)
-    tiling = _tiling(block, elements=2048, widest=2048)
-    n_tiles, n_scales = triton.cdiv(len(block), tiling.rows), len(every_scale)
-    partials = block.scores.new_empty((n_tiles, n_scales * N_TEMPERATURE_SUMS), dtype=torch.float64)
-    arguments = (block.true_scores, _weights(block), every_scale, n_scales, partials)
-    weighted = block.weights is not None
-    _launch(kernels.temperature_kernel, (n_tiles * n_scales,), block, tiling, arguments, WEIGHTED=weighted)
-    return partials.sum(0)[: len(scales) * N_TEMPERATURE_SUMS + baseline]
+    variant = launches.variant_of(block.scores, scales, n_derived, n_bins > 0)
+    if n_bins > _MOST_BINS or (block.soft and n_bins):
+        return call(torch_backend, block)
+    return _run(block, variant, call, probe, work=block.scores.numel() * len(scales))
 
 
 def vector_sums(block: Block, weight: Tensor, bias: Tensor, center: bool) -> Tensor:
-    dtype = work_dtype(block.scores.dtype)
-    parameters = torch.cat([weight, bias]).to(block.scores.device, dtype)
-    row_state = block.scores.new_empty((len(block), 4), dtype=dtype)
-    shared = (block.labels, parameters, row_state)
+    def call(backend: Any, rows: Block) -> Tensor:
+        sums: Tensor = backend.vector_sums(rows, weight, bias, center)
+        return sums
 
-    tiling = _tiling(block, elements=1024, widest=1024)
-    grid: tuple[int, ...] = (triton.cdiv(len(block), tiling.rows),)
-    _launch(kernels.vector_rows_kernel, grid, block, tiling, shared, SOFT=block.soft, CENTER=center)
+    def probe(backend: Any, rows: Block) -> Tensor:
+        waves = torch.arange(rows.width, device=rows.scores.device).cos()
+        sums: Tensor = backend.vector_sums(rows[:-1], 1 + waves / 4, waves, center)
+        return sums
 
-    tiling = _tiling(block, elements=1024, widest=256)
-    tiles = _TILES_PER_STRIP if len(block) > 2 * tiling.rows else 1
-    grid = (triton.cdiv(len(block), tiling.rows * tiles), triton.cdiv(block.width, tiling.columns))
-    partials = block.scores.new_empty((grid[0], 2 * block.width), dtype=torch.float64)
-    constants = {"SOFT": block.soft, "WEIGHTED": block.weights is not None, "TILES": tiles}
-    arguments = (*shared, _weights(block), partials)
-    _launch(kernels.vector_columns_kernel, grid, block, tiling, arguments, **constants)
-    return torch.cat([block.weighted_sum(row_state[:, 3])[None], partials.sum(0)])
+    return _run(block, ("vector", block.width, block.soft, center), call, probe, work=block.scores.numel())
 
 
 def row_scores(block: Block, scale: float) -> RowScores:
-    confidence, nll = block.scores.new_empty((2, len(block)), dtype=work_dtype(block.scores.dtype))
-    predictions = block.scores.new_empty(len(block), dtype=torch.int64)
-    tiling = _tiling(block, elements=2048, widest=2048)
-    arguments = (block.true_scores, _scalars(block, [scale]), confidence, predictions, nll)
-    _launch(kernels.row_scores_kernel, (triton.cdiv(len(block), tiling.rows),), block, tiling, arguments)
-    return RowScores(confidence, correctness(block, predictions), nll)
+    def call(backend: Any, rows: Block) -> RowScores:
+        scores: RowScores = backend.row_scores(rows, scale)
+        return scores
+
+    def probe(backend: Any, rows: Block) -> Tensor:
+        return rows[:-1].weighted_sum(torch.stack(backend.row_scores(rows[:-1], 0.7)))
+
+    variant = ("rows", launches.variant_of(block.scores, (scale,), 0, True))
+    return call(torch_backend, block) if block.soft else _run(block, variant, call, probe, work=block.scores.numel())
 
 
-def _scalars(block: Block, values: Sequence[float]) -> Tensor:
-    # As a kernel argument, a Python float would be rounded to float32.
-    return torch.tensor(values, dtype=work_dtype(block.scores.dtype), device=block.scores.device)
+def _run(
+    block: Block, variant: Hashable, call: Callable[[Any, Block], T], probe: Callable[[Any, Block], Tensor], work: int
+) -> T:
+    scores, forced = block.scores, os.environ.get("TORCHCAL_BACKEND") == "triton"
+    if scores.dtype == torch.float64 or (not forced and (failures or work < _WORTH_COMPILING)):
+        return call(torch_backend, block)
+    if (key := (variant, scores.dtype, scores.device, scores.stride(1) == 1)) not in _passed:
+        if failure := _failure(_probe_rows(block), probe):
+            if forced:
+                raise RuntimeError(failure)
+            failures.append(failure)
+            warn(f"{failure} Using the slower torch back end; TORCHCAL_BACKEND=torch does so without this warning.")
+            return call(torch_backend, block)
+        _passed.add(key)
+    return call(launches, block)
 
 
-def _weights(block: Block) -> Tensor:
-    """An unweighted kernel still needs some pointer, which it never reads."""
-    return block.scores if block.weights is None else block.weights
+def _failure(rows: Block, probe: Callable[[Any, Block], Tensor]) -> str | None:
+    device, expected = rows.scores.device, probe(torch_backend, rows)
+    try:
+        agrees = torch.allclose(probe(launches, rows), expected, rtol=1e-3, atol=1e-2)
+    except Exception as error:  # A missing compiler or driver can surface as any type.
+        hint = "" if device.type == "cuda" else " Without a GPU it needs TRITON_INTERPRET=1."
+        return f"Triton does not run on {device}: {error!r}.{hint}"
+    return None if agrees else f"Triton's results on {device} disagree with torch's."
 
 
-def _tiling(block: Block, elements: int, widest: int) -> _Tiling:
-    """Many rows to a program where classes are few, and a loop over columns where they are many."""
-    if block.scores.dtype == torch.float64:
-        elements //= 2
-    if block.scores.stride(0) == 1:
-        widest = 16  # Class-major: neighbours in memory are rows.
-    columns = min(triton.next_power_of_2(block.width), widest, elements)
-    return _Tiling(min(elements // columns, 128), columns)
-
-
-def _launch(
-    kernel: Any, grid: tuple[int, ...], block: Block, tiling: _Tiling, arguments: Sequence[Any], **flags: int
-) -> None:
-    scores = block.scores
-    align = math.gcd(scores.stride(0), 8)
-    # Outputs are made contiguous, so only inputs are ever copied here.
-    packed = [a.contiguous() if isinstance(a, Tensor) and a is not scores else a for a in arguments]
-    with torch.cuda.device(scores.device) if scores.is_cuda else contextlib.nullcontext():
-        kernel[grid](
-            scores,
-            len(block),
-            scores.stride(0) // align,
-            scores.stride(1),
-            *packed,
-            K=block.width,
-            ALIGN=align,
-            MASK=torch.finfo(scores.dtype).min,
-            WORK=tl.float64 if scores.dtype == torch.float64 else tl.float32,
-            BLOCK_N=tiling.rows,
-            BLOCK_K=tiling.columns,
-            num_warps=_WARPS,
-            enable_fp_fusion=True,
-            **flags,
-        )
+def _probe_rows(block: Block) -> Block:
+    """A few rows of the block's form, with masks and weights. The last has a NaN."""
+    steps = torch.arange(_PROBE_ROWS * block.width, device=block.scores.device).view(_PROBE_ROWS, -1)
+    scores = (4 * steps.float().sin()).to(block.scores.dtype)
+    scores[::3, -1].fill_(-math.inf)
+    scores[-1, 0].fill_(math.nan)
+    labels = torch.where(steps[:, 0] % 2 == 0, scores.argmax(1), 0)
+    scores = scores if block.scores.stride(1) == 1 else scores.T.contiguous().T
+    weights = ((steps[:, 0] // block.width + 1) % 3).double()
+    rows = Block(scores, labels, weights, independent=False, probs=False, masked=True, padded=True)
+    if block.soft:
+        return replace(rows, labels=rows.targets(), true_scores=true_scores_of(scores, rows.targets()))
+    return rows

@@ -176,7 +176,7 @@ class CalibrationCallback(Callback):
         if (run := self._run) is None:
             return
         if trainer.sanity_checking:
-            run.epoch.ranks.raise_together(run.epoch.error)
+            run.epoch.check()
             self._end()
             return
         ranks, training = run.epoch.ranks, trainers.is_training(trainer)

@@ -12,7 +12,6 @@ from torch import nn
 
 from torchcal._calibrators.temperature import TemperatureScaler
 from torchcal._core.errors import warn
-from torchcal._data.reader import Reader
 from torchcal._storage.atomic import PathLike
 from torchcal._training.fingerprint import fingerprint
 from torchcal._training.history import FORMAT, Fit, Ledger, Subject
@@ -67,9 +66,7 @@ def load_calibrated(
         ignore_index=subject.ignore_index,
     )
     # The class count shows the class axis where the step flattened its logits.
-    scaler._layout = layout
-    if subject.inputs == "logits":
-        scaler._screen = Reader(scaler._contract, needs_labels=False, layout=layout)
+    scaler._expect(scaler._contract, layout, screen=subject.inputs == "logits")
     module.eval()
     return scaler.eval()
 

@@ -1,0 +1,68 @@
+"""`forward` takes short cuts on plain host tensors. They must agree with the general way, which a GPU takes."""
+
+import math
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from tests.support import simulated
+from torchcal import MatrixScaler, TemperatureScaler, VectorScaler
+
+pytestmark = pytest.mark.filterwarnings("ignore::torchcal.CalibrationWarning")
+
+
+@pytest.fixture(params=[TemperatureScaler, VectorScaler, MatrixScaler])
+def scaler(request):
+    logits, labels = simulated(3000, 60, bias=1.0)
+    options = {} if request.param is TemperatureScaler else {"penalty": 300}
+    return request.param(**options).fit(logits, labels)
+
+
+def in_float64(scaler, logits):
+    mask = logits <= torch.finfo(logits.dtype).min
+    z = logits.double().masked_fill(mask, 0)
+    if isinstance(scaler, TemperatureScaler):
+        return (z / scaler.temperature).masked_fill(mask, -math.inf)
+    u = (z - z.sum(1, keepdim=True) / (~mask).sum(1, keepdim=True)).masked_fill(mask, 0)
+    mapped = u * scaler.weight if isinstance(scaler, VectorScaler) else u @ scaler.weight.T
+    return (mapped + scaler.bias).masked_fill(mask, -math.inf)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("rows", [0, 1, 37])
+def test_every_way_of_running_gives_the_formula(scaler, dtype, rows):
+    plain = (5 * torch.randn(rows, 60) - 20).to(dtype)
+    before, traced = plain.clone(), make_fx(lambda logits: scaler(logits))(plain)
+    for mask in (None, -math.inf, torch.finfo(dtype).min):
+        logits = plain if mask is None else plain.index_fill(1, torch.tensor([59]), mask)
+        mapped = torch.vmap(scaler)(logits[None])[0]
+        for found in (scaler(logits), scaler(logits.T.contiguous().T), traced(logits), mapped):
+            torch.testing.assert_close(found.double(), in_float64(scaler, logits), atol=2e-5, rtol=0)
+    assert torch.equal(plain, before)
+
+
+def test_a_diverged_row_does_not_hide_the_mask_of_another(scaler):
+    for value in (math.inf, math.nan):
+        logits = torch.randn(2, 60)
+        logits[0, 0], logits[1, 5] = value, torch.finfo().min
+        torch.testing.assert_close(scaler(logits)[1:].double(), in_float64(scaler, logits[1:]), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_gradients_equal_the_formulas(scaler, dtype):
+    logits, direction = torch.randn(9, 60, dtype=dtype, requires_grad=True), torch.randn(9, 60)
+    found, expected = (
+        torch.autograd.grad((f(logits) * direction).sum(), logits) for f in (scaler, lambda z: in_float64(scaler, z))
+    )
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("k", [2, 60])
+@pytest.mark.parametrize("temperature", [1e-7, 0.37, 1.7, 3e5, 1e20])
+def test_a_runner_up_one_step_below_never_wins(k, temperature):
+    top = torch.randn(400) * torch.logspace(-25, 25, 400)
+    logits = (top - top.abs())[:, None].repeat(1, k)
+    logits[:, 0], logits[:, -1] = top.nextafter(torch.tensor(-math.inf)), top
+    scaler = TemperatureScaler(temperature=temperature)
+    assert all(int(scaler(row[None]).argmax()) == k - 1 for row in logits)

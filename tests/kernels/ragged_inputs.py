@@ -1,0 +1,52 @@
+"""Runs a given build of the C kernels on every awkward shape and layout, against the torch back end.
+
+Each input ends where its allocation does, so a sanitizer sees any read past it.
+"""
+
+import importlib.util
+import itertools
+import sys
+
+import torch
+
+from torchcal._core.block import Block
+from torchcal._kernels.torch_ops import backend as reference
+
+ROWS, CLASSES = (1, 7, 17), (2, 3, 15, 17, 48, 49, 67, 1031)
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def layouts(n, k):
+    """Row-major, class-major, with gaps between rows or classes, and one row repeated."""
+    return (k, 1), (1, n), (k + 3, 1), (2 * k, 2), (2, 2 * n + 1), (0, 1)
+
+
+def results(backend, block):
+    wave = torch.arange(block.width).cos()
+    return [
+        backend.softmax_sums(block, (0.25, 0.5, 0.7, 1.0), 4, 3)[:, :10],
+        backend.softmax_sums(block, (0.5, 1.0), 1, 0).flatten()[:8],
+        backend.vector_sums(block, 1 + wave / 9, wave, True),
+        block.weighted_sum(torch.stack(backend.row_scores(block, 0.5))),
+    ]
+
+
+def main(library):
+    spec = importlib.util.spec_from_file_location("torchcal._kernels.native._compiled", library)
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    from torchcal._kernels.native import backend
+
+    torch.manual_seed(0)
+    available, count = backend.INSTRUCTION_SETS, 0
+    for n, k, dtype in itertools.product(ROWS, CLASSES, DTYPES):
+        for strides in layouts(n, k):
+            memory = torch.randn((n - 1) * strides[0] + (k - 1) * strides[1] + 1).to(dtype)
+            weights = (torch.arange(1, n + 1) % 3).double() if k % 2 else None
+            block = Block(memory.as_strided((n, k), strides), torch.randint(k, (n,)), weights, False, False, False)
+            expected = results(reference, block)
+            for last in range(len(available)):
+                backend.INSTRUCTION_SETS = available[: last + 1]
+                torch.testing.assert_close(results(backend, block), expected, rtol=1e-4, atol=5e-3)
+                backend.divides_safely(block.scores)
+                count += len(expected)
+    print(count)

@@ -1,0 +1,90 @@
+"""The native back end: hands a block's addresses to the C kernels. What they do not take goes to torch."""
+
+import torch
+from torch import Tensor
+
+from torchcal._core.block import Block
+from torchcal._core.precision import HOST
+from torchcal._kernels.interface import RowScores, sums_per_scale
+from torchcal._kernels.native import _compiled
+from torchcal._kernels.torch_ops import backend as torch_backend
+
+INSTRUCTION_SETS = _compiled.instruction_sets()
+"""Those that this processor has. The last, which is the fastest, is used."""
+
+# As in job.h.
+_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_SOFTMAX_SUMS, _VECTOR_SUMS, _NEAR_TIES = range(3)
+
+
+def can_read(scores: Tensor) -> bool:
+    """A subclass or a lazily negated view may not hold its values at its address."""
+    return type(scores) is Tensor and scores.is_cpu and scores.dtype in _DTYPES and not scores.is_neg()
+
+
+def softmax_sums(block: Block, scales: tuple[float, ...], n_derived: int, n_bins: int) -> Tensor:
+    if not can_read(block.scores) or (block.soft and n_bins):
+        return torch_backend.softmax_sums(block, scales, n_derived, n_bins)
+    shape = (len(scales), sums_per_scale(n_bins))
+    return _call(_SOFTMAX_SUMS, shape, block.scores, block, scales=scales, n_derived=n_derived, n_bins=n_bins)
+
+
+def vector_sums(block: Block, weight: Tensor, bias: Tensor, center: bool) -> Tensor:
+    if not can_read(block.scores) or block.soft:
+        return torch_backend.vector_sums(block, weight, bias, center)
+    parameters = torch.stack([weight, bias]).to(HOST, torch.float64).view(2 * block.width)
+    return _call(_VECTOR_SUMS, (1 + 2 * block.width,), block.scores, block, parameters=parameters, center=center)
+
+
+def row_scores(block: Block, scale: float) -> RowScores:
+    if not can_read(block.scores) or block.soft:
+        return torch_backend.row_scores(block, scale)
+    rows = torch.empty(3, len(block), dtype=torch.float32, device=HOST)
+    _call(_SOFTMAX_SUMS, (sums_per_scale(0),), block.scores, block, scales=(scale,), rows=rows)
+    return RowScores(*rows)
+
+
+def divides_safely(logits: Tensor) -> bool:
+    rows = logits if logits.ndim == 2 else logits.reshape(-1, logits.shape[-1])
+    return can_read(rows) and not _call(_NEAR_TIES, (1,), rows).item()
+
+
+def _call(
+    kernel: int,
+    shape: tuple[int, ...],
+    scores: Tensor,
+    block: Block | None = None,
+    *,
+    scales: tuple[float, ...] = (),
+    n_derived: int = 0,
+    n_bins: int = 0,
+    rows: Tensor | None = None,
+    parameters: Tensor | None = None,
+    center: bool = False,
+) -> Tensor:
+    labels = true_scores = weights = None
+    if block is not None:
+        labels = None if block.soft else _packed(block.labels, torch.int64, len(block))
+        true_scores = _packed(block.true_scores, torch.float32, len(block))
+        weights = _packed(block.weights, torch.float64, len(block))
+    sums = torch.empty(shape, dtype=torch.float64, device=HOST)
+    _compiled.call(
+        *(kernel, len(INSTRUCTION_SETS) - 1, torch.get_num_threads(), sums.data_ptr(), sums.numel()),
+        *(scores.data_ptr(), _DTYPES[scores.dtype], *scores.shape, *scores.stride()),
+        *(_address(labels), _address(true_scores), _address(weights)),
+        *(scales, n_derived, n_bins, _address(rows), _address(parameters), center),
+    )
+    return sums
+
+
+def _packed(values: Tensor | None, dtype: torch.dtype, count: int) -> Tensor | None:
+    """One value for each row, as C reads them."""
+    if values is None:
+        return None
+    assert values.is_cpu
+    assert values.shape == (count,)
+    return (values if values.dtype == dtype else values.to(dtype)).contiguous()
+
+
+def _address(values: Tensor | None) -> int:
+    return 0 if values is None else values.data_ptr()
