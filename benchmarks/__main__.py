@@ -1,20 +1,35 @@
-"""python -m benchmarks [--device cuda] [SUITE ...]"""
+"""python -m benchmarks [--device cuda] [--against COMMIT] [SUITE ...]"""
 
 import argparse
 import importlib
 
 from benchmarks.harness import describe_machine
 
-SUITES = ("temperature", "affine", "metrics", "binary", "callback", "scale", "bandwidth")
+SUITES = ("temperature", "affine", "layer", "metrics", "binary", "callback", "scale")
+GPU_SUITES = ("bandwidth", "gpu")
 
-parser = argparse.ArgumentParser(description="Time torchcal beside its peers, and print Markdown tables.")
-parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all")
-parser.add_argument("--device", default="cpu")
-arguments = parser.parse_args()
-if unknown := set(arguments.suites) - set(SUITES):
-    parser.error(f"unknown suites: {', '.join(sorted(unknown))}")
 
-print(describe_machine(arguments.device))
-for suite in arguments.suites or SUITES:
-    print(f"\n## {suite}\n", flush=True)
-    importlib.import_module(f"benchmarks.{suite}").main(arguments.device)
+def main():
+    parser = argparse.ArgumentParser(description="Time torchcal beside its peers, and print Markdown tables.")
+    every_suite = (*SUITES, *GPU_SUITES, "commit")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(every_suite)}; by default all")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument(
+        "--against", metavar="COMMIT", help="add the suite that has this commit of torchcal as its peer"
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(every_suite):
+        parser.error(f"unknown suites: {', '.join(sorted(unknown))}")
+    if "commit" in arguments.suites and arguments.against is None:
+        parser.error("the suite commit needs --against")
+
+    suites = arguments.suites or [*SUITES, *(GPU_SUITES if arguments.device.startswith("cuda") else ())]
+    print(describe_machine(arguments.device))
+    for suite in dict.fromkeys([*suites, *(["commit"] if arguments.against else [])]):
+        print(f"\n## {suite}\n", flush=True)
+        peer = [arguments.against] if suite == "commit" else []
+        importlib.import_module(f"benchmarks.{suite}").main(arguments.device, *peer)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,42 +1,42 @@
-"""Each kernel's rate of reading 2 GB of float32 logits, beside the rate of a device copy. CUDA only."""
+"""Each kernel's rate of reading 2^29 logits, beside the bandwidth that a plain copy on the device reaches."""
+
+import itertools
 
 import torch
 
-from benchmarks.harness import duration, measure, overconfident, print_header, print_row
-from torchcal._data.layout import Contract
-from torchcal._data.reader import Batch, Reader
-from torchcal._fitting.grid import SCALES
+from benchmarks.harness import SHRINK, duration, median_seconds, overconfident, print_header, print_row
+from torchcal._core.block import Block
 from torchcal._kernels.backends import backend_for
+from torchcal._measures.scorecard import BIN_SCALES
 
-_REPEATS = 10
+_REPEATS = 10 if SHRINK == 1 else 1
 
 
 def kernels_on(logits, labels):
-    (block,) = Reader(Contract()).read(Batch(logits, labels))
+    block = Block(logits, labels, None, independent=False, probs=False, masked=False)
     backend, ones = backend_for(block), torch.ones(block.width, device=logits.device)
     return {
-        "temperature": lambda: backend.temperature_sums(block, [0.5], False),
-        "temperature and unscaled NLL": lambda: backend.temperature_sums(block, [0.5], True),
-        "one-pass grid": lambda: backend.temperature_sums(block, SCALES, False),
+        "temperature": lambda: backend.softmax_sums(block, (0.5,), 1, 0),
+        "temperature and unscaled NLL": lambda: backend.softmax_sums(block, (0.5, 1.0), 1, 0),
+        "ECE": lambda: backend.softmax_sums(block, (1.0,), 0, 15),
+        "one pass, with bins": lambda: backend.softmax_sums(block, BIN_SCALES, len(BIN_SCALES), 15),
         "vector": lambda: backend.vector_sums(block, ones, ones, True),
-        "row scores": lambda: backend.row_scores(block, 0.5),
     }
 
 
-def main(device="cpu"):
-    if torch.device(device).type != "cuda":
-        print("This needs --device cuda, and is skipped.")
-        return
-
+def main(device="cuda"):
     def seconds(call):
         call()  # Compiles.
         # Several launches to each wait, so that the host's latency does not count.
-        return measure(lambda: [call() for _ in range(_REPEATS)], device, budget=0.5).seconds / _REPEATS
+        return median_seconds(lambda: [call() for _ in range(_REPEATS)], device, budget=0.2) / _REPEATS
 
-    print_header("classes", "kernel", "time", "GB/s", "share of a copy's bandwidth")
-    for k in (10, 1000, 50_257, 256_000):
-        logits, labels = overconfident(5 * 10**8 // k, k, device)
+    print_header("logits", "kernel", "time", "GB/s", "share of a copy's bandwidth")
+    for k, dtype in list(itertools.product((1000, 50_257, 10), (torch.float32, torch.bfloat16)))[
+        : 6 if SHRINK == 1 else 1
+    ]:
+        logits, labels = overconfident(max(1, 2**29 // SHRINK**2 // k), k, device)
+        logits = logits.to(dtype)
         bandwidth = 2 * logits.nbytes / seconds(lambda logits=logits: logits.clone().shape)
         for name, call in kernels_on(logits, labels).items():
             rate = logits.nbytes / (took := seconds(call))
-            print_row(f"{k:,}", name, duration(took), f"{rate / 1e9:.0f}", f"{rate / bandwidth:.0%}")
+            print_row(f"{k:,} classes, {dtype}", name, duration(took), f"{rate / 1e9:.0f}", f"{rate / bandwidth:.0%}")

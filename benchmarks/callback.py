@@ -15,11 +15,11 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.harness import duration, print_header, print_row
+from benchmarks.harness import SHRINK, duration, print_header, print_row
 from torchcal import CalibrationCallback
 
-ROUNDS = 15
-VARIANTS = ("none", "loss watched", "logits returned")
+ROUNDS = max(1, 25 // SHRINK)
+VARIANTS = ("loss watched", "logits returned")
 
 
 def convnet(n_classes: int) -> nn.Module:
@@ -32,54 +32,47 @@ def convnet(n_classes: int) -> nn.Module:
 CASES = {
     # The net, one input's shape, samples, batch size.
     "small convolutional net, 10 classes": (lambda: convnet(10), (3, 32, 32), 2048, 128),
-    "the same on a validation set of CIFAR's size": (lambda: convnet(10), (3, 32, 32), 10_000, 128),
     "the same with a 1,000-class head": (lambda: convnet(1000), (3, 32, 32), 2048, 128),
     "a 2,048 x 1,000 head with no net before it": (lambda: nn.Linear(2048, 1000), (2048,), 5120, 256),
 }
 
 
-def variant_of(trainer: pl.Trainer) -> str:
-    return VARIANTS[trainer.current_epoch % len(VARIANTS)]
+def is_its_turn(trainer: pl.Trainer) -> bool:
+    return trainer.current_epoch % 2 == 1
 
 
 class Classifier(pl.LightningModule):
-    def __init__(self, net: nn.Module):
+    def __init__(self, net: nn.Module, variant: str):
         super().__init__()
-        self.net = net
+        self.net, self.variant = net, variant
 
     def training_step(self, batch, batch_idx):
-        return F.cross_entropy(self.net(batch[0]), batch[1])
+        """Only the validations are timed."""
 
     def validation_step(self, batch, batch_idx):
         logits = self.net(batch[0])
         self.log("val_loss", F.cross_entropy(logits, batch[1]))
-        return {"logits": logits} if variant_of(self.trainer) == "logits returned" else None
+        return {"logits": logits} if is_its_turn(self.trainer) and self.variant == "logits returned" else None
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=1e-5)
 
 
 class InTurn(CalibrationCallback):
-    """Takes part only in the validations of one variant."""
-
-    def __init__(self, variant: str):
-        super().__init__(prefix=variant)
-        self.variant = variant
-
     def on_validation_epoch_start(self, trainer, pl_module):
-        if variant_of(trainer) == self.variant:
+        if is_its_turn(trainer):
             super().on_validation_epoch_start(trainer, pl_module)
 
 
 class Stopwatch(pl.Callback):
     def __init__(self):
-        self.times = {variant: [] for variant in VARIANTS}
+        self.times = []
 
     def on_validation_start(self, trainer, pl_module):
         self.start = _now(pl_module.device)
 
     def on_validation_end(self, trainer, pl_module):
-        self.times[variant_of(trainer)].append(_now(pl_module.device) - self.start)
+        self.times.append(_now(pl_module.device) - self.start)
 
 
 def _now(device: torch.device) -> float:
@@ -97,35 +90,39 @@ def labelled(net: nn.Module, inputs: torch.Tensor) -> TensorDataset:
     return TensorDataset(inputs, torch.multinomial((logits / 1.5).softmax(1), 1)[:, 0])
 
 
-def time_case(net: nn.Module, data: TensorDataset, batch_size: int, device: torch.device) -> dict[str, list[float]]:
-    stopwatch, callbacks = Stopwatch(), [InTurn(variant) for variant in VARIANTS[1:]]
+def time_case(net: nn.Module, data: TensorDataset, batch_size: int, variant: str, device: torch.device):
+    """The times of the validations without the callback, and of those with it."""
+    stopwatch, callback = Stopwatch(), InTurn()
     trainer = pl.Trainer(
         accelerator=device.type,
         devices=1 if device.index is None else [device.index],
-        callbacks=[*callbacks, stopwatch],
-        max_epochs=(1 + ROUNDS) * len(VARIANTS),
+        callbacks=[callback, stopwatch],
+        max_epochs=2 * (1 + ROUNDS),
         limit_train_batches=1,
         num_sanity_val_steps=0,
+        deterministic=device.type == "cuda",
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(Classifier(net), DataLoader(data, batch_size=2), DataLoader(data, batch_size=batch_size))
-    assert all(entry["converged"] for callback in callbacks for entry in callback.history)
-    return {variant: seconds[1:] for variant, seconds in stopwatch.times.items()}
+    trainer.fit(Classifier(net, variant), DataLoader(data, batch_size=2), DataLoader(data, batch_size=batch_size))
+    assert all(entry["converged"] for entry in callback.history)
+    return stopwatch.times[2::2], stopwatch.times[3::2]
 
 
 def main(device: str = "cpu") -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     torch.manual_seed(0)
-    print_header("net", "samples", "callback", "time", "added")
+    warnings.filterwarnings(
+        "ignore", ".*(does not have many workers|LeafSpec|GPU available but|are missing|returned `None`)"
+    )
+    print_header("net", "samples", "callback", "without", "with", "added")
     for title, (build, shape, n_samples, batch_size) in CASES.items():
         net = build()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*(does not have many workers|LeafSpec|GPU available but)")
-            times = time_case(net, labelled(net, torch.randn(n_samples, *shape)), batch_size, torch.device(device))
-        for variant, seconds in times.items():
-            added = statistics.median(ours / plain - 1 for ours, plain in zip(seconds, times["none"], strict=True))
-            shown = "" if variant == "none" else f"{added:+.1%}"
-            print_row(title, f"{n_samples:,}", variant, duration(statistics.median(seconds)), shown)
+        data = labelled(net, torch.randn(max(n_samples // SHRINK, 256), *shape))
+        for variant in VARIANTS:
+            times = time_case(net, data, batch_size, variant, torch.device(device))
+            added = statistics.median(ours / plain - 1 for plain, ours in zip(*times, strict=True))
+            medians = (duration(statistics.median(seconds)) for seconds in times)
+            print_row(title, f"{len(data):,}", variant, *medians, f"{added:+.1%}")

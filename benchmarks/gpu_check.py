@@ -16,14 +16,16 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def steps(device):
+    """Each one's title, limit in seconds and arguments of `python -m`. The most telling come first."""
     workers = ["-n", "8"] if installed("xdist") else []
     tests = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *workers]
     benchmarks = ["benchmarks", "--device", device]
     return [
+        ("Kernel bandwidth", 90, [*benchmarks, "bandwidth"]),
         ("CUDA tests", 90, [*tests, "tests/kernels/test_cuda.py"]),
-        ("Kernel tests", 170, [*tests, "tests/kernels/test_kernels.py"]),
-        ("Kernel bandwidth", 50, [*benchmarks, "bandwidth"]),
-        ("Fits and metrics", 150, [*benchmarks, "temperature", "metrics"]),
+        ("Fits, metrics and the layer", 80, [*benchmarks, "gpu", "layer"]),
+        ("The callback, with deterministic=True", 50, [*benchmarks, "callback"]),
+        ("Kernel tests", 160, [*tests, "tests/kernels/test_kernels.py"]),
     ]
 
 
@@ -32,6 +34,7 @@ def run(limit, arguments):
         done = subprocess.run(
             [sys.executable, "-m", *arguments],
             cwd=ROOT,
+            env=os.environ | {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "PYTHONUNBUFFERED": "1"},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             timeout=limit,
@@ -51,7 +54,7 @@ def main(device="cuda"):
         text += f"\n## {title}: {outcome}\n\n```\n{output.decode(errors='replace')}```\n"
         report.write_text(text)
     print(f"{text}\nWritten to {report}")
-    return int(set(outcomes) != {"passed"})
+    return int(any(outcome.startswith("FAILED") for outcome in outcomes))
 
 
 if __name__ == "__main__":

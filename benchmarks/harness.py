@@ -5,6 +5,7 @@ import ctypes
 import gc
 import importlib.metadata
 import importlib.util
+import os
 import platform
 import re
 import statistics
@@ -13,6 +14,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+
+import torchcal
+
+SHRINK = int(os.environ.get("BENCH_SHRINK", "1"))
+"""Divides the rows and the time spent, to try the benchmarks out. Their figures then mean nothing."""
 
 
 class Measurement(NamedTuple):
@@ -36,7 +42,9 @@ def describe_machine(device):
     for package in ("torch", "triton", "scikit-learn", "probmetrics", "torchmetrics", "lightning"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{package} {importlib.metadata.version(package)}")
-    return f"{hardware}. Python {platform.python_version()}, {', '.join(versions)}."
+    return (
+        f"{hardware}. Back end: {torchcal.backend(device)}. Python {platform.python_version()}, {', '.join(versions)}."
+    )
 
 
 def seconds_of(call, device="cpu"):
@@ -53,13 +61,31 @@ def measure(call, device="cpu", budget=3.0):
 
     A call that alone exceeds the budget is timed only that once.
     """
-    values = []
+    values, budget = [], budget / SHRINK
     with peak_memory(device) as peak:
         first = seconds_of(lambda: values.append(call()), device)
     times = []
     while first < budget and sum(times) < budget and len(times) < 25:
         times.append(seconds_of(call, device))
     return Measurement(statistics.median(times or [first]), peak[0], values[0])
+
+
+def in_turns(calls, device="cpu", budget=2.0, rounds=7):
+    """Each call's median time. They take turns, so that a drift in the machine's speed falls on all alike."""
+    times = [[] for _ in calls]
+    for call in calls:
+        call()
+    for _ in range(rounds if SHRINK == 1 else 1):
+        for call, found in zip(calls, times, strict=True):
+            found.append(median_seconds(call, device, budget / rounds / len(calls)))
+    return [statistics.median(found) for found in times]
+
+
+def median_seconds(call, device, budget):
+    times = [seconds_of(call, device)]
+    while sum(times) < budget / SHRINK:
+        times.append(seconds_of(call, device))
+    return statistics.median(times)
 
 
 @contextlib.contextmanager
@@ -90,11 +116,11 @@ def _status_megabytes(field):
 
 def overconfident(n, k, device="cpu", temperature=2.0, seed=0, class_bias=0.0):
     """Logits that report softmax(3 N(0, 1)) at a temperature, and labels drawn from that softmax."""
-    generator = torch.Generator(device).manual_seed(seed)
-    logits = torch.randn(n, k, generator=generator, device=device).mul_(3)
+    torch.manual_seed(seed)
+    logits = torch.randn(n, k, device=device).mul_(3)
     labels = []
     for part in logits.split(max(1, 2**22 // k)):
-        draws = torch.rand(len(part), 1, generator=generator, device=device)
+        draws = torch.rand(len(part), 1, device=device)
         labels.append(torch.searchsorted(part.softmax(1).cumsum(1), draws)[:, 0].clamp_(max=k - 1))
     if class_bias:
         logits += class_bias * torch.arange(k, device=device).sin()
@@ -103,6 +129,10 @@ def overconfident(n, k, device="cpu", temperature=2.0, seed=0, class_bias=0.0):
 
 def duration(seconds):
     return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
+
+
+def rows(n):
+    return max(n // SHRINK, min(n, 64))
 
 
 def print_header(*names):

@@ -50,6 +50,12 @@ def autograd_lbfgs(logits, labels):
     return math.exp(-log_scale.item())
 
 
+def warm_cross_entropy(rows, labels):
+    """In blocks that stay in cache. On a whole tensor it spends most of its time on fresh pages for its output."""
+    step = max(1, 2**19 // rows.shape[1])
+    return [cross_entropy(*block, reduction="sum") for block in zip(rows.split(step), labels.split(step), strict=True)]
+
+
 def exact_temperature(rows, labels):
     """Newton's method in float64, from the temperature that the logits were made with."""
     scale = 0.5
@@ -71,7 +77,7 @@ def compare_on(shape, dtype, peers, device):
     rows = rows.to(dtype)
     logits = rows.view(shape[0], *shape[2:], shape[1]).movedim(-1, 1).contiguous()
     labels, exact = row_labels.view(shape[0], *shape[2:]), exact_temperature(rows, row_labels)
-    rows = rows.float()  # The peers get what they need, flat float32 rows, free of charge.
+    same_rows, rows = rows, rows.float()  # The peers get what they need, flat float32 rows, free of charge.
 
     if logits.is_cuda:
         TemperatureScaler().fit(logits, labels)  # Compiles the kernels for this class count.
@@ -79,6 +85,7 @@ def compare_on(shape, dtype, peers, device):
     results = {f"torchcal, {ours.value.result.passes:.2f} passes": ours._replace(value=ours.value.temperature)}
     results["one read"] = measure(logits.sum, device, budget=1)._replace(value=None)
     results["`cross_entropy`"] = measure(lambda: cross_entropy(logits, labels), device)._replace(value=None)
+    results["the same, warm"] = measure(lambda: warm_cross_entropy(same_rows, row_labels), device)._replace(value=None)
     for name, peer in peers.items():
         results[name] = measure(lambda peer=peer: peer(rows, row_labels), device)
     title = " x ".join(f"{size:,}" for size in shape) + " " + str(dtype).removeprefix("torch.")

@@ -1,0 +1,87 @@
+"""The main uses of torchcal as calls to time. They keep to the first release's API, so any commit can run them."""
+
+import warnings
+from functools import partial
+
+import torch
+
+import torchcal
+from benchmarks.harness import overconfident, rows
+
+
+def data(n, k, device, dtype=torch.float32, **faults):
+    warnings.filterwarnings("ignore", ".*are missing", torchcal.CalibrationWarning)
+    logits, labels = overconfident(rows(n), k, device, **faults)
+    return logits.to(dtype), labels
+
+
+def fit(name, n, k, device, **options):
+    logits, labels = data(n, k, device, **options)
+    return lambda: getattr(torchcal, name)().fit(logits, labels).result.nll_after
+
+
+def stream(n, k, size, max_memory, device, home=None):
+    logits, labels = data(n, k, home or device)
+    batches = list(zip(logits.split(size), labels.split(size), strict=True))
+    return lambda: torchcal.TemperatureScaler().fit(iter(batches), device=device, max_memory=max_memory).temperature
+
+
+def measure(name, n, k, device, **options):
+    logits, labels = data(n, k, device)
+    return lambda: float(getattr(torchcal.functional, name)(logits, labels, **options))
+
+
+def report(n, k, device):
+    logits, labels = data(n, k, device)
+    return lambda: torchcal.report(logits, labels).reliability
+
+
+def fitted_layer(name, k, device):
+    if name == "TemperatureScaler":
+        return torchcal.TemperatureScaler(temperature=2.1).to(device)
+    return getattr(torchcal, name)().fit(*data(5000, k, device, class_bias=0.5))
+
+
+def forward(name, n, k, device):
+    layer, logits = fitted_layer(name, k, device), data(n, k, device)[0]
+    return lambda: layer(logits)[0, 0]
+
+
+def metric_epoch(metric, device):
+    """100 updates of 64 x 10, and the value."""
+    logits, labels = overconfident(6400, 10, device)
+    metric, batches = metric.to(device), list(zip(logits.split(64), labels.split(64), strict=True))
+
+    def epoch():
+        metric.reset()
+        for batch in batches:
+            metric.update(*batch)
+        return float(metric.compute())
+
+    return epoch
+
+
+def temperature(n, k, device, **options):
+    logits, labels = data(n, k, device, **options)
+    return lambda: torchcal.TemperatureScaler().fit(logits, labels).temperature
+
+
+CASES = {
+    "temperature, 10,000 x 100": partial(temperature, 10_000, 100),
+    "temperature, 50,000 x 1,000": partial(temperature, 50_000, 1000),
+    "temperature, 1,000,000 x 10": partial(temperature, 10**6, 10),
+    "temperature, 2,048 x 50,257": partial(temperature, 2048, 50_257),
+    "temperature, 50,000 x 1,000 bfloat16": partial(temperature, 50_000, 1000, dtype=torch.bfloat16),
+    "temperature, 200 batches of 250 x 1,000": partial(stream, 50_000, 1000, 250, None),
+    "one pass, 50,000 x 1,000": partial(stream, 50_000, 1000, 2000, "1MB"),
+    "vector, 25,000 x 1,000": partial(fit, "VectorScaler", 25_000, 1000, class_bias=0.5),
+    "matrix, 5,000 x 100": partial(fit, "MatrixScaler", 5000, 100, class_bias=0.5),
+    "report, 10,000 x 1,000": partial(report, 10_000, 1000),
+    "ECE, 50,000 x 1,000": partial(measure, "calibration_error", 50_000, 1000),
+    "classwise ECE, 20,000 x 1,000": partial(measure, "calibration_error", 20_000, 1000, kind="classwise"),
+    "Brier score, 20,000 x 1,000": partial(measure, "brier_score", 20_000, 1000),
+    "temperature layer, 256 x 1,000": partial(forward, "TemperatureScaler", 256, 1000),
+    "vector layer, 256 x 1,000": partial(forward, "VectorScaler", 256, 1000),
+    "100 metric updates of 64 x 10": lambda device: metric_epoch(torchcal.metrics.CalibrationError(), device),
+}
+"""Each takes a device, and gives a call that returns one number of its result."""
