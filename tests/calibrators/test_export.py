@@ -122,3 +122,26 @@ def test_an_export_has_the_values_as_they_are_now(change):
         calibrator.bias.add_(1)
     exported = torch.export.export(calibrator, (x,)).module()
     torch.testing.assert_close([exported(x), calibrator(x)], [before + 1] * 2)
+
+
+def test_values_that_are_swapped_in_stay_inputs_of_the_graph():
+    class WithTemperature(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scaler = torchcal.TemperatureScaler(temperature=2)
+
+        def forward(self, logits, temperature):
+            return torch.func.functional_call(self.scaler, {"divisor": temperature}, (logits,))
+
+    logits = torch.randn(4, 3)
+    exported = torch.export.export(WithTemperature(), (logits, torch.tensor(4.0))).module()
+    torch.testing.assert_close(exported(logits, torch.tensor(5.0)), logits / 5)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_the_tracing_onnx_exporter(tmp_path):
+    scores, labels = simulated_binary(500)
+    layer = torchcal.PlattScaler().fit(scores, labels)
+    torch.onnx.export(layer, (scores,), tmp_path / "platt.onnx", dynamo=False, input_names=["x"])
+    (found,) = onnxruntime.InferenceSession(tmp_path / "platt.onnx").run(None, {"x": 2 * scores.numpy()})
+    torch.testing.assert_close(torch.from_numpy(found), layer(2 * scores))

@@ -7,7 +7,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.support import simulated
-from torchcal import MatrixScaler, TemperatureScaler, VectorScaler
+from torchcal import MatrixScaler, PriorShift, TemperatureScaler, VectorScaler
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchcal.CalibrationWarning")
 
@@ -66,3 +66,11 @@ def test_a_runner_up_one_step_below_never_wins(k, temperature):
     logits[:, 0], logits[:, -1] = top.nextafter(torch.tensor(-math.inf)), top
     scaler = TemperatureScaler(temperature=temperature)
     assert all(int(scaler(row[None]).argmax()) == k - 1 for row in logits)
+
+
+def test_the_input_may_change_before_the_backward_pass():
+    leaf = torch.randn(3, 2, requires_grad=True)
+    logits = leaf * 1
+    shifted = PriorShift(source_prior=[0.5, 0.5], target_prior=[0.9, 0.1])(logits)
+    logits.relu_()
+    assert torch.equal(torch.autograd.grad(shifted.sum(), leaf)[0], torch.ones(3, 2))

@@ -225,6 +225,11 @@ def test_bad_logits_reach_the_nll(backend, k, dtype):
             assert not backend.softmax_sums(block, scales, n_derived, n_bins)[:, 0].isfinite().any()
 
 
+def test_a_loss_near_the_largest_float_does_not_overflow(backend):
+    block = block_of(torch.tensor([[0, -3e38]]), torch.tensor([1]))
+    assert float(backend.softmax_sums(block, (1.0,), 0, 0)[0, 0]) == pytest.approx(3e38, rel=1e-6)
+
+
 def test_whole_fits_run_through_triton(monkeypatch):
     launches = pytest.importorskip("torchcal._kernels.triton.launches")
     logits, labels = (part.to(DEVICE) for part in simulated(200, 4, bias=1.0))

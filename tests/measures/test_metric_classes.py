@@ -120,3 +120,25 @@ def test_metrics_that_share_a_state_share_a_deferred_error():
     for metric in both.values():
         with pytest.raises(ValueError, match=r"must not be NaN or \+inf|A batch had bad rows"):
             metric.compute()
+
+
+def test_a_deferred_error_or_a_refused_shape_does_not_outlive_its_state():
+    logits, labels = simulated(300, 4)
+    metric = metrics.NLL(validate_args=False)
+    metric.persistent(True)
+    with pytest.raises(ValueError, match="labels must have"):
+        metric.update(logits[:, :3], labels[:5])
+    metric.update(logits, labels)
+    state = metric.state_dict()
+    metric.update(logits, labels + 9)
+    metric.load_state_dict(state)
+    assert float(metric.compute()) == float(F.nll(logits, labels))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_metrics_work_inside_transformed_and_compiled_code():
+    logits, labels = simulated(300, 4)
+    metric, expected = metrics.NLL(), float(torch.nn.functional.cross_entropy(logits, labels))
+    torch.compile(lambda z: metric.update(z * 1, labels), backend="eager")(logits)
+    _, inside_grad = torch.func.grad(lambda z: (z.sum(), F.nll(z, labels)), has_aux=True)(logits)
+    assert [float(metric.compute()), float(inside_grad)] == pytest.approx([expected] * 2, rel=1e-6)

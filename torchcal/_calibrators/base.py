@@ -143,7 +143,7 @@ class Calibrator(FittedMap):
         if (
             not torch.compiler.is_exporting()
             or torch.compiler.is_dynamo_compiling()
-            or set(values) - set(self._buffers)
+            or not self._stand_for_ours(values)
         ):
             return self._prepare(values, layout)
         dtype, device = work_dtype(outputs.dtype), outputs.device

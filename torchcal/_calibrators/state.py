@@ -80,6 +80,16 @@ class FittedMap(nn.Module):
         """torch.export swaps the buffers for fakes. It leaves an object of an unknown type alone."""
         self._real = SimpleNamespace(**self._buffers)
 
+    def _stand_for_ours(self, fakes: Mapping[str, Any]) -> bool:
+        """Whether these are torch.export's fakes of the remembered values, and not of others put in their place."""
+        real = vars(self._real)
+        return all(
+            name in real
+            and hasattr(fake, "fake_mode")
+            and fake.fake_mode.fake_tensor_converter._get_memo(real[name]) is fake
+            for name, fake in fakes.items()
+        )
+
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         super().register_buffer(name, tensor, persistent)
         self._remember_values()

@@ -52,7 +52,11 @@ def is_masked(logits: Tensor) -> Tensor:
 
 def upcast(logits: Tensor) -> Tensor:
     """A copy in float32 or better, with every mask as -inf."""
-    return torch.threshold(logits.to(work_dtype(logits.dtype)), torch.finfo(logits.dtype).min, -math.inf)
+    converted = logits.to(work_dtype(logits.dtype))
+    # threshold is one pass, but keeps its input for the gradient, and ONNX's tracing exporter refuses it.
+    if logits.requires_grad or torch.compiler.is_compiling() or torch._C._is_tracing():
+        return converted.masked_fill(is_masked(logits), -math.inf)
+    return torch.threshold(converted, torch.finfo(logits.dtype).min, -math.inf)
 
 
 def is_free_to_read(values: Tensor) -> bool:

@@ -4,6 +4,7 @@ The search is over log b, with b = 1/T. Each pass also gives the third and fourt
 step is taken on a Taylor polynomial with a bounded error, and needs no pass to confirm it.
 """
 
+import contextlib
 import math
 from dataclasses import dataclass
 
@@ -93,9 +94,10 @@ class _Profile:
 
     def starting_point(self, guess: float) -> float:
         """A GPU tries several scales in the time that it would take to wait for one."""
-        if self.source.solver_device == HOST:
-            return guess
-        return min(zip(self._measure(_FIRST_TRIES, len(_FIRST_TRIES)), _FIRST_TRIES, strict=True))[1]
+        if self.source.solver_device != HOST:
+            with contextlib.suppress(NLLOverflowError):  # Perhaps only at the largest.
+                return min(zip(self._measure(_FIRST_TRIES, len(_FIRST_TRIES)), _FIRST_TRIES, strict=True))[1]
+        return guess
 
     def _measure(self, scales: tuple[float, ...], n_derived: int) -> list[float]:
         """The NLL at each scale. All the sums of the derived ones become known."""

@@ -35,7 +35,7 @@ def backend_for(block: Block) -> Backend:
 
 
 def divides_safely(logits: Tensor) -> bool:
-    """True only if no row of these host logits has a finite mask, or a runner-up within rounding of its top."""
+    """True only if no row has a finite mask, or a runner-up within rounding of its top. It reads the values."""
     native: Any = _module(backend())
     return hasattr(native, "divides_safely") and bool(native.divides_safely(logits))
 

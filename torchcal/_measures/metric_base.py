@@ -64,7 +64,8 @@ class TallyMetric(Metric):
 
     def update(self, preds: Tensor, target: Tensor, weights: Tensor | None = None) -> None:
         """Add a batch. If it is refused, what was added before stays."""
-        reader = self._reader or Reader(self._contract, layout=self._layout)
+        reader = self._reader or Reader(self._contract)
+        reader.layout = self._layout
         feed, found = Feed(reader, preds, target, weights=weights), None
         if self.validate_args:
             with contextlib.suppress(NoRowsError):
@@ -109,6 +110,11 @@ class TallyMetric(Metric):
     def reset(self) -> None:
         super().reset()
         self._layout = self._last_batch = self._reader = None
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if prefix + "total_weight" in state_dict:  # The errors belong to the state that is replaced.
+            self._reader = None
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _unvalidated(self, feed: Feed) -> tuple[Tensor, Tensor] | None:
         """A bad row makes the weight NaN, so that whoever shares or adds up this state learns of it."""

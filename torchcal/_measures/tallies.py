@@ -3,7 +3,7 @@
 import contextlib
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -115,6 +115,9 @@ class DecompositionTally(ForecastTally):
 
 def add_up(tally: Tally, feed: Feed, show_progress: bool | None = False) -> tuple[Tensor, Tensor] | None:
     """The tally's state over a feed and the total weight, with no wait for a GPU. Errors are left in the reader."""
+    if torch.compiler.is_compiling():  # It cannot trace this, and would warn.
+        uncompiled: Any = torch.compiler.disable(add_up)
+        return cast("tuple[Tensor, Tensor] | None", uncompiled(tally, feed, show_progress))
 
     def kernel(block: Block) -> Tensor:
         assert feed.reader.layout is not None

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.precision import HOST
+from torchcal._core.precision import HOST, is_free_to_read
 from torchcal._kernels.interface import RowScores, sums_per_scale
 from torchcal._kernels.native import _compiled
 from torchcal._kernels.torch_ops import backend as torch_backend
@@ -18,8 +18,8 @@ _SOFTMAX_SUMS, _VECTOR_SUMS, _NEAR_TIES = range(3)
 
 
 def can_read(scores: Tensor) -> bool:
-    """A subclass or a lazily negated view may not hold its values at its address."""
-    return type(scores) is Tensor and scores.is_cpu and scores.dtype in _DTYPES and not scores.is_neg()
+    """A lazily negated view does not hold its values at its address, and a tracer would not see the call."""
+    return scores.dtype in _DTYPES and is_free_to_read(scores) and not scores.is_neg()
 
 
 def softmax_sums(block: Block, scales: tuple[float, ...], n_derived: int, n_bins: int) -> Tensor:
@@ -46,7 +46,7 @@ def row_scores(block: Block, scale: float) -> RowScores:
 
 def divides_safely(logits: Tensor) -> bool:
     rows = logits if logits.ndim == 2 else logits.reshape(-1, logits.shape[-1])
-    return can_read(rows) and not _call(_NEAR_TIES, (1,), rows).item()
+    return rows.dtype in _DTYPES and not rows.is_neg() and not _call(_NEAR_TIES, (1,), rows).item()
 
 
 def _call(

@@ -15,8 +15,8 @@ from torchcal._kernels.torch_ops.linear import linear_sums
 from torchcal._kernels.torch_ops.workspace import LOG2_E, LOWEST_EXPONENT, Workspace
 
 _LN_2 = math.log(2)
-_UNITS = (_LN_2, _LN_2, _LN_2**2, _LN_2**3, _LN_2**4, 1, _LN_2)
-"""What turns `TemperatureSums` in base 2, where the exponential costs half as much, into nats."""
+_UNITS = (1, 1, _LN_2**2, _LN_2**3, _LN_2**4, 1, 1)
+"""The cumulants are found in base 2, where the exponential costs half as much. This turns them into nats."""
 
 
 class _Softmax(NamedTuple):
@@ -30,7 +30,7 @@ class _Softmax(NamedTuple):
     total: Tensor
     """(S, n)"""
     shortfall: Tensor
-    """(S, n) -y of the true class."""
+    """(S, n) -y of the true class, in nats."""
 
 
 def softmax_sums(block: Block, scales: tuple[float, ...], n_derived: int, n_bins: int) -> Tensor:
@@ -52,7 +52,7 @@ def vector_sums(block: Block, weight: Tensor, bias: Tensor, center: bool) -> Ten
 
 def row_scores(block: Block, scale: float) -> RowScores:
     parts = [
-        (1 / found.total[0], _correct(found), found.total[0].log() + _LN_2 * found.shortfall[0])
+        (1 / found.total[0], _correct(found), found.total[0].log() + found.shortfall[0])
         for found in _softmaxes(block, (scale,))
     ]
     return RowScores(*(torch.cat(column) for column in zip(*parts, strict=True)))
@@ -69,13 +69,13 @@ def _softmaxes(block: Block, scales: tuple[float, ...]) -> Iterator[_Softmax]:
             true = upcast(tile.scores.gather(1, tile.labels[:, None])[:, 0])
         torch.mul(terms[0], factors[..., None], out=powers).clamp_(min=LOWEST_EXPONENT)
         torch.exp2(powers, out=terms)
-        yield _Softmax(tile, powers, terms, terms.sum(2), (top - true).clamp_(min=0) * factors)
+        yield _Softmax(tile, powers, terms, terms.sum(2), (top - true).clamp_(min=0) * (factors * _LN_2))
 
 
 def _per_row(found: _Softmax, n_derived: int) -> Tensor:
-    """(N_TEMPERATURE_SUMS, S, n), in base 2. The terms are spent."""
+    """(N_TEMPERATURE_SUMS, S, n), before `_UNITS`. The terms are spent."""
     rows = found.total.new_zeros(N_TEMPERATURE_SUMS, *found.total.shape)
-    torch.add(found.total.log2(), found.shortfall, out=rows[0])
+    torch.add(found.total.log(), found.shortfall, out=rows[0])
     if n_derived == 0:
         return rows
     powers, terms, total, true_powers = (part[:n_derived] for part in found[1:])
@@ -90,7 +90,7 @@ def _per_row(found: _Softmax, n_derived: int) -> Tensor:
     fourth.addcmul_(first, third, value=-4).addcmul_(second, second, value=-3)
     fourth.addcmul_(first_squared, torch.add(first_squared, second, alpha=2), value=3)
     third.addcmul_(first, first_squared.add_(second, alpha=3), value=-1)
-    first += shortfall.copy_(true_powers)
+    first.mul_(_LN_2).add_(shortfall.copy_(true_powers))
     return rows
 
 

@@ -213,7 +213,7 @@ def softmax_kernel(
 
         # Below the highest of the three dtypes' minima, the true class is masked.
         gap = tl.where(true <= -3.3895e38, INFINITY, tl.maximum(top - true, 0.0))
-        confidence, shortfall = tl.div_rn(1.0, s0), gap * scale * LN_2
+        confidence, shortfall = tl.div_rn(1.0, s0), gap * (scale * LN_2)
         nll = tl.log(s0) + shortfall
         mean = s1 * confidence
         variance = s2 * confidence - mean * mean
