@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.support import simulated
@@ -58,14 +59,15 @@ def test_gradients_equal_the_formulas(scaler, dtype):
     torch.testing.assert_close(found, expected)
 
 
-@pytest.mark.parametrize("k", [2, 60])
+@pytest.mark.parametrize("k", [2, 60, 65])
 @pytest.mark.parametrize("temperature", [1e-7, 0.37, 1.7, 3e5, 1e20])
 def test_a_runner_up_one_step_below_never_wins(k, temperature):
     top = torch.randn(400) * torch.logspace(-25, 25, 400)
     logits = (top - top.abs())[:, None].repeat(1, k)
     logits[:, 0], logits[:, -1] = top.nextafter(torch.tensor(-math.inf)), top
     scaler = TemperatureScaler(temperature=temperature)
-    assert all(int(scaler(row[None]).argmax()) == k - 1 for row in logits)
+    for rows in (logits, logits.clone().requires_grad_()):
+        assert all(int(scaler(row[None]).argmax()) == k - 1 for row in rows)
 
 
 def test_the_input_may_change_before_the_backward_pass():
@@ -74,3 +76,13 @@ def test_the_input_may_change_before_the_backward_pass():
     shifted = PriorShift(source_prior=[0.5, 0.5], target_prior=[0.9, 0.1])(logits)
     logits.relu_()
     assert torch.equal(torch.autograd.grad(shifted.sum(), leaf)[0], torch.ones(3, 2))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_tangents_and_gradients_of_the_fitted_values_get_through(scaler):
+    logits, direction = torch.randn(2, 9, 60)
+    with torch.no_grad(), forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(scaler(forward_ad.make_dual(logits, direction))).tangent
+    torch.testing.assert_close(tangent, scaler(logits + direction) - scaler(logits), atol=1e-5, rtol=0)
+    values = next(scaler.buffers()).requires_grad_()
+    assert torch.autograd.grad(scaler(logits).square().sum(), values)[0].any()

@@ -31,6 +31,15 @@ def results(backend, block):
     ]
 
 
+def maps(backend, z):
+    wave, divisor = torch.arange(z.shape[1]).double().cos(), torch.tensor(1.7, dtype=torch.float64)
+    divided, mapped = backend.divided(z, divisor), backend.vector_mapped(z, wave, wave, True)
+    if z.dtype == torch.float32:
+        assert torch.equal(divided, z / 1.7)
+    if z.dtype == torch.float32 and z.is_contiguous():
+        torch.testing.assert_close(mapped, ((z - z.mean(1, keepdim=True)) * wave + wave).float())
+
+
 def main(library):
     spec = importlib.util.spec_from_file_location("torchcal._kernels.native._compiled", library)
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -47,6 +56,6 @@ def main(library):
             for last in range(len(available)):
                 backend.INSTRUCTION_SETS = available[: last + 1]
                 torch.testing.assert_close(results(backend, block), expected, rtol=1e-4, atol=5e-3)
-                backend.divides_safely(block.scores)
+                maps(backend, block.scores)
                 count += len(expected)
     print(count)

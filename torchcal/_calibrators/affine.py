@@ -8,13 +8,12 @@ from torch import Tensor, nn
 
 from torchcal._calibrators.base import Calibrator, Parameters
 from torchcal._core.errors import check_choice, check_number
+from torchcal._core.log_odds import FARTHEST
 from torchcal._core.precision import is_free_to_read, is_masked
 from torchcal._data.layout import Inputs, Layout, Task
 from torchcal._data.source import Source
 from torchcal._fitting.affine import fit_affine
 from torchcal._fitting.solution import Solution
-
-_ORDINARY_MEAN = 200
 
 
 class AffineScaler(Calibrator):
@@ -55,9 +54,8 @@ class AffineScaler(Calibrator):
         logits, centers = outputs if as_given else self._as_logits(outputs, layout), self._centers(layout)
         if is_free_to_read(logits) and logits.numel():
             totals = logits.sum(-1, True)
-            # Then no row has a mask, nor an offset that would cost digits.
-            if torch.linalg.vector_norm(totals, math.inf).item() < _ORDINARY_MEAN * logits.shape[-1]:
-                return self._centered(logits, totals, parameters) if centers else self._affine(logits, parameters)
+            if totals.min().item() > -FARTHEST:  # No row has a mask.
+                return self._affine(logits.sub(totals, alpha=1 / logits.shape[-1]) if centers else logits, parameters)
         mask = is_masked(logits)
         features = logits.masked_fill(mask, 0)
         if centers:
@@ -67,7 +65,3 @@ class AffineScaler(Calibrator):
 
     def _affine(self, features: Tensor, parameters: Parameters) -> Tensor:
         raise NotImplementedError
-
-    def _centered(self, logits: Tensor, totals: Tensor, parameters: Parameters) -> Tensor:
-        """`_affine` of logits less their mean, given the sum of each row."""
-        return self._affine(logits.sub(totals, alpha=1 / logits.shape[-1]), parameters)

@@ -1,6 +1,7 @@
 """Temperature scaling."""
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -19,11 +20,9 @@ from torchcal._data.source import Source
 from torchcal._fitting.grid import GRID_SIZE, fit_on_grid, grid_sums
 from torchcal._fitting.solution import Solution
 from torchcal._fitting.temperature import fit_temperature
-from torchcal._kernels.backends import divides_safely
+from torchcal._kernels.backends import native_for
 
 _ANY_SHAPE = Layout("binary", 1)
-_ORDINARY = (1e-6, 1e6)
-"""Between these temperatures, logits that `divides_safely` passes neither overflow nor underflow."""
 
 
 class TemperatureScaler(Calibrator):
@@ -80,10 +79,9 @@ class TemperatureScaler(Calibrator):
     def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
         divisor, given_logits = parameters["divisor"], self._contract.inputs == "logits"
         on_host = is_free_to_read(outputs) and is_free_to_read(divisor)
-        if on_host and given_logits and outputs.dtype == torch.float32 and not layout.independent:
-            is_ordinary = _ORDINARY[0] < divisor.item() < _ORDINARY[1]
-            if is_ordinary and divides_safely(outputs):
-                return outputs / divisor
+        native = native_for(outputs) if on_host and given_logits and not layout.independent else None
+        if native is not None and (result := native.divided(outputs, divisor)) is not None:
+            return cast(Tensor, result)
         logits = self._as_logits(outputs, layout)
         scaled = logits.div_(like(divisor, logits)) if on_host and given_logits else logits / like(divisor, logits)
         # Half-precision logits lie too far apart for float32's rounding to merge them.

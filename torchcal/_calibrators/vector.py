@@ -4,6 +4,8 @@ from torch import Tensor
 
 from torchcal._calibrators.affine import AffineScaler
 from torchcal._calibrators.base import Parameters, like
+from torchcal._data.layout import Layout
+from torchcal._kernels.backends import native_for
 
 
 class VectorScaler(AffineScaler):
@@ -20,10 +22,11 @@ class VectorScaler(AffineScaler):
     _kind = "vector"
     _mixes_classes = False
 
+    def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
+        native, mapped = native_for(outputs), None
+        if native is not None and self._contract.inputs == "logits":
+            mapped = native.vector_mapped(outputs, parameters["weight"], parameters["bias"], self._centers(layout))
+        return super()._map(outputs, layout, parameters) if mapped is None else mapped
+
     def _affine(self, features: Tensor, parameters: Parameters) -> Tensor:
         return like(parameters["bias"], features).addcmul(features, like(parameters["weight"], features))
-
-    def _centered(self, logits: Tensor, totals: Tensor, parameters: Parameters) -> Tensor:
-        # w (z - m) + b = (w z + b) - w m, which needs no second tensor.
-        weight, bias = like(parameters["weight"], logits), like(parameters["bias"], logits)
-        return bias.addcmul(logits, weight).addcmul_(totals, weight, value=-1 / logits.shape[-1])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import PROBABILITY_FLOOR, Block
-from torchcal._core.precision import wide
+from torchcal._core.precision import constant, wide
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,11 @@ class Census:
 
 def census_sums(block: Block) -> Tensor:
     weights = None if block.weights is None else wide(block.weights)
+    if (
+        weights is None and not block.soft and not block.probs and not block.labels.is_mps
+    ):  # The usual case, in few steps.
+        positives, rows = _class_weights(block.labels, None, block.width), len(block)
+        return torch.cat([constant((rows, rows, 0), torch.float64, positives.device), positives, rows - positives])
     if block.independent:
         positives, negatives = (
             (wide(part) if weights is None else wide(part) * weights).sum(0)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchcal._core.block import Block
 from torchcal._core.errors import check_choice
+from torchcal._core.precision import is_free_to_read
 from torchcal._kernels.interface import Backend
 
 _FOLDERS = {"native": "native", "triton": "triton", "torch": "torch_ops"}
@@ -34,10 +35,9 @@ def backend_for(block: Block) -> Backend:
     return _module(backend(block.scores.device))
 
 
-def divides_safely(logits: Tensor) -> bool:
-    """True only if no row has a finite mask, or a runner-up within rounding of its top. It reads the values."""
-    native: Any = _module(backend())
-    return hasattr(native, "divides_safely") and bool(native.divides_safely(logits))
+def native_for(outputs: Tensor) -> Any:
+    """The native back end if it is in use and `forward` may hand it these outputs, and otherwise None."""
+    return _module("native") if is_free_to_read(outputs) and outputs.numel() and backend() == "native" else None
 
 
 @functools.cache

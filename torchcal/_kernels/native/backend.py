@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from torchcal._core.block import Block
 from torchcal._core.precision import HOST, is_free_to_read
@@ -14,7 +15,9 @@ INSTRUCTION_SETS = _compiled.instruction_sets()
 
 # As in job.h.
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_SOFTMAX_SUMS, _VECTOR_SUMS, _NEAR_TIES = range(3)
+_SOFTMAX_SUMS, _VECTOR_SUMS, _DIVIDE, _VECTOR_MAP = range(4)
+_ORDINARY = (1e-6, 1e6)
+"""Between these temperatures, logits that the C finds safe to divide neither overflow nor underflow."""
 
 
 def can_read(scores: Tensor) -> bool:
@@ -40,13 +43,37 @@ def row_scores(block: Block, scale: float) -> RowScores:
     if not can_read(block.scores) or block.soft:
         return torch_backend.row_scores(block, scale)
     rows = torch.empty(3, len(block), dtype=torch.float32, device=HOST)
-    _call(_SOFTMAX_SUMS, (sums_per_scale(0),), block.scores, block, scales=(scale,), rows=rows)
+    _call(_SOFTMAX_SUMS, (sums_per_scale(0),), block.scores, block, scales=(scale,), out=rows)
     return RowScores(*rows)
 
 
-def divides_safely(logits: Tensor) -> bool:
-    rows = logits if logits.ndim == 2 else logits.reshape(-1, logits.shape[-1])
-    return rows.dtype in _DTYPES and not rows.is_neg() and not _call(_NEAR_TIES, (1,), rows).item()
+def divided(logits: Tensor, divisor: Tensor) -> Tensor | None:
+    """z / T; None if a row has a finite mask, or a runner-up that rounding could merge with its top."""
+    if logits.dtype != torch.float32 or logits.is_neg() or not _ORDINARY[0] < divisor.item() < _ORDINARY[1]:
+        return None
+    if _can_write(logits, divisor):
+        return _mapped(_DIVIDE, logits, divisor, False)
+    return None if _call(_DIVIDE, (1,), logits.reshape(-1, logits.shape[-1])).item() else logits / divisor
+
+
+def vector_mapped(logits: Tensor, weight: Tensor, bias: Tensor, center: bool) -> Tensor | None:
+    """weight * u + bias; None if a row has a mask, or the work is better left to torch."""
+    if logits.dtype != torch.float32 or logits.is_neg() or not _can_write(logits, weight, bias):
+        return None
+    return _mapped(_VECTOR_MAP, logits, torch.cat([weight, bias]).view(2 * logits.shape[-1]), center)
+
+
+def _can_write(logits: Tensor, *values: Tensor) -> bool:
+    """Whether C may make the result, which no gradient would reach."""
+    if not logits.is_contiguous() or not all(part.dtype == torch.float64 and is_free_to_read(part) for part in values):
+        return False
+    tensors, records = (logits, *values), torch.is_grad_enabled()
+    return not any((records and part.requires_grad) or unpack_dual(part).tangent is not None for part in tensors)
+
+
+def _mapped(kernel: int, logits: Tensor, parameters: Tensor, center: bool) -> Tensor | None:
+    out, rows = torch.empty_like(logits), logits if logits.ndim == 2 else logits.view(-1, logits.shape[-1])
+    return None if _call(kernel, (1,), rows, out=out, parameters=parameters, center=center).item() else out
 
 
 def _call(
@@ -58,7 +85,7 @@ def _call(
     scales: tuple[float, ...] = (),
     n_derived: int = 0,
     n_bins: int = 0,
-    rows: Tensor | None = None,
+    out: Tensor | None = None,
     parameters: Tensor | None = None,
     center: bool = False,
 ) -> Tensor:
@@ -72,7 +99,7 @@ def _call(
         *(kernel, len(INSTRUCTION_SETS) - 1, torch.get_num_threads(), sums.data_ptr(), sums.numel()),
         *(scores.data_ptr(), _DTYPES[scores.dtype], *scores.shape, *scores.stride()),
         *(_address(labels), _address(true_scores), _address(weights)),
-        *(scales, n_derived, n_bins, _address(rows), _address(parameters), center),
+        *(scales, n_derived, n_bins, _address(out), _address(parameters), center),
     )
     return sums
 

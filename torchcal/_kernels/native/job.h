@@ -4,7 +4,7 @@
 #include <stdint.h>
 
 enum { FLOAT32, BFLOAT16, FLOAT16 };
-enum { SOFTMAX_SUMS, VECTOR_SUMS, NEAR_TIES, N_KERNELS };
+enum { SOFTMAX_SUMS, VECTOR_SUMS, DIVIDE, VECTOR_MAP, N_KERNELS };
 enum { MOST_SCALES = 32, N_MOMENTS = 5, N_SUMS = 7, N_BIN_SUMS = 6, LONGEST_CHAIN = 6, MOST_LANES = 16 };
 
 /* Scales b, 2b, 4b, ... share one exponential, since exp(2y) = exp(y)^2. */
@@ -25,10 +25,9 @@ typedef struct {
     /* SOFTMAX_SUMS */
     int n_scales, n_derived, n_chains, n_bins; /* the first n_derived scales, which rise, get derivatives */
     Chain chains[MOST_SCALES];
-    float *row_scores; /* NULL, or 3 x n: confidence, correctness and NLL at the first scale */
 
-    /* VECTOR_SUMS */
-    const double *parameters; /* k weights, then k biases */
+    float *out; /* NULL, or a map's n x k results, or 3 x n confidence, correctness and NLL at the first scale */
+    const double *parameters; /* the divisor, or k weights and then k biases */
     int center;
 } Job;
 

@@ -180,7 +180,7 @@ typedef struct {
 /* Fills in `rows`, and leaves their moments at each scale in `moments`. */
 INLINE void read_rows(const Job *job, Rows *rows, vf *z, vf *moments) {
     int64_t row = rows->row, length = buffer_length(job);
-    int predicts = job->n_bins || job->row_scores, size = job->n_scales * N_MOMENTS;
+    int predicts = job->n_bins || job->out, size = job->n_scales * N_MOMENTS;
     float tops[W] = {0}, truths[W] = {0}, correct[W] = {0};
     if (lanes_are_rows(job)) {
         vf top = load_rows(job, row, rows->count, rows->counted, z);
@@ -253,9 +253,9 @@ static void softmax_sums(const Job *job, int64_t first, int64_t last, void *scra
                 vf confidence = 1 / raw[0], shortfall = rows.gap * scale, nll = logarithm(raw[0]) + shortfall;
                 add_weighted(totals[s][0], nll, &rows);
                 if (job->n_bins) add_to_bins(&rows, confidence, job->n_bins, sums + s * size + N_SUMS);
-                for (int lane = 0; job->row_scores && lane < rows.count; lane++) {
+                for (int lane = 0; job->out && lane < rows.count; lane++) {
                     float scores[] = {confidence[lane], rows.correct[lane], nll[lane]};
-                    for (int i = 0; i < 3; i++) job->row_scores[i * job->n + row + lane] = rows.counted[lane] ? scores[i] : 0;
+                    for (int i = 0; i < 3; i++) job->out[i * job->n + row + lane] = rows.counted[lane] ? scores[i] : 0;
                 }
                 if (!chain->derivatives) continue;
                 /* Raw moments to cumulants. */
@@ -344,31 +344,73 @@ static void vector_sums(const Job *job, int64_t first, int64_t last, void *scrat
     }
 }
 
-/* Nonzero if plain division might not do: a row has a finite mask, an extreme top, or a runner-up within rounding. */
-static void near_ties(const Job *job, int64_t first, int64_t last, void *scratch, double *sums) {
+/* In each lane: the two highest distinct logits so far, and whether any was a finite mask. */
+typedef struct {
+    vf top, second;
+    vi masks;
+} Leaders;
+
+INLINE void meet(Leaders *seen, vf z, vf mask) {
+    seen->second = larger(seen->second, choose(z == seen->top, splat(-INFINITY), -larger(-z, -seen->top)));
+    seen->top = larger(seen->top, z), seen->masks |= z == mask;
+}
+
+/* z / T of float32 logits, which are contiguous if there is an `out`. The sum is nonzero if that might not do: if a row
+   has a finite mask, an extreme top, or a runner-up within rounding of it. */
+static void divide(const Job *job, int64_t first, int64_t last, void *scratch, double *sums) {
     const int by_rows = lanes_are_rows(job), step = by_rows ? W : 1;
-    const int64_t length = buffer_length(job);
-    const vf mask = splat(mask_value(job));
+    const int64_t k = job->k, length = buffer_length(job);
+    const vf mask = splat(mask_value(job)), lowest = splat(-INFINITY);
+    const float divisor = job->out ? (float)job->parameters[0] : 1;
     vf *z = scratch;
     vi found = {0};
     for (int64_t row = first; row < last; row += step) {
-        int64_t count = lesser(last - row, step);
-        vf top = by_rows ? load_rows(job, row, count, LANES < (int32_t)count, z) : load_row(job, row, z);
-        vf size = larger(top, -top), edge = top - (size * 0x1p-21f + 1e-30f);
-        Ahead ahead = ahead_of(job, row);
-        found |= ~(size < 1e30f);
-#pragma GCC unroll 4
-        for (int64_t i = 0; i < length; i++) {
-            prefetch(ahead, i);
-            found |= ((z[i] >= edge) & (z[i] < top)) | (z[i] == mask);
+        const int64_t count = lesser(last - row, step);
+        const float *restrict given = (const float *)job->scores + row * k;
+        float *restrict out = job->out ? job->out + row * k : NULL;
+        Leaders seen = {lowest, lowest, {0}};
+        int64_t done = 0;
+        if (out && !by_rows) { /* A long row is read once, while it is divided. */
+            for (; done + W <= k; done += W) {
+                vf logits = widen((const char *)(given + done), FLOAT32), quotients = logits / divisor;
+                meet(&seen, logits, mask), memcpy(out + done, &quotients, sizeof quotients);
+            }
+            meet(&seen, widen((const char *)(given + k - W), FLOAT32), mask);
+        } else {
+            by_rows ? load_rows(job, row, count, LANES < (int32_t)count, z) : load_row(job, row, z);
+            for (int64_t i = 0; i < length; i++) meet(&seen, z[i], mask);
         }
+        for (; out && done < count * k; done++) out[done] = given[done] / divisor;
+        vf top = by_rows ? seen.top : max_of_lanes(seen.top), size = larger(top, -top);
+        vf rival = choose(seen.top < top, seen.top, seen.second);
+        found |= seen.masks | ~(size < 1e30f) | (rival >= top - (size * 0x1p-21f + 1e-30f));
     }
     EACH_LANE sums[0] -= found[lane];
 }
 
+/* weight u + bias of contiguous float32 logits. The sum is nonzero if that might not do, since a row has a mask. */
+static void vector_map(const Job *job, int64_t first, int64_t last, void *scratch, double *sums) {
+    const int64_t k = job->k;
+    float *restrict weight = scratch, *restrict bias = weight + k;
+    for (int64_t i = 0; i < k; i++) weight[i] = (float)job->parameters[i], bias[i] = (float)job->parameters[k + i];
+    for (int64_t row = first; row < last; row++) {
+        const float *restrict z = (const float *)job->scores + row * k;
+        float *restrict out = job->out + row * k;
+        vf parts[TOGETHER] = {0};
+        int64_t i = 0;
+        for (; i + TOGETHER * W <= k; i += TOGETHER * W)
+            UNROLLED for (int j = 0; j < TOGETHER; j++) parts[j] += widen((const char *)(z + i + j * W), FLOAT32);
+        float total = sum_of_lanes((parts[0] + parts[1]) + (parts[2] + parts[3]))[0];
+        for (; i < k; i++) total += z[i];
+        sums[0] += !(total > -1e30f);
+        const float mean = job->center ? total / (float)k : 0;
+        for (i = 0; i < k; i++) out[i] = (z[i] - mean) * weight[i] + bias[i];
+    }
+}
+
 static size_t scratch_bytes(const Job *job, int kernel) {
-    size_t buffers = (kernel == VECTOR_SUMS ? 6 : 1) * buffer_length(job) + W;
+    size_t buffers = (kernel == VECTOR_SUMS ? 6 : kernel == VECTOR_MAP ? 2 : 1) * buffer_length(job) + W;
     return (buffers + (size_t)(W + 1) * job->n_scales * N_MOMENTS) * sizeof(vf);
 }
 
-const Kernels KERNELS = {{softmax_sums, vector_sums, near_ties}, scratch_bytes};
+const Kernels KERNELS = {{softmax_sums, vector_sums, divide, vector_map}, scratch_bytes};
