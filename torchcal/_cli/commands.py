@@ -1,6 +1,5 @@
 """`torchcal report`, `fit` and `compare`."""
 
-import warnings
 from argparse import Namespace
 from typing import Any
 
@@ -12,7 +11,7 @@ from torchcal._cli.from_arrays import labelled_arrays
 from torchcal._cli.from_table import labelled_table
 from torchcal._cli.outputs import Outcome, aligned, check_output
 from torchcal._cli.predictions import Predictions, is_table, library_options
-from torchcal._core.errors import CalibrationWarning, first_few, warn
+from torchcal._core.errors import first_few, quietly, warn
 from torchcal._measures.uncertainty import ErrorInterval
 from torchcal._storage.atomic import atomic_path
 from torchcal._storage.calibrator_file import write_calibrator
@@ -121,7 +120,7 @@ def _errors(
     options: dict[str, Any] = {**contract, "n_bins": args.bins, "device": args.device}
     options["class_dim"] = calibrator._layout.class_dim
     # The fit has said all there is to say about these rows.
-    with warnings.catch_warnings(action="ignore", category=CalibrationWarning):
+    with quietly():
         before = functional.calibration_interval(
             found.scores, found.labels, weights=found.weights, progress=args.progress, **options
         )

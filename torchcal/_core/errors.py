@@ -1,14 +1,17 @@
 """The package's warning and errors, and checks of plain arguments."""
 
+import contextlib
 import math
 import numbers
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from types import FrameType
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_QUIET = ContextVar("quiet", default=False)
 
 LIGHT_WEIGHTS = (
     "The weights are far below 1, and a weight of 1 counts as one row, so the data seem too few to show anything. "
@@ -33,11 +36,23 @@ class NLLOverflowError(ValueError):
 
 def warn(message: str) -> None:
     """Issue a CalibrationWarning that points at the caller's own line."""
+    if _QUIET.get():
+        return
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, CalibrationWarning, stacklevel=level)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Drop our warnings in this thread alone. `warnings.catch_warnings` would change the filters of all."""
+    token = _QUIET.set(True)
+    try:
+        yield
+    finally:
+        _QUIET.reset(token)
 
 
 def first_few(items: Sequence[object], most: int = 8) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import random
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -34,18 +35,33 @@ def batch_on(value: Any, device: torch.device | None) -> Any:
     return value
 
 
-def save_random_state(generators: Iterable[torch.Generator] = ()) -> Callable[[], None]:
-    """A function that puts Python's, NumPy's and torch's global generators, and these, back as they are now."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    states = [(generator, generator.get_state()) for generator in (torch.default_generator, *generators)]
+def save_random_state(
+    generators: Iterable[torch.Generator] = (), shared: Iterable[torch.Generator] = ()
+) -> Callable[[], None]:
+    """A function that puts these generators back as they are now, and also the `shared` and the global ones.
+
+    The latter only while no other thread is at work, since its random numbers would then repeat.
+    """
+    python_state, numpy_state, was_alone = random.getstate(), np.random.get_state(), _is_only_thread()
+    own_states, shared_states = (
+        [(generator, generator.get_state()) for generator in group]
+        for group in (generators, (torch.default_generator, *shared))
+    )
 
     def restore() -> None:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for generator, state in states:
+        is_alone = was_alone and _is_only_thread()
+        if is_alone:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+        for generator, state in own_states + shared_states * is_alone:
             generator.set_state(state)
 
     return restore
+
+
+def _is_only_thread() -> bool:
+    """Daemons do not count: notebooks, progress bars and loaders all keep some."""
+    return all(thread.daemon or thread is threading.current_thread() for thread in threading.enumerate())
 
 
 @contextlib.contextmanager
@@ -71,7 +87,7 @@ def undisturbed(model: nn.Module | None) -> Iterator[None]:
 
     Never yield from inside it: an abandoned generator would leave it at some arbitrary later time.
     """
-    restore_random_state = save_random_state(torch.cuda.default_generators)
+    restore_random_state = save_random_state(shared=torch.cuda.default_generators)
     try:
         with torch.no_grad(), in_eval_mode(model):
             yield

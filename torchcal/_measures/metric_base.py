@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -12,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torchmetrics import Metric
 
-from torchcal._core.errors import CalibrationWarning, check_choice
+from torchcal._core.errors import check_choice, quietly
 from torchcal._core.precision import HOST, keeping_precision, moved
 from torchcal._core.ranks import Ranks
 from torchcal._data.collector import NoRowsError
@@ -87,8 +86,7 @@ class TallyMetric(Metric):
         """Add a batch, and return its own value: NaN if none of its rows count."""
         # The inherited forward resets the state around the update, and loses it if that raises.
         self.update(preds, target, weights)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", CalibrationWarning)  # One batch alone is often degenerate.
+        with quietly():  # One batch alone is often degenerate.
             self._forward_cache = self._no_value() if self._last_batch is None else self._batch_value(*self._last_batch)
         return self._forward_cache
 

@@ -3,11 +3,11 @@
 import contextlib
 import math
 import mmap
-import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -47,11 +47,10 @@ def to_tensor(name: str, values: Any) -> Tensor:
         raise TypeError(f"{name} must hold real numbers, but is a {type(values).__name__} of {array.dtype}.")
     if not array.dtype.isnative or any(stride < 0 or stride % array.itemsize for stride in array.strides):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
-    if array.flags.writeable:
-        return torch.from_numpy(array)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # Never written to.
-        return torch.from_numpy(array)
+    if not array.flags.writeable:  # torch would warn of it, but it is never written to.
+        interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(owner=array, __array_interface__=interface))
+    return torch.from_numpy(array)
 
 
 def as_array(name: str, values: Any) -> Array:

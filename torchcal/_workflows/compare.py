@@ -1,7 +1,6 @@
 """Chooses a calibrator by cross-validation."""
 
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,7 +15,7 @@ from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.temperature import TemperatureScaler
 from torchcal._core.bins import check_bins
 from torchcal._core.block import Block, join
-from torchcal._core.errors import CalibrationWarning, check_choice, check_integer, warn
+from torchcal._core.errors import check_choice, check_integer, quietly, warn
 from torchcal._core.memory import default_budget, format_bytes
 from torchcal._core.precision import HOST, upcast, wide, work_dtype
 from torchcal._core.ranks import Ranks
@@ -226,8 +225,7 @@ def _cross_validate(
     held_out = torch.empty(data.scores.shape, dtype=work_dtype(data.scores.dtype), device=data.scores.device)
     seconds, converged = [], True
     # The folds' fits are thrown away. What matters is warned of by the fit on all rows.
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", CalibrationWarning)
+    with quietly():
         for fold in range(int(folds.max()) + 1):
             tested = (folds == fold).to(held_out.device)
             calibrator, train, start = build(), data[~tested], time.perf_counter()
