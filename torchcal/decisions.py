@@ -15,7 +15,7 @@ from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.threshold import crossing
 from torchcal._core.bins import width_edges
 from torchcal._core.block import Block
-from torchcal._core.errors import check_number
+from torchcal._core.errors import check_number, naming_unknown_keywords
 from torchcal._core.precision import HOST, moved, upcast, wide, work_dtype
 from torchcal._data.checks import Checks, checked_block
 from torchcal._data.collector import NoRowsError
@@ -129,6 +129,7 @@ def expected_cost(
     return (table.to(counted.device)[rows.labels.to(counted.device), taken] * counted).sum() / counted.sum()
 
 
+@naming_unknown_keywords(Options)
 def cost_curve(
     preds: Any,
     target: Any = None,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchcal._core.bins import Binning, check_bins
+from torchcal._core.errors import naming_unknown_keywords
 from torchcal._data.layout import Inputs, Task
 from torchcal._measures.binned import BinSums, Norm, ReliabilityCurve, check_norm, curve_of, error_of, table_of
 from torchcal._measures.decomposition import BrierParts
@@ -44,6 +45,7 @@ class Options(TypedDict, total=False):
     progress: bool | None
 
 
+@naming_unknown_keywords(Options)
 def calibration_error(
     preds: Any,
     target: Any = None,
@@ -71,6 +73,7 @@ def calibration_error(
     return error_of(_table(preds, target, n_bins, kind, binning, options)[0], norm, debias)
 
 
+@naming_unknown_keywords(Options)
 def calibration_interval(
     preds: Any,
     target: Any = None,
@@ -89,6 +92,7 @@ def calibration_interval(
     return interval_of(_table(preds, target, n_bins, kind, binning, options)[0], level, seed)
 
 
+@naming_unknown_keywords(Options)
 def reliability_curve(
     preds: Any,
     target: Any = None,
@@ -103,6 +107,7 @@ def reliability_curve(
     return curve_of(table, edges, classwise=kind == "classwise")
 
 
+@naming_unknown_keywords(Options)
 def nll(preds: Any, target: Any = None, **options: Unpack[Options]) -> Tensor:
     """The mean of -log p(true outcome), in nats.
 
@@ -113,12 +118,14 @@ def nll(preds: Any, target: Any = None, **options: Unpack[Options]) -> Tensor:
     return total / weight
 
 
+@naming_unknown_keywords(Options)
 def brier_score(preds: Any, target: Any = None, **options: Unpack[Options]) -> Tensor:
     """The mean of (p - y)^2: summed over classes if multiclass (0 to 2), else of the positive one (0 to 1)."""
     total, weight = tally_of(BrierTally(), preds, target, **options)
     return total / weight
 
 
+@naming_unknown_keywords(Options)
 def brier_decomposition(
     preds: Any, target: Any = None, *, n_bins: int | None = None, kind: Kind | None = None, **options: Unpack[Options]
 ) -> BrierParts:

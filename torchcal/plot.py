@@ -11,6 +11,7 @@ import numpy as np
 
 from torchcal import decisions, functional
 from torchcal._core.bins import Binning
+from torchcal._core.errors import naming_unknown_keywords
 from torchcal._measures.forecasts import Kind
 
 try:
@@ -30,6 +31,7 @@ _COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00")
 _GUIDE: dict[str, Any] = {"color": "0.45", "linewidth": 1, "linestyle": "--"}
 
 
+@naming_unknown_keywords(functional.Options)
 def reliability_diagram(
     preds: Any,
     target: Any = None,
@@ -119,6 +121,7 @@ def temperature_history(history: Any, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
+@naming_unknown_keywords(functional.Options)
 def cost_curve(
     preds: Any,
     target: Any = None,

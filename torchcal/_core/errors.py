@@ -1,14 +1,20 @@
 """The package's warning and errors, and checks of plain arguments."""
 
 import contextlib
+import functools
+import inspect
 import math
 import numbers
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from types import FrameType
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _QUIET = ContextVar("quiet", default=False)
@@ -58,6 +64,23 @@ def quietly() -> Iterator[None]:
 def first_few(items: Sequence[object], most: int = 8) -> str:
     """A list for a message, cut short with an ellipsis."""
     return ", ".join(map(str, items[:most])) + ", ..." * (len(items) > most)
+
+
+def naming_unknown_keywords(options: type) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """For functions that hand on the `**options` of a TypedDict: a wrong one is refused in their own name."""
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        known = {*inspect.signature(function).parameters, *options.__annotations__} - {"options"}
+
+        @functools.wraps(function)
+        def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+            for name in kwargs.keys() - known:
+                raise TypeError(f"{function.__name__}() got an unexpected keyword argument {name!r}")
+            return function(*args, **kwargs)
+
+        return checked
+
+    return decorate
 
 
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from torchcal._data.model import batch_on, device_of
 from torchcal._data.reader import Batch
-from torchcal._storage.arrays import to_tensor
+from torchcal._storage.arrays import masks_as_weights, to_tensor
 from torchcal._storage.shards import LABEL_KEYS, SCORE_KEYS
 
 Step = Callable[[Any, Any], tuple[Any, ...]]
@@ -96,8 +96,9 @@ def unpack(raw: Any, model: nn.Module | None, step: Step | None, needs_labels: b
             f"{_form(raw)}. For a list of rows, pass the labels as the second argument. {_STEP_HINT}"
         )
     found = named_logits(outputs)
+    outputs, labels, weights = masks_as_weights(outputs if found is None else found, labels, weights)
     return Batch(
-        to_tensor("The outputs", outputs if found is None else found),
+        to_tensor("The outputs", outputs),
         None if labels is None else to_tensor("labels", labels),
         None if weights is None else to_tensor("weights", weights),
         name,

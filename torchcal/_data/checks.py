@@ -39,6 +39,12 @@ class Rule(NamedTuple):
     text: str
     remedy: str
     error: type[RowError] = RowError
+    telling: tuple[float, str] | None = None
+    """A value that points to a cause of its own, and the remedy for that."""
+
+    def broken(self, count: int, first: int, value: float) -> RowError:
+        remedy = self.telling[1] if self.telling and self.telling[0] == value else self.remedy
+        return self.error(self.text, remedy, count, first, value)
 
 
 _DIVERGED = "Check the model for divergence or overflow; only -inf may stand for a masked class."
@@ -69,7 +75,7 @@ class Checks:
             rows = bad.any(1).nonzero()[:, 0]
             first = int(rows[0])
             value = float(values[first].reshape(-1)[bad[first]][0])
-            raise rule.error(rule.text, rule.remedy, len(rows), first, value)
+            raise rule.broken(len(rows), first, value)
 
 
 class DeferredChecks(Checks):
@@ -146,7 +152,8 @@ def _index_labels(
     if low < 0 or high >= n_classes:
         remedy = f"To skip such rows, set ignore_index (now {ignore_index}) to their label."
         given, labels = labels, labels.clamp(0, n_classes - 1)
-        checks.require(labels == given, given, Rule(f"labels must lie in 0..{n_classes - 1}", remedy))
+        from_one = (n_classes, f"If the classes are numbered from 1, subtract 1 from every label. {remedy}")
+        checks.require(labels == given, given, Rule(f"labels must lie in 0..{n_classes - 1}", remedy, telling=from_one))
     return labels, ignored
 
 
@@ -238,9 +245,9 @@ def _unusual_logits(
     return logits, labels
 
 
-def probability_evidence(logits: Tensor, independent: bool) -> Tensor:
-    """How many signs there are that declared logits are not probabilities, and how many lie strictly inside (0, 1)."""
-    against = (~_in_unit_range(logits)).sum()
-    if not independent:
-        against = against + ((logits.float().sum(1) - 1).abs() > SUM_SLACK).sum()
-    return torch.stack([against, ((logits > 0) & (logits < 1)).sum()])
+def probability_evidence(rows: Block) -> Tensor:
+    """How many signs there are that the scores are not probabilities, and how many scores and labels lie inside (0, 1)."""
+    against = (~_in_unit_range(rows.scores)).sum()
+    if not rows.independent:
+        against = against + ((rows.scores.float().sum(1) - 1).abs() > SUM_SLACK).sum()
+    return torch.stack([against, *(((part > 0) & (part < 1)).sum() for part in (rows.scores, rows.labels))])

@@ -19,7 +19,7 @@ from torchcal._data.model import save_random_state
 from torchcal._data.pages import as_one_page, column_array, is_stored, pages_of, stored_shards
 from torchcal._data.reader import Batch, Reader
 from torchcal._data.transfer import on_device, usable_device
-from torchcal._storage.arrays import as_array, to_tensor
+from torchcal._storage.arrays import as_array, masks_as_weights, to_tensor
 
 T = TypeVar("T")
 
@@ -49,6 +49,12 @@ class Feed:
         self._batch_size = check_integer("batch_size", batch_size, 1)
         # DistributedDataParallel's forward is a collective, which ranks with uneven data would not all reach.
         self._model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+        if hasattr(data, "label_ids") and hasattr(data, "predictions"):  # What a Hugging Face Trainer predicts.
+            data, labels = _only_output(data.predictions), data.label_ids if labels is None else labels
+        if model is None:
+            data, labels, weights = masks_as_weights(data, labels, weights)
+        else:
+            _, labels, weights = masks_as_weights(None, labels, weights)
         self._step, self._data, self._labels, self._weights = step, data, labels, weights
 
         self._rewind: Callable[[], None] | None = None
@@ -144,6 +150,15 @@ class Feed:
             part = to_tensor("data", inputs.read(rows)).clone()
             raw = part if labels is None else (part, labels.read(rows))
             yield raw, None if weights is None else weights.read(rows)
+
+
+def _only_output(predictions: Any) -> Any:
+    if isinstance(predictions, tuple) and len(predictions) != 1:
+        raise ValueError(
+            f"The predictions hold {len(predictions)} outputs, and which are the logits is unclear. Pass them and the "
+            "labels apart, such as (output.predictions[0], output.label_ids)."
+        )
+    return predictions[0] if isinstance(predictions, tuple) else predictions
 
 
 def _refuse_model(data: Any) -> None:

@@ -43,6 +43,9 @@ def column_array(role: str, values: Any) -> Array | None:
 
 
 def _with_columns(shards: Shards, columns: dict[str, Array]) -> Iterator[Shard]:
+    if len(shards.files) == 1:  # Nothing to share out, so an error can give the shapes as they are.
+        yield from (shard._replace(**columns) for shard in shards)  # type: ignore[arg-type]
+        return
     start = 0
     for shard in shards:
         count = shard.scores.shape[0] if shard.scores.shape else 0

@@ -73,7 +73,7 @@ class Reader:
         self.n_batches = 0
         self.fault: RowError | None = None
         self._name, self._rows_before, self._faulty_batch = "", 0, 0
-        self._could_be_probs, self._fractions_seen = True, 0
+        self._could_be_probs, self._fractions_seen, self._fractional_labels = True, 0, 0
         self._pending: list[tuple[_Place, list[Rule], Tensor]] = []
         self._pending_evidence: Tensor | None = None
 
@@ -144,7 +144,7 @@ class Reader:
         for (place, rules, _), found in zip(pending, on_host, strict=False):
             for rule, (count, first, value) in zip(rules, found.view(-1, 3).tolist(), strict=True):
                 if count:
-                    self._note(rule.error(rule.text, rule.remedy, int(count), int(first), value), place)
+                    self._note(rule.broken(int(count), int(first), value), place)
                     break
         if evidence is not None:
             self._add_evidence(next(on_host))
@@ -164,29 +164,40 @@ class Reader:
             self.fault.count += fault.count
 
     def _weigh_evidence(self, block: Block) -> None:
-        scores = block.scores
-        if block.probs or (not scores.is_cuda and not -RANGE_SLACK <= scores[0, 0].item() <= 1 + RANGE_SLACK):
+        # One value settles most cases. Declared probabilities are suspect only as labels in the wrong place.
+        if block.probs and not block.soft:
             self._could_be_probs = False
+        elif not block.scores.is_cuda:
+            first = block.scores[0, 0].item()
+            self._could_be_probs = first in (0, 1) if block.probs else -RANGE_SLACK <= first <= 1 + RANGE_SLACK
+        if not self._could_be_probs:
             return
         # Rows that sum to 1 are no accident, so a few of them tell.
-        rows = scores if block.independent else scores[:: max(1, len(block) // _TELLING_ROWS)]
-        evidence = probability_evidence(rows, block.independent)
-        if scores.is_cuda:
+        evidence = probability_evidence(block if block.independent else block[:: max(1, len(block) // _TELLING_ROWS)])
+        if evidence.is_cuda:
             self._pending_evidence = added(self._pending_evidence, evidence)
         else:
             self._add_evidence(evidence)
 
     def _add_evidence(self, evidence: Tensor) -> None:
-        against, fractions = evidence.tolist()
+        against, fractions, fractional_labels = evidence.tolist()
         self._could_be_probs = self._could_be_probs and not against
         self._fractions_seen += int(fractions)
+        self._fractional_labels += int(fractional_labels)
 
     def resembles_probabilities(self, binary_evidence: int = 1) -> bool:
         """Whether all "logits" so far look like probabilities. A few binary logits can do so by chance."""
         needed = binary_evidence if self.layout is not None and self.layout.independent else 1
-        return self._could_be_probs and self._fractions_seen >= needed and self._pending_evidence is None
+        is_suspect = self._could_be_probs and self._pending_evidence is None and self.contract.inputs == "logits"
+        return is_suspect and self._fractions_seen >= needed
 
     def warn_if_probabilities(self, binary_evidence: int = 1) -> None:
+        """Also if the labels are the probabilities."""
+        if self._could_be_probs and self._fractional_labels and not self._fractions_seen:
+            warn(
+                "Every output is 0 or 1, while the labels lie in between, so the two may be swapped. The outputs "
+                "come first and the labels second, which is the reverse of scikit-learn's order."
+            )
         if self.resembles_probabilities(binary_evidence):
             warn(
                 "These outputs were declared as logits, but all look like probabilities. If they are, pass "

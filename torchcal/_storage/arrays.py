@@ -23,6 +23,11 @@ ARRAY_SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
 UNNAMED = ""
 """The name of the only array of a file that has no names."""
 
+_REMEDIES = {
+    "U": " Replace each class name by the index of its column of scores, as `list(classes).index(name)` does.",
+    "O": " If some values are missing, drop those rows, or give them the label ignore_index.",
+}
+
 
 @dataclass(frozen=True)
 class Array:
@@ -36,21 +41,51 @@ class Array:
 def to_tensor(name: str, values: Any) -> Tensor:
     """A detached tensor that shares the values' memory where it can."""
     if isinstance(values, Tensor):
-        if values.layout != torch.strided or values.is_nested or values.is_complex():
-            raise TypeError(f"{name} must be a dense tensor of real numbers. Convert or pad it first.")
-        return values.detach()
+        # A subclass, such as MONAI's or fastai's, has rules of its own for slicing and mixing. This gives a plain one.
+        with torch._C.DisableTorchFunctionSubclass():
+            if values.layout != torch.strided or values.is_nested or values.is_complex():
+                raise TypeError(f"{name} must be a dense tensor of real numbers. Convert or pad it first.")
+            return values.detach()
+    if np.ma.is_masked(values):
+        raise ValueError(
+            f"{name} must have no masked entries here. Fill them: with -inf for a class that is not possible, or with "
+            "ignore_index for a label to skip."
+        )
     try:
         array = np.asarray(values)
+        if array.dtype == object:  # pandas' nullable and object columns.
+            array = np.array(array.tolist())
     except (ValueError, TypeError, RuntimeError) as error:
         raise TypeError(f"{name} must be a tensor or a rectangular array of numbers: {error}") from error
     if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
-        raise TypeError(f"{name} must hold real numbers, but is a {type(values).__name__} of {array.dtype}.")
+        remedy = _REMEDIES.get(array.dtype.kind, "")
+        raise TypeError(f"{name} must hold real numbers, but is a {type(values).__name__} of {array.dtype}.{remedy}")
     if not array.dtype.isnative or any(stride < 0 or stride % array.itemsize for stride in array.strides):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     if not array.flags.writeable:  # torch would warn of it, but it is never written to.
         interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
         array = np.asarray(SimpleNamespace(owner=array, __array_interface__=interface))
     return torch.from_numpy(array)
+
+
+def masks_as_weights(outputs: Any, labels: Any, weights: Any) -> tuple[Any, Any, Any]:
+    """Where `numpy.ma` masks a label, a weight or a label's own score, that entry gets a weight of 0."""
+    if not any(isinstance(part, np.ma.MaskedArray) for part in (outputs, labels, weights)) or labels is None:
+        return outputs, labels, weights
+    skipped, weights = np.ma.getmaskarray(labels), np.ma.filled(1.0 if weights is None else weights, 0)
+    if isinstance(outputs, np.ma.MaskedArray) and outputs.shape[:1] == skipped.shape[:1]:
+        unknown = np.ma.getmaskarray(outputs)
+        if unknown.size == skipped.size:
+            skipped, outputs = skipped | unknown.reshape(skipped.shape), outputs.filled(0)
+        elif outputs.ndim == 2 and (unknown.any(1) == unknown.all(1)).all() and len(unknown) == skipped.size:
+            skipped, outputs = skipped | unknown.all(1).reshape(skipped.shape), outputs.filled(0)
+    if skipped.any():
+        if weights.shape != skipped.shape[: weights.ndim]:
+            raise ValueError(
+                f"weights must have the shape of the masked labels, {skipped.shape}, but have {weights.shape}."
+            )
+        weights = np.where(skipped, 0, weights.reshape(weights.shape + (1,) * (skipped.ndim - weights.ndim)))
+    return outputs, np.ma.filled(labels, 0), weights if weights.ndim else None
 
 
 def as_array(name: str, values: Any) -> Array:
