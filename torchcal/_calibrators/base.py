@@ -21,7 +21,7 @@ from torchcal._data.batches import Step, logits_of
 from torchcal._data.collector import collect
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Contract, Inputs, Layout, Task, find_layout, holds_single_scores
-from torchcal._data.model import device_of, in_eval_mode, undisturbed
+from torchcal._data.model import device_of, in_eval_mode, layers_left_training, undisturbed
 from torchcal._data.progress import Progress
 from torchcal._data.reader import BINARY_EVIDENCE, Batch, Reader, check_floating
 from torchcal._data.source import Source
@@ -224,7 +224,11 @@ class Calibrator(FittedMap):
     def _fit(
         self, model: nn.Module | None, data: Any, labels: Any, group: Any, show: bool | None, **options: Any
     ) -> Self:
-        ranks, reader = Ranks(group), Reader(self._contract, self._needs_labels)
+        contract = self._contract
+        # Its labels may happen to be one-hot, and would then pass for soft labels of one class.
+        if getattr(getattr(self.model, "config", None), "problem_type", None) == "multi_label_classification":
+            contract = dataclasses.replace(contract, task=contract.task or "multilabel")
+        ranks, reader = Ranks(group), Reader(contract, self._needs_labels)
         error = None
         try:
             feed = Feed(reader, data, labels, model=model, **options)
@@ -238,7 +242,7 @@ class Calibrator(FittedMap):
 
         reader.warn_if_probabilities()
         caveats = (_floor_caveat(source) if self._needs_labels else None, self._missing_class_caveat(source))
-        for message in (solution.problem, *solution.caveats, *caveats):
+        for message in (solution.problem, *solution.caveats, *caveats, _mode_caveat(model)):
             if message is not None:
                 warn(message)
         result = FitResult(
@@ -274,6 +278,17 @@ def _floor_caveat(source: Source) -> str | None:
         f"{count} of the true outcomes were given a probability of 0. It was raised to {PROBABILITY_FLOOR:g} "
         f"(a loss of {-math.log(PROBABILITY_FLOOR):.0f} each), which can dominate the NLL. Pass the "
         "model's logits if it has them."
+    )
+
+
+def _mode_caveat(model: nn.Module | None) -> str | None:
+    switched_on = [] if model is None else layers_left_training(model)
+    if not switched_on:
+        return None
+    return (
+        f"The model is in eval mode but for some layers ({first_few(switched_on, 3)}), as for MC dropout. The fit, like "
+        "predict_proba, ran them in eval mode, so it does not hold for calls that leave them on. For those, use "
+        "fit_logits((model(x), y) for x, y in loader), and call the calibrator itself. Otherwise call model.eval()."
     )
 
 

@@ -45,7 +45,8 @@ def causal_lm_step(model: Callable[..., Any], batch: Any) -> tuple[Tensor, Tenso
     """A `step=` for causal language models: pairs each position's logits with the next token.
 
     The batch is token ids, a pair of ids and unshifted labels, or a dict with `input_ids` and optionally
-    `attention_mask` and unshifted `labels`. Padding is skipped, and rows come back flat, as (tokens, vocabulary).
+    `attention_mask`, and unshifted `labels` or `shift_labels`. Padding is skipped, and rows come back flat, as
+    (tokens, vocabulary).
     """
     if isinstance(batch, Mapping):
         inputs = dict(batch)
@@ -53,12 +54,16 @@ def causal_lm_step(model: Callable[..., Any], batch: Any) -> tuple[Tensor, Tenso
         inputs = dict(zip(("input_ids", "labels"), [batch] if isinstance(batch, Tensor) else batch, strict=False))
     else:
         raise ValueError(f"A tuple batch must be (token ids,) or (token ids, labels), but is {_form(batch)}.")
-    labels = inputs.pop("labels", inputs["input_ids"])
+    labels, shifted, mask = inputs.pop("labels", None), inputs.pop("shift_labels", None), inputs.get("attention_mask")
     logits = logits_of(model(**inputs) if isinstance(batch, Mapping) else model(inputs["input_ids"]))
+    if shifted is not None:  # They say which positions count, the last included.
+        return logits[shifted != -100], shifted[shifted != -100]
+    if labels is None and mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
+        raise ValueError("This attention_mask does not say which tokens are padding. Add labels, with -100 for those.")
+    labels = inputs["input_ids"] if labels is None else labels
     counted = labels[:, 1:] != -100
-    if "attention_mask" in inputs:
-        attended = inputs["attention_mask"] != 0
-        counted &= attended[:, 1:] & attended[:, :-1]
+    if isinstance(mask, Tensor) and mask.ndim == 2:
+        counted &= (mask[:, 1:] != 0) & (mask[:, :-1] != 0)
     return logits[:, :-1][counted], labels[:, 1:][counted]
 
 
@@ -140,6 +145,10 @@ def _run(model: nn.Module, raw: Any, needs_labels: bool) -> tuple[Any, ...]:
         logits, tokens = logits_of(model(**rest)), list(rest.values())
     for token_ids in tokens:
         refuse_unshifted(token_ids, labels, logits, _SHIFT_HINT)
+    # An encoder-decoder's mask is of the source text, and no tokens were noted for it.
+    mask = raw.get("attention_mask") if isinstance(raw, Mapping) and tokens else None
+    if isinstance(mask, Tensor) and logits.ndim == 3 and mask.shape == getattr(labels, "shape", ()) == logits.shape[:2]:
+        return logits, labels, mask != 0
     return logits, labels
 
 

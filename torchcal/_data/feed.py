@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -13,6 +14,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchcal._core.block import Block
 from torchcal._core.errors import NLLOverflowError, check_integer
 from torchcal._core.memory import parse_bytes
+from torchcal._core.precision import wide
+from torchcal._data.accumulator import Accumulator
 from torchcal._data.batches import Step, unpack
 from torchcal._data.checks import RowError
 from torchcal._data.model import save_random_state
@@ -24,6 +27,7 @@ from torchcal._storage.arrays import as_array, masks_as_weights, to_tensor
 T = TypeVar("T")
 
 _WORTH_TRUSTING = 2**15
+_SAME_WITHIN = 1e-6
 
 
 class Feed:
@@ -57,6 +61,7 @@ class Feed:
             _, labels, weights = masks_as_weights(None, labels, weights)
         self._step, self._data, self._labels, self._weights = step, data, labels, weights
 
+        self._first_checksums: torch.Tensor | None = None
         self._rewind: Callable[[], None] | None = None
         _refuse_model(data)
         runs_code = model is not None or step is not None
@@ -80,12 +85,30 @@ class Feed:
 
     def read(self, start: int = 0) -> Iterator[tuple[Batch, list[Block]]]:
         """Each batch with its blocks, up to the first that is known to be bad. Call `finish` afterwards."""
+        checksums, is_loader = Accumulator(_checksums), self.can_restart and not self.can_resume
         for batch in self.batches(start):
             blocks = self.reader.take(batch, poll=not self.can_resume)
             if self.reader.fault is None:
+                for block in blocks if is_loader else ():
+                    checksums.add(block)
                 yield batch, blocks
             elif not self.can_resume:
                 return
+        if is_loader:
+            self._require_same_rows(checksums.result())
+
+    def _require_same_rows(self, checksums: torch.Tensor | None) -> None:
+        if self._first_checksums is None:
+            self._first_checksums = checksums
+            return
+        self.finish()
+        first, now = self._first_checksums.tolist(), [0.0] * 3 if checksums is None else checksums.tolist()
+        if not all(math.isclose(a, b, rel_tol=_SAME_WITHIN) for a, b in zip(first, now, strict=True)):
+            what = "other values" if first[0] == now[0] else f"{now[0]:,.0f} rows, not {first[0]:,.0f}"
+            raise ValueError(
+                f"The outputs exceed max_memory, so the loader is read on every pass, but on a later one it gave {what}. "
+                "Store them once with torchcal.write_shards and pass the folder, or raise max_memory."
+            )
 
     def finish(self) -> None:
         """Raise if a row broke a rule. For stored data, the error counts the bad rows of all of it."""
@@ -150,6 +173,14 @@ class Feed:
             part = to_tensor("data", inputs.read(rows)).clone()
             raw = part if labels is None else (part, labels.read(rows))
             yield raw, None if weights is None else weights.read(rows)
+
+
+def _checksums(block: Block) -> torch.Tensor:
+    """Sums that no order of the rows changes: their number, their weight, and one of their labels and scores."""
+    scores = block.scores[:, 0] if block.soft else block.scores.gather(1, block.labels[:, None])[:, 0]
+    labels, weights = (wide(part.reshape(len(block), -1)[:, 0]) for part in (block.labels, block.all_weights()))
+    mixed = weights * (2 + (wide(scores).nan_to_num(0, 0, 0) + labels).sin())
+    return torch.stack([torch.ones_like(mixed), weights, mixed]).sum(1)
 
 
 def _only_output(predictions: Any) -> Any:

@@ -64,6 +64,19 @@ def _is_only_thread() -> bool:
     return all(thread.daemon or thread is threading.current_thread() for thread in threading.enumerate())
 
 
+def layers_left_training(model: nn.Module) -> list[str]:
+    """In a model in eval mode, the dropout and batch norm layers that are in training mode, and compute otherwise."""
+    return [
+        name
+        for name, layer in ([] if model.training else model.named_modules())
+        if layer.training
+        and (
+            (isinstance(layer, nn.modules.dropout._DropoutNd) and layer.p > 0)
+            or (isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.track_running_stats)
+        )
+    ]
+
+
 @contextlib.contextmanager
 def in_eval_mode(model: nn.Module | None) -> Iterator[None]:
     """Afterwards every submodule has its own mode again."""
