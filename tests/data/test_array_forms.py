@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torchcal
-from tests.support import simulated, simulated_binary
+from tests.support import ignoring, simulated, simulated_binary
 from torchcal import CalibrationWarning, PlattScaler, TemperatureScaler, VectorScaler, decisions, metrics, plot
 from torchcal import functional as F
 
@@ -84,7 +84,7 @@ def test_scikit_learns_order_is_warned_of(inputs):
     for swapped in ((labels.float(), scores.sigmoid()), (torch.eye(3)[LABELS], LOGITS.softmax(1))):
         with pytest.warns(CalibrationWarning, match="may be swapped"):
             F.brier_score(*swapped, inputs=inputs)
-    with pytest.warns(CalibrationWarning, match="may be swapped"):
+    with pytest.warns(CalibrationWarning, match="may be swapped"), ignoring("probability of 0"):
         PlattScaler(inputs=inputs).fit(labels.float().repeat(9), scores.sigmoid().repeat(9))
     # Hard predictions of hard labels, and soft ones of soft labels, are sound.
     assert F.brier_score(labels.float(), labels, inputs="probs") == 0

@@ -286,8 +286,8 @@ def _mode_caveat(model: nn.Module | None) -> str | None:
     if not switched_on:
         return None
     return (
-        f"The model is in eval mode but for some layers ({first_few(switched_on, 3)}), as for MC dropout. The fit, like "
-        "predict_proba, ran them in eval mode, so it does not hold for calls that leave them on. For those, use "
+        f"The model is in eval mode but for some layers ({first_few(switched_on, 3)}), as for MC dropout. The fit, "
+        "like predict_proba, ran them in eval mode, so it does not hold for calls that leave them on. For those, use "
         "fit_logits((model(x), y) for x, y in loader), and call the calibrator itself. Otherwise call model.eval()."
     )
 

@@ -246,7 +246,7 @@ def _unusual_logits(
 
 
 def probability_evidence(rows: Block) -> Tensor:
-    """How many signs there are that the scores are not probabilities, and how many scores and labels lie inside (0, 1)."""
+    """How many signs say that the scores are not probabilities, and how many scores and labels lie inside (0, 1)."""
     against = (~_in_unit_range(rows.scores)).sum()
     if not rows.independent:
         against = against + ((rows.scores.float().sum(1) - 1).abs() > SUM_SLACK).sum()

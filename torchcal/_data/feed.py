@@ -106,8 +106,8 @@ class Feed:
         if not all(math.isclose(a, b, rel_tol=_SAME_WITHIN) for a, b in zip(first, now, strict=True)):
             what = "other values" if first[0] == now[0] else f"{now[0]:,.0f} rows, not {first[0]:,.0f}"
             raise ValueError(
-                f"The outputs exceed max_memory, so the loader is read on every pass, but on a later one it gave {what}. "
-                "Store them once with torchcal.write_shards and pass the folder, or raise max_memory."
+                f"The outputs exceed max_memory, so the loader is read on every pass, but on a later one it gave "
+                f"{what}. Store them once with torchcal.write_shards and pass the folder, or raise max_memory."
             )
 
     def finish(self) -> None:

@@ -72,6 +72,9 @@ def masks_as_weights(outputs: Any, labels: Any, weights: Any) -> tuple[Any, Any,
     """Where `numpy.ma` masks a label, a weight or a label's own score, that entry gets a weight of 0."""
     if not any(isinstance(part, np.ma.MaskedArray) for part in (outputs, labels, weights)) or labels is None:
         return outputs, labels, weights
+    labels, weights = (
+        part.detach().cpu().double().numpy() if isinstance(part, Tensor) else part for part in (labels, weights)
+    )
     skipped, weights = np.ma.getmaskarray(labels), np.ma.filled(1.0 if weights is None else weights, 0)
     if isinstance(outputs, np.ma.MaskedArray) and outputs.shape[:1] == skipped.shape[:1]:
         unknown = np.ma.getmaskarray(outputs)
