@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks.harness import SHRINK, duration, print_header, print_row
 from torchcal import CalibrationCallback
 
-ROUNDS = max(1, 25 // SHRINK)
+ROUNDS = max(1, 40 // SHRINK)
 VARIANTS = ("loss watched", "logits returned")
 
 

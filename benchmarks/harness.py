@@ -70,7 +70,7 @@ def measure(call, device="cpu", budget=3.0):
     return Measurement(statistics.median(times or [first]), peak[0], values[0])
 
 
-def in_turns(calls, device="cpu", budget=2.0, rounds=7):
+def in_turns(calls, device="cpu", budget=5.0, rounds=21):
     """Each call's median time. They take turns, so that a drift in the machine's speed falls on all alike."""
     times = [[] for _ in calls]
     for call in calls:

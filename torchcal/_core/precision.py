@@ -35,13 +35,13 @@ def moved(values: Tensor, device: torch.device) -> Tensor:
     return (values.to(widest_dtype(device)) if values.dtype == torch.float64 else values).to(device)
 
 
-def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+def constant(values: float | tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A small tensor that is uploaded once, however many blocks use it. Never write to it."""
     return _constant(values, dtype, device, torch.cuda.current_stream(device) if device.type == "cuda" else None)
 
 
 @functools.lru_cache(maxsize=64)
-def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device, stream: object) -> Tensor:
+def _constant(values: float | tuple[float, ...], dtype: torch.dtype, device: torch.device, stream: object) -> Tensor:
     with torch.inference_mode(False):
         return moved(torch.tensor(values, dtype=dtype, device=HOST), device)
 

@@ -168,7 +168,7 @@ class Reader:
         if block.probs and not block.soft:
             self._could_be_probs = False
         elif not block.scores.is_cuda:
-            first = block.scores[0, 0].item()
+            first = block.scores.as_strided((), ()).item()
             self._could_be_probs = first in (0, 1) if block.probs else -RANGE_SLACK <= first <= 1 + RANGE_SLACK
         if not self._could_be_probs:
             return

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.precision import HOST, upcast, wide
+from torchcal._core.precision import HOST, constant, upcast, wide
 from torchcal._data.layout import Layout
 from torchcal._kernels.backends import backend_for
 from torchcal._kernels.torch_ops.linear import binary_nll, subtract_targets
@@ -15,7 +15,7 @@ def weight_sum(block: Block) -> Tensor:
     if block.weights is not None:
         return wide(block.weights).sum()
     device = HOST if block.scores.is_mps else block.scores.device
-    return torch.full((), block.scores.numel() if block.independent else len(block), dtype=torch.float64, device=device)
+    return constant(block.scores.numel() if block.independent else len(block), torch.float64, device)
 
 
 def nll_sum(block: Block) -> Tensor:

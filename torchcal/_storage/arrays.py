@@ -70,7 +70,7 @@ def to_tensor(name: str, values: Any) -> Tensor:
 
 def masks_as_weights(outputs: Any, labels: Any, weights: Any) -> tuple[Any, Any, Any]:
     """Where `numpy.ma` masks a label, a weight or a label's own score, that entry gets a weight of 0."""
-    if not any(isinstance(part, np.ma.MaskedArray) for part in (outputs, labels, weights)) or labels is None:
+    if labels is None or not any(map(np.ma.isMaskedArray, (outputs, labels, weights))):
         return outputs, labels, weights
     labels, weights = (
         part.detach().cpu().double().numpy() if isinstance(part, Tensor) else part for part in (labels, weights)

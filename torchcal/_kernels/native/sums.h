@@ -199,13 +199,18 @@ static void vector_sums(const Job *job, int64_t first, int64_t last, void *scrat
 
             vf mean = splat(0), top = splat(-INFINITY), total = splat(0);
             if (job->center) {
-                vf possible = splat(0);
-                for (int64_t i = 0; i < length; i++) {
-                    mean += choose(u[i] > mask, u[i], splat(0));
-                    possible += choose(u[i] > mask, splat(1), splat(0));
+                vf other = splat(0); /* a second sum, since each addition waits for the one before */
+                vi counts = {0};
+                for (int64_t i = 0; i < length; i += 2) {
+                    vf next = i + 1 < length ? u[i + 1] : mask;
+                    mean += choose(u[i] > mask, u[i], splat(0)), other += choose(next > mask, next, splat(0));
+                    counts -= (u[i] > mask) + (next > mask);
                 }
+                vf possible = __builtin_convertvector(counts, vf);
+                mean += other;
                 mean = by_rows ? mean / possible : sum_of_lanes(mean) / sum_of_lanes(possible);
             }
+#pragma GCC unroll 2
             for (int64_t i = 0; i < length; i++) {
                 vi possible = u[i] > mask;
                 u[i] = choose(possible, u[i] - mean, splat(0));
@@ -228,6 +233,7 @@ static void vector_sums(const Job *job, int64_t first, int64_t last, void *scrat
                 *truths[lane] -= total[lane];
                 sums[0] += weights[lane] * (log_total[lane] + gaps[lane]);
             }
+#pragma GCC unroll 2
             for (int64_t i = 0; i < length; i++) {
                 vf residual = v[i] * share;
                 gradients[i] += residual * u[i], gradients[length + i] += residual;

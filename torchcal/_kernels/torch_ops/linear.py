@@ -40,19 +40,19 @@ def curvature_sums(block: Block, scale: float, center: bool, cross: bool) -> Ten
 
     For each there are the column sums of h, h v and h v^2, and with `cross` the K x K sums of h_k v_j and h_k v_j^2.
     """
-    shrink = 1 if cross else 4  # Only matrix products gain from large tiles.
+    shrink = 1 if cross else 2  # Only matrix products gain from large tiles.
     workspace = Workspace(block, 3, block.tile_rows(shrink))
     totals: list[list[Tensor]] = [[], []]
     for tile in block.tiles(shrink):
         features, variances, errors = workspace.buffers(len(tile))
         unscaled, mask = _features(workspace, tile, center, features)
-        variances.copy_(torch.mul(unscaled, scale, out=features))
+        logits = torch.mul(unscaled, scale, out=features)
         if mask is not None:
-            variances.masked_fill_(mask, -math.inf)
+            logits = variances.copy_(logits).masked_fill_(mask, -math.inf)
         if tile.independent:
-            variances.sigmoid_()
+            torch.sigmoid(logits, out=variances)
         else:
-            variances.div_(_exponentiate(variances.sub_(variances.amax(1, keepdim=True))))
+            variances.mul_(1 / _exponentiate(torch.sub(logits, logits.amax(1, keepdim=True), out=variances)))
         subtract_targets(tile, errors.copy_(variances)).square_()
         variances.addcmul_(variances, variances, value=-1)
         for total, terms in zip(totals, (variances, errors), strict=True):
