@@ -5,6 +5,7 @@ multilabel task its rows are negative and positive, so `[[0, 5], [20, 0]]` charg
 for a false negative.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Unpack
 
@@ -15,7 +16,7 @@ from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.threshold import crossing
 from torchcal._core.bins import width_edges
 from torchcal._core.block import Block
-from torchcal._core.errors import check_number, naming_unknown_keywords
+from torchcal._core.errors import check_choice, check_number, naming_unknown_keywords
 from torchcal._core.precision import HOST, moved, upcast, wide, work_dtype
 from torchcal._data.checks import Checks, checked_block
 from torchcal._data.collector import NoRowsError
@@ -163,12 +164,16 @@ def cost_curve(
     return CostCurve(asked, ((miss * missed + alarm * alarms) / (positives + negatives).sum())[places])
 
 
-def raw_threshold(calibrator: Calibrator, threshold: float) -> float | Tensor:
+def raw_threshold(calibrator: Calibrator, threshold: float, dtype: torch.dtype | None = None) -> float | Tensor:
     """The value t for which `raw > t` is the same call as `calibrated probability > threshold`.
 
     With it, a deployed model needs no calibrator. The raw score is what the calibrator takes: a logit or margin
     (of two columns, column 1 minus column 0), or with `inputs="probs"` the probability of a positive. t is inf
     if no score passes and -inf if all do. For multilabel it is a tensor with a value for each label.
+
+    Args:
+        dtype: Of the raw scores; by default that of the fit. A comparison rounds t to it, so t is never a value that
+            would be rounded up onto a score that passes.
 
     >>> from torchcal import TemperatureScaler
     >>> round(raw_threshold(TemperatureScaler(temperature=2.5, inputs="probs"), 0.2), 4)  # An overconfident model.
@@ -179,7 +184,10 @@ def raw_threshold(calibrator: Calibrator, threshold: float) -> float | Tensor:
     level = check_number("threshold", threshold)
     if level >= 1:
         raise ValueError(f"threshold must be a probability below 1, but is {level}. See optimal_threshold.")
+    check_choice("dtype", dtype, (torch.float16, torch.bfloat16, torch.float32, torch.float64, None))
     found = crossing(calibrator, level)
+    rounded = found.to(dtype or getattr(torch, calibrator._dtype or "float32"))
+    found = torch.where(rounded > found, rounded.nextafter(rounded.new_tensor(-math.inf)), found)
     return float(found) if len(found) == 1 else found
 
 

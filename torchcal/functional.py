@@ -5,18 +5,30 @@ the path of stored outputs. It is read a block at a time. Every function takes t
 gives float64 tensors.
 """
 
-from typing import Any, TypedDict, Unpack
+from collections.abc import Sequence
+from typing import Any, Literal, TypedDict, Unpack
 
 import torch
 from torch import Tensor
 
 from torchcal._core.bins import Binning, check_bins
-from torchcal._core.errors import naming_unknown_keywords
+from torchcal._core.errors import check_choice, naming_unknown_keywords
+from torchcal._data.evidence import Evidence, Weighting
 from torchcal._data.layout import Inputs, Task
+from torchcal._measures.bin_noise import warn_of_little_evidence
 from torchcal._measures.binned import BinSums, Norm, ReliabilityCurve, check_norm, curve_of, error_of, table_of
 from torchcal._measures.decomposition import BrierParts
 from torchcal._measures.forecasts import Kind
-from torchcal._measures.tallies import BrierTally, DecompositionTally, ForecastTally, NLLTally, tally_of
+from torchcal._measures.interval_tally import IntervalTally
+from torchcal._measures.tallies import (
+    BrierTally,
+    DecompositionTally,
+    ForecastTally,
+    NLLTally,
+    accumulate,
+    feed_of,
+    tally_of,
+)
 from torchcal._measures.uncertainty import ErrorInterval, check_level, interval_of
 
 __all__ = [
@@ -41,6 +53,8 @@ class Options(TypedDict, total=False):
     class_dim: int | None
     ignore_index: int | None
     weights: Any
+    classes: Sequence[Any] | None
+    positive: Any
     device: torch.device | str | None
     progress: bool | None
 
@@ -55,6 +69,7 @@ def calibration_error(
     kind: Kind | None = None,
     binning: Binning = "width",
     debias: bool = False,
+    average: Literal["weighted"] | None = "weighted",
     **options: Unpack[Options],
 ) -> Tensor:
     """The gap between stated probability and observed frequency, over bins. With `norm="l1"` it is the ECE.
@@ -65,12 +80,18 @@ def calibration_error(
             is 1 ("positive", the binary and multilabel default), or each class against the rest ("classwise").
         binning: Bins of equal "width", or of equal "mass", which keeps one score a row.
         debias: With "l2", subtract what sampling noise adds.
+        average: None gives a value for each class, with `kind="classwise"`.
 
     >>> float(calibration_error(torch.tensor([0.25, 0.5]), torch.tensor([1, 0]), inputs="probs", n_bins=2))
     0.125
     """
     check_norm(norm, debias)
-    return error_of(_table(preds, target, n_bins, kind, binning, options)[0], norm, debias)
+    check_choice("average", average, ("weighted", None))
+    if average is None and kind != "classwise":
+        raise ValueError(
+            f'average=None gives a value for each class, and needs kind="classwise", but kind is {kind!r}.'
+        )
+    return error_of(_table(preds, target, n_bins, kind, binning, options)[0], norm, debias, by_column=average is None)
 
 
 @naming_unknown_keywords(Options)
@@ -83,13 +104,30 @@ def calibration_interval(
     binning: Binning = "width",
     level: float = 0.95,
     seed: int = 0,
+    weighting: Weighting | None = None,
+    groups: Any = None,
     **options: Unpack[Options],
 ) -> ErrorInterval:
-    """The ECE with an interval for its true value, its noise floor and a p-value. Rows count as independent."""
+    """The ECE with an interval for its true value, its noise floor and a p-value.
+
+    `weighting` and `groups` say which rows are independent evidence, as in `Calibrator.fit`.
+    """
     check_level(level, seed)
     if kind == "classwise":
         raise ValueError('kind must be "top_label" or "positive": the classes of a row are not independent.')
-    return interval_of(_table(preds, target, n_bins, kind, binning, options)[0], level, seed)
+    evidence, reading = Evidence(weighting, groups), dict[str, Any](options)
+    tally, show_progress = (
+        IntervalTally(kind, check_bins(n_bins, binning), binning == "mass", evidence),
+        reading.pop("progress", None),
+    )
+    feed = feed_of(preds, target, evidence=evidence, **reading)
+    state, _ = accumulate(tally, feed, show_progress)
+    assert feed.reader.layout is not None
+    table, noise, units = tally.results(state, feed.reader.layout)
+    warn_of_little_evidence(table, units)
+    found = interval_of(table, noise, level, seed)
+    found.n_units, found.weighting = units.number, units.weighting
+    return found
 
 
 @naming_unknown_keywords(Options)

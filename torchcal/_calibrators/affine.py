@@ -20,6 +20,7 @@ class AffineScaler(Calibrator):
     _parameter_names = ("weight", "bias")
     _setting_names = ("penalty", "center")
     _mixes_classes: ClassVar[bool]
+    _screens_rows = True
     weight: Tensor
     bias: Tensor
 
@@ -48,6 +49,13 @@ class AffineScaler(Calibrator):
     def _solve(self, source: Source) -> Solution:
         penalty = None if isinstance(self.penalty, str) else self.penalty
         return fit_affine(source, penalty, self._centers(source.layout), self._mixes_classes)
+
+    def _assumed_mask_depth(self) -> float:
+        """Where a probability underflows even in float64, for a fit that did not record the depth of its logits."""
+        if not self.is_fitted or self.weight.is_meta:
+            return math.inf
+        slope = float((self.weight.diagonal() if self._mixes_classes else self.weight).median())
+        return (745 + 2 * float(self.bias.abs().max())) / min(slope, 1) if slope > 1e-30 else math.inf
 
     def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
         as_given = self._contract.inputs == "logits" and outputs.dtype in (torch.float32, torch.float64)

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import math
 from collections import OrderedDict
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
@@ -14,17 +14,22 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from torchcal._calibrators.state import FittedMap
 from torchcal._core.block import PROBABILITY_FLOOR, log_odds, log_probabilities
-from torchcal._core.errors import first_few, warn
-from torchcal._core.precision import upcast, work_dtype
+from torchcal._core.errors import first_few, is_heard, warn
+from torchcal._core.precision import finite_masks, is_free_to_read, upcast, work_dtype
 from torchcal._core.ranks import Ranks
 from torchcal._data.batches import Step, logits_of
+from torchcal._data.checks import Checks
 from torchcal._data.collector import collect
+from torchcal._data.evidence import Evidence, Weighting
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Contract, Inputs, Layout, Task, find_layout, holds_single_scores
-from torchcal._data.model import device_of, in_eval_mode, layers_left_training, undisturbed
+from torchcal._data.model import contract_for, device_of, in_eval_mode, mode_caveat, undisturbed
 from torchcal._data.progress import Progress
 from torchcal._data.reader import BINARY_EVIDENCE, Batch, Reader, check_floating
 from torchcal._data.source import Source
+from torchcal._fitting.dependence import measure_dependence
+from torchcal._fitting.finite_masks import without_finite_masks
+from torchcal._fitting.outliers import find_outliers
 from torchcal._fitting.solution import FitResult, Solution
 from torchcal._storage.arrays import to_tensor
 
@@ -32,6 +37,8 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 Parameters = Mapping[str, Tensor]
+
+_FEW_ROWS = 10
 
 
 class Calibrator(FittedMap):
@@ -48,6 +55,8 @@ class Calibrator(FittedMap):
     _needs_labels: ClassVar[bool] = True
     _fits_on_logits: ClassVar[bool] = True
     _any_width: ClassVar[bool] = False
+    _screens_rows: ClassVar[bool] = False
+    """Finite masks, dependent rows and outliers are looked for before the map is solved."""
 
     def __init__(
         self,
@@ -71,6 +80,10 @@ class Calibrator(FittedMap):
         labels: Any = None,
         *,
         weights: Any = None,
+        weighting: Weighting | None = None,
+        groups: Any = None,
+        classes: Sequence[Any] | None = None,
+        positive: Any = None,
         step: Step | None = None,
         batch_size: int = 256,
         device: torch.device | str | None = None,
@@ -84,7 +97,13 @@ class Calibrator(FittedMap):
             data: A tensor, array or memory map, an iterable of batches, or a path to stored outputs.
                 With a wrapped model these are its inputs, otherwise its outputs.
             labels: With a tensor, array or memory map: class indices or soft labels.
-            weights: With a tensor, array or memory map: how many times each sample counts.
+            weights: With a tensor, array or memory map: how much each sample counts.
+            weighting: With "frequency" a weight of 2 is a repeated row. With "sampling" it says how much a row stands
+                for, and adds no evidence. Left out, whole numbers are frequencies and others are sampling weights.
+            groups: An id for each sample, in order. Rows that share one may depend on each other, which a penalty
+                and a count of positives allow for. By default each image or text is a group; False for none.
+            classes: For labels that are names: the name of each column of scores.
+            positive: For labels that are names: the class that a single score forecasts.
             step: `step(model, batch)` returns `(logits, labels)` or `(logits, labels, weights)`.
             batch_size: How many rows of a tensor of inputs the model is given at once.
             device: Where the fit works. By default, where the outputs are.
@@ -92,8 +111,15 @@ class Calibrator(FittedMap):
             process_group: Fit on the rows of all these ranks together. Every rank must call.
             progress: Show a bar. By default only on a terminal, and on long work.
         """
-        options = {"step": step, "batch_size": batch_size, "device": device, "max_memory": max_memory}
-        return self._fit(self.model, data, labels, process_group, progress, weights=weights, **options)
+        options: dict[str, Any] = {"step": step, "batch_size": batch_size, "device": device, "max_memory": max_memory}
+        options |= {
+            "weights": weights,
+            "weighting": weighting,
+            "groups": groups,
+            "classes": classes,
+            "positive": positive,
+        }
+        return self._fit(self.model, data, labels, process_group, progress, **options)
 
     def fit_logits(
         self,
@@ -101,6 +127,10 @@ class Calibrator(FittedMap):
         labels: Any = None,
         *,
         weights: Any = None,
+        weighting: Weighting | None = None,
+        groups: Any = None,
+        classes: Sequence[Any] | None = None,
+        positive: Any = None,
         step: Step | None = None,
         batch_size: int = 256,
         device: torch.device | str | None = None,
@@ -109,8 +139,15 @@ class Calibrator(FittedMap):
         progress: bool | None = None,
     ) -> Self:
         """As `fit`, on stored outputs of the model, which is not run."""
-        options = {"step": step, "batch_size": batch_size, "device": device, "max_memory": max_memory}
-        return self._fit(None, data, labels, process_group, progress, weights=weights, **options)
+        options: dict[str, Any] = {"step": step, "batch_size": batch_size, "device": device, "max_memory": max_memory}
+        options |= {
+            "weights": weights,
+            "weighting": weighting,
+            "groups": groups,
+            "classes": classes,
+            "positive": positive,
+        }
+        return self._fit(None, data, labels, process_group, progress, **options)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Calibrated logits, inside whatever structure the model returns its own."""
@@ -129,10 +166,10 @@ class Calibrator(FittedMap):
         layout, axis = self._locate(outputs)
         parameters = self._parameters_for(outputs, values, layout)
         if axis is None:
-            return self._map(outputs[..., None], layout, parameters)[..., 0]
+            return self._map_outputs(outputs[..., None], layout, parameters)[..., 0]
         if axis == outputs.ndim - 1:
-            return self._map(outputs, layout, parameters)
-        return self._map(outputs.movedim(axis, -1), layout, parameters).movedim(-1, axis)
+            return self._map_outputs(outputs, layout, parameters)
+        return self._map_outputs(outputs.movedim(axis, -1), layout, parameters).movedim(-1, axis)
 
     def _prepare(self, values: Parameters, layout: Layout) -> Parameters:
         """What `_map` takes: all that follows from the fitted values alone."""
@@ -150,6 +187,13 @@ class Calibrator(FittedMap):
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             prepared = self._prepare(vars(self._real), layout)
             return {name: value.to(dtype).to(device).clone() for name, value in prepared.items()}
+
+    def _map_outputs(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
+        """`_map`, with finite stand-ins for masks taken as -inf."""
+        depth = self._mask_depth or math.inf
+        if depth < math.inf and not _lies_within(outputs, depth / 2):
+            outputs = outputs.masked_fill(finite_masks(outputs, depth, layout.independent), -math.inf)
+        return self._map(outputs, layout, parameters)
 
     def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
         """Calibrated logits, in float32 or better, of outputs as declared with their classes last."""
@@ -174,7 +218,25 @@ class Calibrator(FittedMap):
         source = collect(
             feed, ranks, progress, as_logits=self._fits_on_logits, admit=lambda found: self._admit(found, feed, ranks)
         )
-        return source, self._solve(source)
+        return source, self._screened_solve(source)
+
+    def _may_have_finite_masks(self, layout: Layout) -> bool:
+        return self._contract.inputs == "logits"
+
+    def _screened_solve(self, source: Source) -> Solution:
+        if not self._screens_rows:
+            return self._solve(source)
+        rows, depth, masks = source, math.inf, None
+        if self._may_have_finite_masks(source.layout):
+            rows, depth, masks = without_finite_masks(source)
+        passes = source.passes
+        groups = measure_dependence(rows)
+        # A table needs only the scores' order.
+        outliers = find_outliers(rows) if self._fits_on_logits and is_heard() else None
+        source.passes = passes
+        solution = self._solve(rows)
+        caveats = (masks, groups, *(solution.caveats if outliers is None else [outliers.description]))
+        return dataclasses.replace(solution, caveats=tuple(filter(None, caveats)), mask_depth=depth)
 
     def _missing_class_caveat(self, source: Source) -> str | None:
         missing = missing_classes(source, self._contract)
@@ -224,14 +286,12 @@ class Calibrator(FittedMap):
     def _fit(
         self, model: nn.Module | None, data: Any, labels: Any, group: Any, show: bool | None, **options: Any
     ) -> Self:
-        contract = self._contract
-        # Its labels may happen to be one-hot, and would then pass for soft labels of one class.
-        if getattr(getattr(self.model, "config", None), "problem_type", None) == "multi_label_classification":
-            contract = dataclasses.replace(contract, task=contract.task or "multilabel")
-        ranks, reader = Ranks(group), Reader(contract, self._needs_labels)
+        ranks = Ranks(group)
+        reader = Reader(contract_for(self.model, self._contract), self._needs_labels, any_width=self._any_width)
         error = None
         try:
-            feed = Feed(reader, data, labels, model=model, **options)
+            evidence = Evidence(options.pop("weighting"), options.pop("groups"))
+            feed = Feed(reader, data, labels, model=model, evidence=evidence, **options)
         except Exception as caught:
             error = caught
         ranks.raise_together(error)
@@ -242,7 +302,7 @@ class Calibrator(FittedMap):
 
         reader.warn_if_probabilities()
         caveats = (_floor_caveat(source) if self._needs_labels else None, self._missing_class_caveat(source))
-        for message in (solution.problem, *solution.caveats, *caveats, _mode_caveat(model)):
+        for message in (solution.problem, *solution.caveats, *caveats, _weight_caveat(source), mode_caveat(model)):
             if message is not None:
                 warn(message)
         result = FitResult(
@@ -260,7 +320,8 @@ class Calibrator(FittedMap):
         if self.model is not None and (model is None or feed.device is not None):
             device = device_of(self.model) or device
         self._adopt(solution.parameters, device)
-        self._layout, self._result = source.layout, result
+        dtype = None if reader.dtype is None else str(reader.dtype).removeprefix("torch.")
+        vars(self).update(_layout=source.layout, _result=result, _mask_depth=solution.mask_depth, _dtype=dtype)
         return self
 
 
@@ -281,14 +342,13 @@ def _floor_caveat(source: Source) -> str | None:
     )
 
 
-def _mode_caveat(model: nn.Module | None) -> str | None:
-    switched_on = [] if model is None else layers_left_training(model)
-    if not switched_on:
+def _weight_caveat(source: Source) -> str | None:
+    census = source.census
+    if census.weighting != "sampling" or census.n_effective >= min(_FEW_ROWS, census.n_samples / 10):
         return None
     return (
-        f"The model is in eval mode but for some layers ({first_few(switched_on, 3)}), as for MC dropout. The fit, "
-        "like predict_proba, ran them in eval mode, so it does not hold for calls that leave them on. For those, use "
-        "fit_logits((model(x), y) for x, y in loader), and call the calibrator itself. Otherwise call model.eval()."
+        f"A few heavy rows decide the fit: the weights are so uneven that the {census.n_samples:,} rows count as "
+        f"{census.n_effective:.2g}. Check the largest weights, or cap them."
     )
 
 
@@ -303,6 +363,14 @@ def _screened(reader: Reader, outputs: Tensor) -> Reader | None:
         "wrong. Make forward return the logits, or pass them to .calibrate(logits)."
     )
     return None
+
+
+def _lies_within(outputs: Tensor, size: float) -> bool:
+    """False also where it cannot be told at once."""
+    if not is_free_to_read(outputs) or outputs.numel() == 0:
+        return False
+    low, high = Checks().range(outputs.detach())
+    return -size < low and high < size
 
 
 def _as_outputs(values: Any) -> Tensor:

@@ -71,6 +71,7 @@ class HistogramCalibrator(Tabulated):
         positives, negatives = summed(source, tile_sums, 2, n_columns(source.layout), self.n_bins)
         learnt = learnt_columns(source.layout, positives.sum(1), negatives.sum(1))
         made_up, centres = (positives + negatives == 0) | self.smooth, self._centres(edges)
+        made_up = made_up.double() * source.census.row_weight
         odds = (positives + made_up * centres).log() - (negatives + made_up * (1 - centres)).log()
         return ColumnFit({"_edges": edges, "_odds": odds.clamp(-CERTAIN, CERTAIN), "_learnt": learnt.double()})
 

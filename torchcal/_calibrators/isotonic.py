@@ -44,7 +44,7 @@ class IsotonicCalibrator(Tabulated):
         return "IsotonicCalibrator"
 
     def _fit_columns(self, source: Source) -> ColumnFit:
-        doubt = 0.5 * self.smooth
+        doubt = 0.5 * self.smooth * source.census.row_weight
         columns = [_pools_of(column, doubt) for column in each_column(source)]
         longest = max(len(pools.value) for pools in columns)
 

@@ -31,6 +31,7 @@ class OneAgainstRest(Calibrator):
     """How many of the rarer outcome the map needs."""
     _safer: ClassVar[str]
     _holds_identity: ClassVar[bool] = False
+    _screens_rows = True
 
     def _fit_columns(self, source: Source) -> ColumnFit:
         raise NotImplementedError
@@ -68,7 +69,8 @@ class OneAgainstRest(Calibrator):
         )
 
     def _rarity_caveat(self, source: Source) -> str | None:
-        positives, negatives = _outcomes(source)
+        census = source.census
+        positives, negatives = census.counts[:, -n_columns(source.layout) :] / census.dependence
         rarer = torch.minimum(positives, negatives)
         rare = (rarer > 0) & (rarer < self._least_positives)
         if not rare.any():
@@ -76,7 +78,13 @@ class OneAgainstRest(Calibrator):
         k = int(rarer.masked_fill(~rare, torch.inf).argmin())
         count, total = float(rarer[k]), float(positives[k] + negatives[k])
         outcome = ("positive" if positives[k] <= negatives[k] else "negative") + "s" * (count != 1)
-        weighted = "" if source.census.weight == source.census.n_samples else " (a weight of 1 counts as a row)"
+        weighted = " (a weight of 1 counts as a row)" if census.weighting == "frequency" else ""
+        if census.weighting == "sampling" or census.dependence > 1:
+            count, total, weighted = (
+                float(f"{count:.2g}"),
+                round(total),
+                " (counted as independent rows of equal weight)",
+            )
         column, where = "", ""
         if len(rare) > 1:
             column, where = f" for column {k}", f", and has fewer{in_columns(source.layout, rare)}"

@@ -1,6 +1,7 @@
 """A module whose fitted values survive `state_dict`, `.to()` and a file without knowing their shapes first."""
 
 import json
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from types import SimpleNamespace
@@ -25,12 +26,17 @@ class FittedMap(nn.Module):
     _parameter_names: ClassVar[tuple[str, ...]]
     _setting_names: ClassVar[tuple[str, ...]] = ()
     """Constructor arguments beyond the contract, kept as attributes of plain values."""
+    _mask_depth: float | None = None
+    """A logit that lies farther below its row's top is a mask. None while a state without it is being loaded."""
+    _dtype: str | None = None
+    """Of the outputs that it was fitted on."""
 
     def __init__(self, contract: Contract) -> None:
         super().__init__()
         self._contract = contract
         self._layout: Layout | None = None
         self._result: FitResult | None = None
+        self._mask_depth = math.inf
         with torch.inference_mode(False):
             for name in self._parameter_names:
                 self.register_buffer(name, torch.empty(0, dtype=torch.float64, device=HOST))
@@ -79,6 +85,11 @@ class FittedMap(nn.Module):
     def _remember_values(self) -> None:
         """torch.export swaps the buffers for fakes. It leaves an object of an unknown type alone."""
         self._real = SimpleNamespace(**self._buffers)
+        if self._mask_depth is None:
+            self._mask_depth = self._assumed_mask_depth()
+
+    def _assumed_mask_depth(self) -> float:
+        return math.inf
 
     def _stand_for_ours(self, fakes: Mapping[str, Any]) -> bool:
         """Whether these are torch.export's fakes of the remembered values, and not of others put in their place."""
@@ -126,6 +137,8 @@ class FittedMap(nn.Module):
             "settings": self._settings(),
             "layout": None if self._layout is None else asdict(self._layout),
             "result": None if self._result is None else asdict(self._result),
+            "mask_depth": None if self._mask_depth == math.inf else self._mask_depth,
+            "dtype": self._dtype,
         }
 
     def _restore(self, description: Mapping[str, Any]) -> None:
@@ -137,6 +150,8 @@ class FittedMap(nn.Module):
         result = description["result"] and FitResult(**description["result"])
         settings = {name: description["settings"][name] for name in self._setting_names}
         self.__dict__.update(settings, _contract=contract, _layout=layout, _result=result)
+        self._mask_depth = (description["mask_depth"] or math.inf) if "mask_depth" in description else None
+        self._dtype = description.get("dtype")
 
     def get_extra_state(self) -> Tensor:
         # As bytes in a tensor, because safetensors and weight averagers take only tensors.

@@ -12,7 +12,7 @@ from torchcal._core.precision import HOST
 from torchcal._core.ranks import Ranks
 from torchcal._data.collector import collect
 from torchcal._data.feed import Feed
-from torchcal._data.layout import Inputs, Task
+from torchcal._data.layout import Inputs, Layout, Task
 from torchcal._data.progress import Progress
 from torchcal._data.source import Source
 from torchcal._fitting.columns import bytes_to_keep
@@ -74,7 +74,11 @@ class Tabulated(OneAgainstRest):
                 f"{name} sorts all scores, so it cannot stream: it needs about {format_bytes(needed)}, but only "
                 f"{format_bytes(allowed)} may be used. Raise max_memory, or fit on a sample. {_INSTEAD} stream."
             )
-        return source, self._solve(source)
+        return source, self._screened_solve(source)
+
+    def _may_have_finite_masks(self, layout: Layout) -> bool:
+        # To a table, one score far below the rest is only the lowest.
+        return layout.n_classes > 1 and super()._may_have_finite_masks(layout)
 
 
 def pick(table: Tensor, indices: Tensor, scores: Tensor) -> Tensor:

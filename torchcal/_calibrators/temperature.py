@@ -1,13 +1,14 @@
 """Temperature scaling."""
 
 import math
+from dataclasses import replace
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from torchcal._calibrators.base import Calibrator, Parameters, like
-from torchcal._core.errors import check_number
+from torchcal._core.errors import check_number, is_heard
 from torchcal._core.precision import HOST, is_free_to_read
 from torchcal._core.ranks import Ranks
 from torchcal._data.accumulator import Accumulator
@@ -18,6 +19,7 @@ from torchcal._data.progress import Progress
 from torchcal._data.reader import check_floating
 from torchcal._data.source import Source
 from torchcal._fitting.grid import GRID_SIZE, fit_on_grid, grid_sums
+from torchcal._fitting.screening import temperature_caveats
 from torchcal._fitting.solution import Solution
 from torchcal._fitting.temperature import fit_temperature
 from torchcal._kernels.backends import native_for
@@ -94,8 +96,12 @@ class TemperatureScaler(Calibrator):
             grid = Accumulator(grid_sums)
             source = collect(feed, ranks, progress, as_logits=True, spill=grid)
             if source.mode == "one_pass":
-                return source, fit_on_grid(source.total(grid, GRID_SIZE), source.census.weight).solution()
-            return source, fit_temperature(source, self._start).solution()
+                fit = fit_on_grid(source.total(grid, GRID_SIZE), source.census.weight, source.census.n_effective)
+            else:
+                fit = fit_temperature(source, self._start)
+            passes, caveats = source.passes, temperature_caveats(source, fit) if is_heard() else fit.caveats
+            source.passes = passes
+            return source, replace(fit, caveats=caveats).solution()
 
         return feed.on_trust(work) if ranks.group is None else work()
 

@@ -22,11 +22,12 @@ class VectorScaler(AffineScaler):
     _kind = "vector"
     _mixes_classes = False
 
-    def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
+    def _map_outputs(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
         native, mapped = native_for(outputs), None
         if native is not None and self._contract.inputs == "logits":
-            mapped = native.vector_mapped(outputs, parameters["weight"], parameters["bias"], self._centers(layout))
-        return super()._map(outputs, layout, parameters) if mapped is None else mapped
+            weight, bias = parameters["weight"], parameters["bias"]
+            mapped = native.vector_mapped(outputs, weight, bias, self._centers(layout), self._mask_depth)
+        return super()._map_outputs(outputs, layout, parameters) if mapped is None else mapped
 
     def _affine(self, features: Tensor, parameters: Parameters) -> Tensor:
         return like(parameters["bias"], features).addcmul(features, like(parameters["weight"], features))

@@ -42,23 +42,29 @@ def apply(args: Namespace) -> Outcome:
             "or have no suffix to be a folder of shards."
         )
     check_output(args.output, [args.calibrator, args.file], may_be_folder=True)
-    calibrator = load(args.calibrator)
-    if args.class_dim is not None:
-        layout = calibrator._layout and replace(calibrator._layout, class_dim=args.class_dim)
-        calibrator._expect(replace(calibrator._contract, class_dim=args.class_dim), layout)
+    calibrator = saved_calibrator(args)
     n_rows, skipped = _from_table(calibrator, args) if is_table(args.file) else (_from_arrays(calibrator, args), 0)
     fields = {"method": calibrator._kind, "n_rows": n_rows, "rows_skipped": skipped, "written": args.write}
     shown = {"method": calibrator._kind, "rows": n_rows} | ({"left empty": skipped} if skipped else {})
     return fields | {"output": str(args.output)}, f"{aligned(shown)}\nwrote {args.write} to {args.output}"
 
 
-def _parts(calibrator: Calibrator, found: Predictions, args: Namespace) -> Iterator[Part]:
+def saved_calibrator(args: Namespace) -> Calibrator:
+    """Refused if the flags contradict it."""
+    calibrator = load(args.calibrator)
+    if args.class_dim is not None:
+        layout = calibrator._layout and replace(calibrator._layout, class_dim=args.class_dim)
+        calibrator._expect(replace(calibrator._contract, class_dim=args.class_dim), layout)
     contract, layout = calibrator._contract, calibrator._layout
     fitted = {"inputs": contract.inputs, "task": contract.task if layout is None else layout.task}
     for name, value in fitted.items():
         if getattr(args, name) not in (None, value):
             raise ValueError(f"--{name} is {getattr(args, name)}, but {args.calibrator} was fitted with {value}.")
-    if contract.inputs == "logits":
+    return calibrator
+
+
+def _parts(calibrator: Calibrator, found: Predictions, args: Namespace) -> Iterator[Part]:
+    if calibrator._contract.inputs == "logits":
         declared_inputs(args, found, f"{args.calibrator} was fitted on logits: if they are, pass --inputs logits.")
     reading = {"weights": found.weights, "device": args.device, "whole_samples": True}
     batches = calibrated_batches(calibrator, found.scores, found.labels, probabilities=args.write == "probs", **reading)
@@ -96,7 +102,7 @@ def _write(path: Path, name: str, parts: Iterator[Part]) -> None:
 
 
 def _from_table(calibrator: Calibrator, args: Namespace) -> tuple[int, int]:
-    fitted_on = _fitted_columns(args.calibrator)
+    fitted_on = fitted_names(args.calibrator, "columns")
     table = open_table(args.file, args, args.scores or fitted_on)
     if not (args.scores or fitted_on):
         raise ValueError(f"Name the score columns of {args.file} with --scores. {table.listing()}")
@@ -121,8 +127,9 @@ def _from_table(calibrator: Calibrator, args: Namespace) -> tuple[int, int]:
     return len(values), int((~kept).sum())
 
 
-def _fitted_columns(path: Path) -> list[str]:
-    columns = read_calibrator(path)[0].get("columns")
+def fitted_names(path: Path, key: str) -> list[str]:
+    """The "columns" or "classes" of the table that a calibrator was fitted on."""
+    columns = read_calibrator(path)[0].get(key)
     return [str(name) for name in columns] if isinstance(columns, list) else []
 
 

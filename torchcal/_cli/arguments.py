@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import re
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,6 +16,21 @@ _EXAMPLES = """examples:
   torchcal fit logits.npy labels.npy --method vector -o calibrator.safetensors
   torchcal apply calibrator.safetensors test.npy -o probabilities.npy
 """
+# Whole words only, since a folder may well be called task=binary.
+_ARGUMENTS = re.compile(
+    r"(?<![^ (])((?:inputs|task|weighting)(?==)|class_dim|ignore_index|max_memory|groups=False)"
+    r'(?:="(\w+)"|=(-?\d+))?(?=[ ,:)]|\.(?!\w)|$)'
+)
+
+
+def with_flags(message: str) -> str:
+    """The library's message on one line, with its arguments spelt as flags."""
+
+    def flag(match: re.Match[str]) -> str:
+        name = "no-groups" if match[1] == "groups=False" else match[1].replace("_", "-")
+        return f"--{name} {match[2] or match[3] or ''}".strip()
+
+    return " ".join(_ARGUMENTS.sub(flag, message).splitlines())
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,6 +53,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     report = command("report", "say how well predictions are calibrated")
     _add_labelled_data(report)
     report.add_argument("--plot", type=_path, metavar="IMAGE", help="draw a reliability diagram: .png, .svg or .pdf")
+    report.add_argument("--by", type=_name, metavar="COLUMN", help="a column, array or array file of segments to test")
+    report.add_argument("--calibrator", type=_path, metavar="FILE", help="also report after this saved calibrator")
 
     fit = command("fit", "fit a calibrator and save it")
     _add_labelled_data(fit)
@@ -69,7 +87,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if not argv or argv[0] not in commands.choices:
         return parser.parse_args(argv)
     # Parsed apart, since argparse otherwise refuses a LABELS that follows a flag.
-    return commands.choices[argv[0]].parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0]))
+    return commands.choices[argv[0]].parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0], by=None))
 
 
 def _add_common(parser: argparse.ArgumentParser) -> Any:
@@ -94,7 +112,16 @@ def _add_labelled_data(parser: argparse.ArgumentParser) -> None:
     add("labels", type=_path, nargs="?", metavar="LABELS", help="a file of labels, if FILE has none")
     add("--label", type=_names, metavar="COLUMN", help="the column (several for multilabel) or array of labels")
     tables = _add_common(parser)
-    add("--weights", type=_name, metavar="COLUMN", help="a column, array or array file: how many times each row counts")
+    add("--weights", type=_name, metavar="COLUMN", help="a column, array or array file: how much each row counts")
+    add("--weighting", choices=("frequency", "sampling"), help="default: frequency if all weights are whole")
+    grouping = parser.add_mutually_exclusive_group()
+    grouping.add_argument(
+        "--groups",
+        type=_name,
+        metavar="COLUMN",
+        help="ids, found as --weights: rows that depend on each other share one",
+    )
+    grouping.add_argument("--no-groups", action="store_true", help="the pixels of an image are independent too")
     add("--bins", type=_positive, default=15, metavar="N", help="for the ECE and histogram binning (default: 15)")
     add("--ignore-index", type=int, default=-100, metavar="LABEL", help="rows that do not count (default: -100)")
     add("--max-memory", metavar="SIZE", help="the most to keep, such as 2GB (default: half of what is free)")

@@ -1,12 +1,16 @@
 """`torchcal report`, `fit` and `compare`."""
 
 from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torchcal
 from torchcal import functional
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.registry import METHODS, build
+from torchcal._cli.apply import fitted_names, saved_calibrator
+from torchcal._cli.arguments import with_flags
 from torchcal._cli.from_arrays import labelled_arrays
 from torchcal._cli.from_table import labelled_table
 from torchcal._cli.outputs import Outcome, aligned, check_output
@@ -15,7 +19,7 @@ from torchcal._core.errors import first_few, quietly, warn
 from torchcal._measures.uncertainty import ErrorInterval
 from torchcal._storage.atomic import atomic_path
 from torchcal._storage.calibrator_file import write_calibrator
-from torchcal._workflows.report import error_remains
+from torchcal._workflows.findings import Finding, error_remains
 from torchcal._workflows.shard_jobs import calibrated_batches
 
 _IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
@@ -24,22 +28,42 @@ _TOP_LABEL_NOTE = "read as the confidence in a predicted class; a T or a fit app
 
 def report(args: Namespace) -> Outcome:
     axes = None if args.plot is None else _new_axes(args)
-    found = _read(args)
+    calibrator = None if args.calibrator is None else saved_calibrator(args)
+    found = _read(args) if calibrator is None else _read_as_fitted(args, calibrator)
     contract, running = library_options(args, found)
+    names = found.classes or (
+        found.columns if contract["task"] == "multilabel" and len(found.columns or ()) > 1 else None
+    )
+    options: dict[str, Any] = {
+        "n_bins": args.bins,
+        "top_label": found.top_label,
+        "by": found.segments,
+        "classes": names,
+    }
     with found.naming_lines():
-        result = torchcal.report(
-            found.scores, found.labels, n_bins=args.bins, top_label=found.top_label, **contract, **running
-        )
+        result = _for_the_shell(torchcal.report(found.scores, found.labels, **options, **contract, **running))
+    fields, text = result.to_dict(), str(result)
+    if calibrator is not None:
+        rows, after_contract = _calibrated(calibrator, found, args, contract)
+        after = _for_the_shell(torchcal.report(rows, **options, **after_contract, **running | {"weights": None}))
+        fields["after"], text = after.to_dict(), f"before\n{text}\n\nafter {args.calibrator}\n{after}"
     if axes is not None:
-        del running["max_memory"]
-        torchcal.plot.reliability_diagram(found.scores, found.labels, ax=axes, n_bins=args.bins, **contract, **running)
+        drawing = {"n_bins": args.bins, "device": args.device, "progress": args.progress}
+        as_given = {"weights": found.weights, **drawing, **contract}
+        if calibrator is None:
+            torchcal.plot.reliability_diagram(found.scores, found.labels, ax=axes, **as_given)
+        else:
+            rows, after_contract = _calibrated(calibrator, found, args, contract)
+            curves = {"before": functional.reliability_curve(found.scores, found.labels, **as_given)}
+            curves["after"] = functional.reliability_curve(rows, **drawing, **after_contract)
+            torchcal.plot.draw_reliability(curves, ax=axes)
         with atomic_path(args.plot) as temporary:
             axes.figure.savefig(temporary, format=args.plot.suffix[1:].lower(), dpi=150)
-    return _with_reading(result.to_dict(), str(result), found, contract)
+    return _with_reading(fields, text, found, contract)
 
 
 def fit(args: Namespace) -> Outcome:
-    check_output(args.output, [args.file, args.labels, args.weights])
+    check_output(args.output, [args.file, args.labels, args.weights, args.groups])
     found = _read(args)
     contract, running = library_options(args, found)
     comparison = None
@@ -94,11 +118,56 @@ def _read(args: Namespace) -> Predictions:
     return labelled_table(args) if is_table(args.file) else labelled_arrays(args)
 
 
+def _read_as_fitted(args: Namespace, calibrator: Calibrator) -> Predictions:
+    """What the flags leave open is read as it was for the calibrator's fit."""
+    contract, layout = calibrator._contract, calibrator._layout
+    columns = fitted_names(args.calibrator, "columns") if is_table(args.file) else []
+    if columns and args.predicted is None:
+        args.scores, args.classes = (
+            args.scores or columns,
+            args.classes or fitted_names(args.calibrator, "classes") or None,
+        )
+    args.task, args.class_dim = args.task or contract.task, args.class_dim or (layout and layout.class_dim)
+    args.inputs = args.inputs or (contract.inputs if contract.inputs == "probs" else None)
+    found = _read(args)
+    if columns and found.columns != columns and set(found.columns or ()) == set(columns):
+        args.scores = columns  # The same columns in another order are still the same classes.
+        return _read(args)
+    return found
+
+
+def _for_the_shell(found: "torchcal.Report") -> "torchcal.Report":
+    """With commands and flags where it names calls and arguments."""
+
+    def command(finding: Finding) -> str:
+        rows = " on that segment's rows" * (finding.kind == "segment")
+        return f"torchcal fit --method {finding.method or 'auto'}{rows}"
+
+    findings = tuple(finding._replace(repair=command(finding)) for finding in found.findings)
+    return replace(found, findings=findings, units=with_flags(found.units), notes=tuple(map(with_flags, found.notes)))
+
+
+def _calibrated(
+    calibrator: Calibrator, found: Predictions, args: Namespace, contract: dict[str, Any], whole_samples: bool = True
+) -> tuple[Iterator[tuple[Any, ...]], dict[str, Any]]:
+    """Batches of calibrated logits, which are never all in memory, and their contract."""
+    reading = {
+        "weights": found.weights,
+        "device": args.device,
+        "max_memory": args.max_memory,
+        "whole_samples": whole_samples,
+    }
+    batches = calibrated_batches(calibrator, found.scores, found.labels, probabilities=False, check=False, **reading)
+    class_dim = contract["class_dim"] if calibrator._layout is None else calibrator._layout.class_dim
+    rows = ((batch.outputs, batch.labels, batch.weights) for batch in batches)
+    return rows, contract | {"inputs": "logits", "class_dim": class_dim}
+
+
 def _new_axes(args: Namespace) -> Any:
     """Made first, so that a bad name or a missing matplotlib is found before the long work."""
     if args.plot.suffix.lower() not in _IMAGE_SUFFIXES:
         raise ValueError(f"--plot must end in one of {', '.join(_IMAGE_SUFFIXES)}, but is {args.plot}.")
-    check_output(args.plot, [args.file, args.labels, args.weights])
+    check_output(args.plot, [args.file, args.labels, args.weights, args.calibrator])
     from torchcal.plot import Figure  # type: ignore[attr-defined]
 
     return Figure(figsize=(5, 6), layout="constrained").add_subplot()
@@ -113,20 +182,15 @@ def _comparison(
 def _errors(
     calibrator: Calibrator, found: Predictions, args: Namespace, contract: dict[str, Any]
 ) -> list[ErrorInterval]:
-    """The ECE before and after. The calibrated scores are never all in memory."""
-    reading = {"weights": found.weights, "device": args.device, "max_memory": args.max_memory}
-    batches = calibrated_batches(calibrator, found.scores, found.labels, probabilities=False, check=False, **reading)
-    assert calibrator._layout is not None
-    options: dict[str, Any] = {**contract, "n_bins": args.bins, "device": args.device}
-    options["class_dim"] = calibrator._layout.class_dim
+    """The ECE before and after."""
+    rows, after_contract = _calibrated(calibrator, found, args, contract, whole_samples=found.groups is not None)
+    options: dict[str, Any] = {"n_bins": args.bins, "device": args.device, "progress": args.progress}
+    options |= {"weighting": args.weighting, "groups": False if args.no_groups else found.groups}
     # The fit has said all there is to say about these rows.
     with quietly():
-        before = functional.calibration_interval(
-            found.scores, found.labels, weights=found.weights, progress=args.progress, **options
-        )
-        rows = ((batch.outputs, batch.labels, batch.weights) for batch in batches)
-        options["inputs"] = "logits"
-        after = functional.calibration_interval(rows, progress=args.progress, **options)
+        as_given: dict[str, Any] = after_contract | {"inputs": contract["inputs"], "weights": found.weights}
+        before = functional.calibration_interval(found.scores, found.labels, **options, **as_given)
+        after = functional.calibration_interval(rows, **options, **after_contract)
     return [before, after]
 
 

@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ import torch
 from torchcal._cli.from_table import separate_labels
 from torchcal._cli.predictions import Predictions, is_table
 from torchcal._core.errors import warn
-from torchcal._storage.arrays import UNNAMED, Array, open_arrays
+from torchcal._storage.arrays import UNNAMED, Array, naming_damage, open_arrays
 from torchcal._storage.shards import LABEL_KEYS, WEIGHT_KEYS, Shards, open_column
 from torchcal._storage.table import listed
 
@@ -32,6 +33,7 @@ def labelled_arrays(args: Namespace) -> Predictions:
     found = stored_scores(args)
     if args.weights is not None:
         found = replace(found, weights=_weights(args))
+    found = replace(found, groups=_ids(args.file, "--groups", args.groups), segments=_ids(args.file, "--by", args.by))
     if table_of_labels:
         return _with_table_of_labels(found, args)
     if args.label is not None:
@@ -51,6 +53,21 @@ def _weights(args: Namespace) -> Array:
     if Path(args.weights).is_file():
         return open_column(Path(args.weights), "weights")
     return _named(args.file, _arrays_of(args.file, "--weights"), "--weights", [args.weights])
+
+
+def _ids(path: Path, flag: str, name: str | None) -> Any:
+    """An array of the file, or a file of its own. NumPy's files may hold text."""
+    if name is None:
+        return None
+    home = Path(name) if Path(name).is_file() else path
+    if home.suffix.lower() in (".npy", ".npz"):
+        with naming_damage(home), home.open("rb") as stream:
+            content = np.load(stream, allow_pickle=False)
+            if home != path if isinstance(content, np.ndarray) else name in content:
+                return content if isinstance(content, np.ndarray) else content[name]
+    return (open_column(home, "labels") if home != path else _named(path, _arrays_of(path, flag), flag, [name])).read(
+        ()
+    )
 
 
 def _with_table_of_labels(found: Predictions, args: Namespace) -> Predictions:

@@ -55,7 +55,7 @@ def complete_rows(table: Table, parts: Sequence[Values], fate: str) -> "np.ndarr
 
 def labelled_table(args: Namespace) -> Predictions:
     own_labels = args.labels is None
-    sought = [*(args.scores or [_CONFIDENCE]), *filter(None, [args.predicted, args.weights])]
+    sought = [*(args.scores or [_CONFIDENCE]), *filter(None, [args.predicted, args.weights, args.groups, args.by])]
     table = open_table(args.file, args, [*sought, *(args.label or _TRUE_NAMES if own_labels else ())])
     label_columns = _label_columns(table, args.label) if own_labels else []
     weight_columns = table.select([args.weights]) if args.weights else []
@@ -63,7 +63,8 @@ def labelled_table(args: Namespace) -> Predictions:
     if args.scores is None and (predicted is None or table.find(_CONFIDENCE) is None):
         raise ValueError(f"Name the score columns of {args.file} with --scores. {table.listing()}")
     others = [*label_columns, *weight_columns, *([] if predicted is None else [predicted])]
-    columns = table.select(args.scores or [_CONFIDENCE], other_than=others)
+    ids = {role: _one_column(table, role, name) for role, name in (("groups", args.groups), ("by", args.by)) if name}
+    columns = table.select(args.scores or [_CONFIDENCE], other_than=[*others, *ids.values()])
     for column in others:
         if column in columns or others.count(column) > 1:
             raise ValueError(f"Column {table.names[column]!r} is named for two roles. Choose one.")
@@ -80,6 +81,9 @@ def labelled_table(args: Namespace) -> Predictions:
     else:
         labels, classes = separate_labels(args, len(table.rows), names, len(names))
     kept = complete_rows(table, [scores, labels, *([] if weights is None else [weights])], "left out")
+    groups, segments = (
+        np.array(table.cells(ids[role]), object)[kept] if role in ids else None for role in ("groups", "by")
+    )
     return Predictions(
         args.file,
         torch.from_numpy(scores[kept]),
@@ -90,7 +94,16 @@ def labelled_table(args: Namespace) -> Predictions:
         classes=classes,
         lines=table.line_numbers(kept.nonzero()[0]),
         rows_skipped=int((~kept).sum()),
+        groups=groups,
+        segments=segments,
     )
+
+
+def _one_column(table: Table, flag: str, name: str) -> int:
+    found = table.select([name])
+    if len(found) != 1:
+        raise ValueError(f"--{flag} must name one column, but {name!r} matches {len(found)}.")
+    return found[0]
 
 
 def separate_labels(

@@ -5,7 +5,6 @@ import contextlib
 import json
 import math
 import os
-import re
 import signal
 import sys
 import threading
@@ -13,17 +12,11 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
-from torchcal._cli.arguments import parse
+from torchcal._cli.arguments import parse, with_flags
 from torchcal._core.errors import CalibrationWarning
 
 _BAD_INPUT = 2
 _SIGNALLED = 128
-
-# Whole words only, since a folder may well be called task=binary.
-_FLAGS = re.compile(
-    r"(?<![^ (])(inputs(?==)|task(?==)|class_dim|ignore_index|max_memory)"
-    r'(?:="(\w+)"|=(-?\d+))?(?=[ ,:)]|\.(?!\w)|$)'
-)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _terminating_cleanly(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", CalibrationWarning)
             fields, text = _run(args)
-        messages = list(dict.fromkeys(_one_line(str(warning.message)) for warning in caught))
+        messages = list(dict.fromkeys(with_flags(str(warning.message)) for warning in caught))
         for message in messages:
             _print(f"torchcal: warning: {message}", sys.stderr)
         _print(json.dumps(_finite(fields | {"warnings": messages}), indent=2) if args.json else text, sys.stdout)
@@ -45,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader, such as head, has what it wanted. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ValueError, TypeError, OSError, ImportError, MemoryError, RuntimeError) as error:
-        _print(f"torchcal: error: {_one_line(_cause(error))}", sys.stderr)
+        _print(f"torchcal: error: {with_flags(_cause(error))}", sys.stderr)
         return 1 if isinstance(error, RuntimeError | MemoryError) else _BAD_INPUT
     return 0
 
@@ -75,15 +68,6 @@ def _cause(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     return str(error) or type(error).__name__
-
-
-def _one_line(message: str) -> str:
-    """The library's message, with its arguments spelt as flags."""
-
-    def flag(match: re.Match[str]) -> str:
-        return f"--{match[1].replace('_', '-')} {match[2] or match[3] or ''}".strip()
-
-    return " ".join(_FLAGS.sub(flag, message).splitlines())
 
 
 def _finite(value: Any) -> Any:

@@ -38,6 +38,8 @@ class Predictions:
     lines: list[int] | None = None
     """For a table, the line of each row that was kept."""
     rows_skipped: int = 0
+    groups: Any = None
+    segments: Any = None
 
     def first_scores(self) -> Array:
         return next(iter(self.scores)).scores if isinstance(self.scores, Shards) else as_array("data", self.scores)
@@ -114,4 +116,5 @@ def library_options(args: Namespace, predictions: Predictions) -> tuple[dict[str
         "ignore_index": args.ignore_index,
     }
     running = {"device": args.device, "max_memory": args.max_memory, "progress": args.progress}
-    return contract, {"weights": predictions.weights, **running}
+    evidence = {"weighting": args.weighting, "groups": False if args.no_groups else predictions.groups}
+    return contract, {"weights": predictions.weights, **evidence, **running}

@@ -1,13 +1,13 @@
 """The unit of work: validated rows, as every kernel receives them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from torchcal._core.precision import upcast, wide, widest_dtype, without_autocast, work_dtype
+from torchcal._core.precision import HOST, upcast, wide, widest_dtype, without_autocast, work_dtype
 
 PROBABILITY_FLOOR = 1e-12
 """Where a stated probability of exactly 0 is moved, so that it has a logarithm."""
@@ -42,13 +42,19 @@ class Block:
     """Rows of weight 0 may hold anything, even NaN. Back ends skip them, and `tiles` zeroes them."""
     checked: bool = True
     """False if the logits were taken on trust. A back end's NLL is then not finite if they break a rule."""
+    rows: range | Tensor | None = None
+    """Each row's number in the whole input, on the host. Only where rows may have to be named or grouped."""
 
     def __len__(self) -> int:
         return self.scores.shape[0]
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
+        numbers = self.rows
+        if numbers is not None:
+            numbers = numbers[rows] if isinstance(rows, slice) else self.row_numbers()[rows.cpu()]
         return replace(
             self,
+            rows=numbers,
             scores=self.scores[rows],
             labels=self.labels[rows],
             weights=None if self.weights is None else self.weights[rows],
@@ -65,8 +71,13 @@ class Block:
 
     @property
     def nbytes(self) -> int:
-        parts = (self.scores, self.labels, self.weights, self.true_scores)
-        return sum(part.nbytes for part in parts if part is not None)
+        parts = (self.scores, self.labels, self.weights, self.true_scores, self.rows)
+        return sum(part.nbytes for part in parts if isinstance(part, Tensor))
+
+    def row_numbers(self) -> Tensor:
+        assert self.rows is not None
+        rows = self.rows
+        return rows if isinstance(rows, Tensor) else rows.start + rows.step * torch.arange(len(rows), device=HOST)
 
     def tile_rows(self, shrink: int = 1) -> int:
         size = _CPU_TILE if self.scores.device.type == "cpu" else _ACCELERATOR_TILE
@@ -77,10 +88,12 @@ class Block:
         """Pieces whose temporaries fit in cache, with no padding."""
         step = self.tile_rows(shrink)
         for start in range(0, len(self), step):
-            tile = self if step == len(self) else self[start : start + step]
-            if tile.padded and tile.weights is not None:
-                tile = replace(tile, scores=tile.scores.masked_fill(tile.weights[:, None] == 0, 0), padded=False)
-            yield tile
+            yield (self if step == len(self) else self[start : start + step]).without_padding()
+
+    def without_padding(self) -> Self:
+        if not self.padded or self.weights is None:
+            return self
+        return replace(self, scores=self.scores.masked_fill(self.weights[:, None] == 0, 0), padded=False)
 
     def small_tiles(self) -> Iterator[Self]:
         """For work that holds several float64 copies of every score."""
@@ -131,6 +144,7 @@ class Block:
             weights=None if block.weights is None else block.weights.flatten(),
             true_scores=torch.where(yes > 0, yes * logits, 0),
             independent=False,
+            rows=None,
         )
 
 
@@ -155,7 +169,25 @@ def join(blocks: Sequence[Block]) -> Block:
         masked=any(block.masked for block in blocks),
         padded=any(block.padded for block in blocks),
         checked=all(block.checked for block in blocks),
+        rows=_joined_rows(blocks),
     )
+
+
+def _joined_rows(blocks: Sequence[Block]) -> range | Tensor | None:
+    first, last = blocks[0].rows, blocks[-1].rows
+    if first is None or last is None:
+        return None
+    if isinstance(first, range) and isinstance(last, range) and last.stop - first.start == sum(map(len, blocks)):
+        return range(first.start, last.stop)
+    return torch.cat([block.row_numbers() for block in blocks])
+
+
+def every_nth_row(blocks: Iterable[Block], stride: int, n_before: int = 0) -> Iterator[Block]:
+    """Views of evenly spaced rows, counted across blocks."""
+    for block in blocks:
+        if (first := -n_before % stride) < len(block):
+            yield block if stride == 1 else block[first::stride]
+        n_before += len(block)
 
 
 def log_probabilities(probs: Tensor, dim: int) -> Tensor:

@@ -20,8 +20,8 @@ _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _QUIET = ContextVar("quiet", default=False)
 
 LIGHT_WEIGHTS = (
-    "The weights are far below 1, and a weight of 1 counts as one row, so the data seem too few to show anything. "
-    "If they are relative weights, scale them to a mean of 1."
+    "The weights are far below 1, and are read as frequencies, so the data seem too few to show anything. "
+    'If they are relative weights, scale them to a mean of 1, or pass weighting="sampling" where it is taken.'
 )
 
 
@@ -49,6 +49,11 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, CalibrationWarning, stacklevel=level)
+
+
+def is_heard() -> bool:
+    """False inside `quietly`, where a check that can only warn is not worth its time."""
+    return not _QUIET.get()
 
 
 @contextlib.contextmanager

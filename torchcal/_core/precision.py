@@ -50,6 +50,12 @@ def is_masked(logits: Tensor) -> Tensor:
     return logits <= torch.finfo(logits.dtype).min
 
 
+def finite_masks(logits: Tensor, depth: float, independent: bool) -> Tensor:
+    """Which logits lie more than `depth` below the top of their row, along the last axis; for a sigmoid, below 0."""
+    logits = logits.detach().to(work_dtype(logits.dtype))
+    return logits < (-depth if independent else logits.amax(-1, keepdim=True) - depth)
+
+
 def upcast(logits: Tensor) -> Tensor:
     """A copy in float32 or better, with every mask as -inf."""
     converted = logits.to(work_dtype(logits.dtype))

@@ -41,6 +41,18 @@ def only_key(batch: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:
     return present[0] if present else None
 
 
+class _Tokens(tuple[Tensor, Tensor]):
+    """Flat logits and labels that remember how many rows each text gave."""
+
+    lengths: list[int]
+
+    @staticmethod
+    def of(logits: Tensor, labels: Tensor, counted: Tensor) -> "_Tokens":
+        tokens = _Tokens((logits[counted], labels[counted]))
+        tokens.lengths = counted.sum(1).tolist()
+        return tokens
+
+
 def causal_lm_step(model: Callable[..., Any], batch: Any) -> tuple[Tensor, Tensor]:
     """A `step=` for causal language models: pairs each position's logits with the next token.
 
@@ -57,14 +69,14 @@ def causal_lm_step(model: Callable[..., Any], batch: Any) -> tuple[Tensor, Tenso
     labels, shifted, mask = inputs.pop("labels", None), inputs.pop("shift_labels", None), inputs.get("attention_mask")
     logits = logits_of(model(**inputs) if isinstance(batch, Mapping) else model(inputs["input_ids"]))
     if shifted is not None:  # They say which positions count, the last included.
-        return logits[shifted != -100], shifted[shifted != -100]
+        return _Tokens.of(logits, shifted, shifted != -100)
     if labels is None and mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
         raise ValueError("This attention_mask does not say which tokens are padding. Add labels, with -100 for those.")
     labels = inputs["input_ids"] if labels is None else labels
     counted = labels[:, 1:] != -100
     if isinstance(mask, Tensor) and mask.ndim == 2:
         counted &= (mask[:, 1:] != 0) & (mask[:, :-1] != 0)
-    return logits[:, :-1][counted], labels[:, 1:][counted]
+    return _Tokens.of(logits[:, :-1], labels[:, 1:], counted)
 
 
 def refuse_unshifted(token_ids: Any, labels: Any, logits: Tensor, remedy: str) -> None:
@@ -81,7 +93,10 @@ def refuse_unshifted(token_ids: Any, labels: Any, logits: Tensor, remedy: str) -
         )
 
 
-def unpack(raw: Any, model: nn.Module | None, step: Step | None, needs_labels: bool, name: str) -> Batch:
+def unpack(
+    raw: Any, model: nn.Module | None, step: Step | None, needs_labels: bool, name: str, indices: Callable[[Any], Any]
+) -> Batch:
+    """`indices` turns class names into labels."""
     if model is not None:
         raw = batch_on(raw, device_of(model))
     if step is not None:
@@ -101,12 +116,13 @@ def unpack(raw: Any, model: nn.Module | None, step: Step | None, needs_labels: b
             f"{_form(raw)}. For a list of rows, pass the labels as the second argument. {_STEP_HINT}"
         )
     found = named_logits(outputs)
-    outputs, labels, weights = masks_as_weights(outputs if found is None else found, labels, weights)
+    outputs, labels, weights = masks_as_weights(outputs if found is None else found, indices(labels), weights)
     return Batch(
         to_tensor("The outputs", outputs),
         None if labels is None else to_tensor("labels", labels),
         None if weights is None else to_tensor("weights", weights),
         name,
+        lengths=parts.lengths if isinstance(parts, _Tokens) else None,
     )
 
 

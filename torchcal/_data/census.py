@@ -1,66 +1,145 @@
-"""How many rows there are, and of which classes."""
+"""How many rows there are, of which classes, and how much evidence their weights amount to."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchcal._core.block import PROBABILITY_FLOOR, Block
 from torchcal._core.precision import constant, wide
+from torchcal._core.ranks import Ranks
+from torchcal._data.accumulator import Accumulator
+from torchcal._data.evidence import Weighting
+
+_TOTALS, _BY_CLASS = 5, 4
 
 
 @dataclass(frozen=True)
 class Census:
+    """Frequency weights count as that many rows. Sampling weights count as (sum w)^2 / sum w^2 rows (Kish, 1965)."""
+
     n_samples: int
     """Labels that count: rows, or for multilabel their entries."""
     weight: float
+    squared_weight: float
     impossible_outcomes: int
     """Labels to which the model gave a probability of 0."""
-    positives: Tensor
-    """(K,) weight of each class."""
-    negatives: Tensor
-    """(K,) weight of the rows that are not of that class."""
+    by_class: Tensor
+    """(4, K) the weight of each class and of the other rows, and then the same with squared weights."""
+    weighting: Weighting | None
+    """None if every row that counts weighs 1."""
+    dependence: float = 1.0
+    """How many rows of a group are worth one independent row. Only the fits that need it measure it."""
+
+    @property
+    def positives(self) -> Tensor:
+        return self.by_class[0]
+
+    @property
+    def negatives(self) -> Tensor:
+        return self.by_class[1]
+
+    @property
+    def n_effective(self) -> float:
+        return self.weight**2 / self.squared_weight if self.weighting == "sampling" else self.weight
+
+    @cached_property
+    def outcome_weights(self) -> Tensor:
+        """(2, K) sum w^2 / sum w of each class's positives and negatives: what one of them typically weighs."""
+        return torch.where(
+            self.by_class[:2] > 0, self.by_class[2:] / self.by_class[:2], self.squared_weight / self.weight
+        )
+
+    @cached_property
+    def counts(self) -> Tensor:
+        """(2, K) how many independent rows each class's positives and negatives are worth."""
+        return self.by_class[:2] / (self.outcome_weights if self.weighting == "sampling" else 1)
+
+    @cached_property
+    def row_weight(self) -> float:
+        """What a pseudo-row should weigh: sum w^2 r^2 / sum w r^2, with r the residual from the class's base rate."""
+        if self.weighting != "sampling":
+            return 1.0
+        squares = self.by_class[:2] * (self.by_class[:2].flip(0) / self.by_class[:2].sum(0)).nan_to_num().square()
+        return float(
+            ((squares * self.outcome_weights).sum() / squares.sum()).nan_to_num(self.squared_weight / self.weight)
+        )
 
     def absent(self, independent: bool) -> Tensor:
         """(K,) the classes with no rows; of independent labels, those with only one outcome."""
         return (self.positives == 0) | ((self.negatives == 0) & independent)
 
     @staticmethod
-    def size(n_classes: int) -> int:
-        return 3 + 2 * n_classes
+    def from_sums(sums: Tensor, weighting: Weighting | None) -> "Census":
+        n_samples, weight, squared, fractional, impossible = sums[:_TOTALS].tolist()
+        if weight == squared == n_samples:
+            weighting = None
+        elif weighting is None:
+            weighting = "sampling" if fractional else "frequency"
+        return Census(int(n_samples), weight, squared, int(impossible), sums[_TOTALS:].view(-1, _BY_CLASS).T, weighting)
 
-    @staticmethod
-    def from_sums(sums: Tensor) -> "Census":
-        n_samples, weight, impossible = sums[:3].tolist()
-        positives, negatives = sums[3:].view(2, -1)
-        return Census(int(n_samples), weight, int(impossible), positives, negatives)
+
+class Counter(Accumulator):
+    """Adds up `census_sums`, also of blocks with different numbers of classes."""
+
+    def __init__(self) -> None:
+        super().__init__(census_sums)
+        self.widths: set[int] = set()
+
+    def add(self, block: Block) -> None:
+        self.widths.add(block.width)
+        super().add(block)
+
+    def merge(self, part: Tensor) -> None:
+        super().merge(self._lengthened(part) if len(self.widths) > 1 else part)
+
+    def bring(self, sums: Tensor) -> None:
+        """Replace the sums by their copy on the host."""
+        self._parts = [sums]
+
+    def census(self, ranks: Ranks, n_classes: int, weighting: Weighting | None) -> Census:
+        size = _TOTALS + _BY_CLASS * n_classes
+        self._parts = [part if len(part) == size else pad(part, (0, size - len(part))) for part in self._parts]
+        return Census.from_sums(self.total(ranks, size), weighting)
+
+    def _lengthened(self, part: Tensor) -> Tensor:
+        size = max(map(len, [part, *self._parts]))
+        *self._parts, part = (pad(sums, (0, size - len(sums))) for sums in (*self._parts, part))
+        return part
 
 
 def census_sums(block: Block) -> Tensor:
-    weights = None if block.weights is None else wide(block.weights)
-    if (
-        weights is None and not block.soft and not block.probs and not block.labels.is_mps
+    """The totals of a `Census`, and then its four sums of each class in turn."""
+    if block.weights is None and not (
+        block.soft or block.probs or block.labels.is_mps
     ):  # The usual case, in few steps.
         positives, rows = _class_weights(block.labels, None, block.width), len(block)
-        return torch.cat([constant((rows, rows, 0), torch.float64, positives.device), positives, rows - positives])
+        by_class = torch.stack([positives, rows - positives] * 2, 1).flatten()
+        return torch.cat([constant((rows, rows, rows, 0, 0), torch.float64, positives.device), by_class])
+    if block.weights is None:
+        outcomes = _outcomes(block, None) * 2
+        count = outcomes[0].new_full((), block.scores.numel() if block.independent else len(block))
+        totals = [count, count, count, 0 * count]
+    else:
+        weights = wide(block.weights)
+        outcomes = _outcomes(block, weights) + _outcomes(block, squares := weights.square())
+        totals = [wide(weights.count_nonzero()), weights.sum(), squares.sum(), wide(weights.frac().count_nonzero())]
+    impossible = _impossible_outcomes(block) if block.probs else 0 * totals[0]
+    return torch.cat([torch.stack([*totals, impossible]), torch.stack(outcomes, 1).flatten()])
+
+
+def _outcomes(block: Block, weights: Tensor | None) -> list[Tensor]:
+    """The weight of each class's positives, and of its negatives."""
     if block.independent:
-        positives, negatives = (
-            (wide(part) if weights is None else wide(part) * weights).sum(0)
-            for part in (block.labels, 1 - block.labels)
-        )
+        parts = (wide(block.labels), wide(1 - block.labels))
+        return [(part if weights is None else part * weights).sum(0) for part in parts]
+    if block.soft:
+        positives = wide(block.labels).sum(0) if weights is None else weights @ wide(block.labels)
     else:
-        if block.soft:
-            positives = block.weighted_sum(block.labels.T)
-        else:
-            labels = block.labels.cpu() if block.labels.device.type == "mps" else block.labels
-            positives = _class_weights(labels, weights, block.width)
-        negatives = positives.sum() - positives
-    if weights is None:
-        count = weight = positives.new_full((), block.scores.numel() if block.independent else len(block))
-    else:
-        count, weight = wide((weights > 0).sum()), weights.sum()
-    impossible = _impossible_outcomes(block) if block.probs else torch.zeros_like(count)
-    return torch.cat([torch.stack([count, weight, impossible]), positives, negatives])
+        positives = _class_weights(block.labels.cpu() if block.labels.is_mps else block.labels, weights, block.width)
+    return [positives, positives.sum() - positives]
 
 
 def _class_weights(labels: Tensor, weights: Tensor | None, n_classes: int) -> Tensor:

@@ -1,18 +1,19 @@
 """Keeps as many blocks as the memory budget allows, and makes a Source of them."""
 
+import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from torchcal._core.batch_buffer import BatchBuffer
-from torchcal._core.block import Block, join
+from torchcal._core.block import Block, every_nth_row, join
 from torchcal._core.memory import default_budget, format_bytes
 from torchcal._core.precision import work_dtype
 from torchcal._core.ranks import Ranks
 from torchcal._data.accumulator import Accumulator
-from torchcal._data.census import Census, census_sums
+from torchcal._data.census import Counter
+from torchcal._data.evidence import Evidence
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Layout
 from torchcal._data.progress import Progress
@@ -24,6 +25,7 @@ _ALWAYS_FREE = 2**22
 _FILE_CACHE = 2**27
 _HOST_BLOCK = 2**18
 _DEVICE_BLOCK = 2**25
+_LEAST_SAMPLE, _MOST_SAMPLE, _MOST_SAMPLE_ROWS = 2**18, 2**21, 2**15
 
 
 class NoRowsError(ValueError):
@@ -37,12 +39,37 @@ class _Summary(NamedTuple):
     layout: Layout | None
     overflowed: bool
     spilled: bool
+    ragged: bool
+
+
+class _RowSample:
+    """Copies of evenly spaced rows of a stream of any length."""
+
+    def __init__(self, most_scores: int) -> None:
+        self._most_scores, self._stride, self._n_seen, self._n_held = most_scores, 1, 0, 0
+        self._pieces: list[Block] = []
+
+    def add(self, block: Block) -> None:
+        most = max(1, min(_MOST_SAMPLE_ROWS, self._most_scores // block.width))
+        while self._n_held + len(block) // self._stride > most:
+            # Odd, so that it does not fall in step with batches or the rows of an image.
+            self._stride *= 3
+            self._pieces = [join([piece]) for piece in every_nth_row(self.blocks(), 3)]
+            self._n_held = sum(map(len, self._pieces))
+        for piece in every_nth_row([block], self._stride, self._n_seen):
+            self._pieces.append(join([piece]))
+            self._n_held += len(piece)
+        self._n_seen += len(block)
+
+    def blocks(self) -> list[Block]:
+        return [join(list(pieces)) for _, pieces in itertools.groupby(self._pieces, _form)]
 
 
 class Collector:
     """Takes the blocks of each batch in turn.
 
     Past the budget, every block goes to `spill` if there is one. Otherwise later blocks are only counted.
+    Either way a small sample stays, for the checks of a fit.
     """
 
     def __init__(self, max_memory: int | None, spill: Accumulator | None = None, as_logits: bool = False) -> None:
@@ -53,7 +80,8 @@ class Collector:
         self._held = 0
         self._kept: list[Block] = []
         self._small: BatchBuffer[Block] | None = None
-        self._census = Accumulator(census_sums)
+        self._census = Counter()
+        self._sample: _RowSample | None = None
         self._device: torch.device | None = None
         self._short_of_room = self._counts_late = False
         self._n_counted = 0
@@ -68,6 +96,12 @@ class Collector:
         if is_kept:
             self.batches_kept += 1
             return
+        if not self.overflowed and self.budget:
+            self._count_kept()
+            self._sample = _RowSample(min(max(self.budget // 16, _LEAST_SAMPLE), _MOST_SAMPLE))
+        if self._sample is not None:
+            for block in blocks if self.overflowed else [*self._kept, *blocks]:
+                self._sample.add(block.as_logits() if self._as_logits else block)
         self.overflowed = True
         if self._spill is not None:
             for block in [*self.release(), *blocks]:
@@ -83,26 +117,30 @@ class Collector:
         """Bring the reader's findings and the counts from the GPU in one copy."""
         self._count_kept()
         if (counts := reader.wait(self._census.result())) is not None:
-            self._census = Accumulator(census_sums)
-            self._census.merge(counts)
+            self._census.bring(counts)
 
-    def finish(self, layout: Layout | None, ranks: Ranks, error: Exception | None = None) -> Source:
+    def finish(self, layout: Layout | None, ranks: Ranks, evidence: Evidence, error: Exception | None = None) -> Source:
         """Agree with the other ranks on what was read. If one of them spilled, all do."""
         ranks.raise_together(error)
-        summaries = ranks.gather(_Summary(layout, self.overflowed, self.overflowed and self._spill is not None))
+        self._count_kept()
+        spilled = self.overflowed and self._spill is not None
+        summaries = ranks.gather(_Summary(layout, self.overflowed, spilled, len(self._census.widths) > 1))
         layouts = [summary.layout for summary in summaries if summary.layout is not None]
         if not layouts:
             raise NoRowsError
-        if len({(found.task, found.n_classes) for found in layouts}) > 1:
+        ragged = any(summary.ragged for summary in summaries)
+        if len({(found.task, ragged or found.n_classes) for found in layouts}) > 1:
             raise ValueError(f"All ranks must have the same task and classes, but have {layouts}.")
-        self._count_kept()
-        census = Census.from_sums(self._census.total(ranks, Census.size(layouts[0].n_classes)))
+        widest = max(layouts, key=lambda found: found.n_classes)
+        census = self._census.census(ranks, widest.n_classes, evidence.weighting)
         if census.n_samples == 0:
             raise NoRowsError
         mode = "streamed" if any(summary.overflowed for summary in summaries) else "resident"
         if any(summary.spilled for summary in summaries):
             mode = "one_pass"
-        return Source(layouts[0], census, self._device, self.release(), mode=mode, ranks=ranks)
+        kept = self.release()
+        spread_out = kept if self._sample is None else self._sample.blocks()
+        return Source(widest, census, self._device, kept, spread_out, evidence, mode=mode, ranks=ranks, ragged=ragged)
 
     def _keep(self, batch: Batch, blocks: list[Block]) -> bool:
         if not blocks:
@@ -160,7 +198,7 @@ class Collector:
 
 
 def _form(block: Block) -> tuple[object, ...]:
-    return block.scores.dtype, block.scores.device, block.soft
+    return block.scores.dtype, block.scores.device, block.soft, block.width, block.probs
 
 
 def collect(
@@ -174,6 +212,8 @@ def collect(
 ) -> Source:
     """Read and check all of a feed. `admit` may refuse its layout, and sees it after the first batch."""
 
+    feed.evidence = evidence = feed.evidence or Evidence()
+    evidence.share(ranks)
     collector = Collector(feed.max_memory, None if feed.can_restart else spill, as_logits)
     error, admitted = None, False
     try:
@@ -193,7 +233,8 @@ def collect(
         feed.finish()
     except Exception as caught:
         error = caught
-    source = replace(collector.finish(feed.reader.layout, ranks, error), progress=progress)
+    source = collector.finish(feed.reader.layout, ranks, evidence, error)
+    source.progress = progress
 
     if collector.overflowed and feed.can_restart:
         start = collector.batches_kept if feed.can_resume else 0

@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -18,11 +19,13 @@ from torchcal._core.precision import wide
 from torchcal._data.accumulator import Accumulator
 from torchcal._data.batches import Step, unpack
 from torchcal._data.checks import RowError
+from torchcal._data.class_names import IGNORED, ClassNames
+from torchcal._data.evidence import Evidence
 from torchcal._data.model import save_random_state
 from torchcal._data.pages import as_one_page, column_array, is_stored, pages_of, stored_shards
 from torchcal._data.reader import Batch, Reader
 from torchcal._data.transfer import on_device, usable_device
-from torchcal._storage.arrays import as_array, masks_as_weights, to_tensor
+from torchcal._storage.arrays import Array, as_array, masks_as_weights, to_tensor
 
 T = TypeVar("T")
 
@@ -46,8 +49,16 @@ class Feed:
         device: torch.device | str | None = None,
         max_memory: int | str | None = None,
         whole_samples: bool = False,
+        evidence: Evidence | None = None,
+        classes: Sequence[Any] | None = None,
+        positive: Any = None,
     ) -> None:
         self.reader, self._whole_samples = reader, whole_samples
+        self.evidence = evidence
+        """With it, rows are numbered."""
+        self.names = self._unread_names = None
+        if classes is not None or positive is not None:
+            self.names = self._unread_names = ClassNames(classes, positive, reader.contract.ignore_index)
         self.device = usable_device(device)
         self.max_memory = None if max_memory is None else parse_bytes("max_memory", max_memory)
         self._batch_size = check_integer("batch_size", batch_size, 1)
@@ -55,6 +66,10 @@ class Feed:
         self._model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
         if hasattr(data, "label_ids") and hasattr(data, "predictions"):  # What a Hugging Face Trainer predicts.
             data, labels = _only_output(data.predictions), data.label_ids if labels is None else labels
+        if self.names is not None and labels is not None and not isinstance(labels, str | os.PathLike | Array):
+            labels, self._unread_names = self._indices(labels), None
+        if evidence is not None:
+            evidence.match(data)
         if model is None:
             data, labels, weights = masks_as_weights(data, labels, weights)
         else:
@@ -86,9 +101,11 @@ class Feed:
     def read(self, start: int = 0) -> Iterator[tuple[Batch, list[Block]]]:
         """Each batch with its blocks, up to the first that is known to be bad. Call `finish` afterwards."""
         checksums, is_loader = Accumulator(_checksums), self.can_restart and not self.can_resume
-        for batch in self.batches(start):
+        for position, batch in enumerate(self.batches(start), start):
             blocks = self.reader.take(batch, poll=not self.can_resume)
             if self.reader.fault is None:
+                if self.evidence is not None:
+                    blocks = self.evidence.rows.numbered(batch, blocks, position)
                 for block in blocks if is_loader else ():
                     checksums.add(block)
                 yield batch, blocks
@@ -115,6 +132,10 @@ class Feed:
         self.reader.wait()
         if self.reader.fault is not None:
             raise self.reader.fault
+        if self.evidence is not None:
+            self.evidence.check()
+        if self.names is not None and self.reader.layout is not None:
+            self.names.check(self.reader.layout)
 
     def blocks(self, start: int = 0) -> Iterator[Block]:
         for _, blocks in self.read(start):
@@ -137,12 +158,20 @@ class Feed:
             for shard in self._shards()
             for page in pages_of(shard, self.reader, self.max_memory, self._whole_samples)
         )
-        return (page() for page in itertools.islice(pages, start, None))
+        batches = (page() for page in itertools.islice(pages, start, None))
+        return batches if self._unread_names is None else (replace(b, labels=self._indices(b.labels)) for b in batches)
+
+    def _indices(self, labels: Any) -> Any:
+        if self._unread_names is None or labels is None or self._unread_names.are_indices(labels):
+            return labels
+        # The caller's ignore_index may be the index of a class.
+        self.reader.contract = replace(self.reader.contract, ignore_index=IGNORED)
+        return self._unread_names.indices(labels)
 
     def _unpacked(self, start: int) -> Iterator[Batch]:
         raws = self._split_inputs() if self._arrays else ((raw, None) for raw in self._iterate())
         for number, (raw, weights) in itertools.islice(enumerate(raws), start, None):
-            batch = unpack(raw, self._model, self._step, self.reader.needs_labels, f"batch {number}")
+            batch = unpack(raw, self._model, self._step, self.reader.needs_labels, f"batch {number}", self._indices)
             if weights is not None:
                 if batch.weights is not None:
                     raise ValueError("weights were both passed and returned by step. Give them only once.")
@@ -195,8 +224,9 @@ def _only_output(predictions: Any) -> Any:
 def _refuse_model(data: Any) -> None:
     if isinstance(data, nn.Module):
         raise TypeError(
-            f"data must hold samples, but is a {type(data).__name__}, a module. To measure a model, put it in eval "
-            "mode and pass ((model(x), y) for x, y in loader). To calibrate one, give it to the constructor."
+            f"data must hold samples, but is a {type(data).__name__}, a module. To measure a model, call "
+            "report(model, loader), or put it in eval mode and pass ((model(x), y) for x, y in loader). To calibrate "
+            "one, give it to the constructor."
         )
 
 

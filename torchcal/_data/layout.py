@@ -53,7 +53,7 @@ class Layout:
         if axis < 0 or not (shape[axis] == self.n_classes or (any_width and axis > 0 and shape[axis] > 1)):
             raise ValueError(
                 f"The outputs must have {self.n_classes} classes, as before, but have shape {tuple(shape)}. "
-                "Check that they come from the same model."
+                "Check that they come from the same model. If the number of options varies, pad the logits with -inf."
             )
         return axis
 

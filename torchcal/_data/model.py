@@ -6,11 +6,21 @@ import itertools
 import random
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from torchcal._core.errors import first_few
+from torchcal._data.layout import Contract
+
+
+def contract_for(model: nn.Module | None, contract: Contract) -> Contract:
+    """A Hugging Face multilabel model's labels may happen to be one-hot, and would then pass for soft labels."""
+    is_multilabel = getattr(getattr(model, "config", None), "problem_type", None) == "multi_label_classification"
+    return replace(contract, task=contract.task or "multilabel") if is_multilabel else contract
 
 
 def device_of(model: nn.Module) -> torch.device | None:
@@ -64,7 +74,18 @@ def _is_only_thread() -> bool:
     return all(thread.daemon or thread is threading.current_thread() for thread in threading.enumerate())
 
 
-def layers_left_training(model: nn.Module) -> list[str]:
+def mode_caveat(model: nn.Module | None) -> str | None:
+    switched_on = [] if model is None else _layers_left_training(model)
+    if not switched_on:
+        return None
+    return (
+        f"The model is in eval mode but for some layers ({first_few(switched_on, 3)}), as for MC dropout. The fit, "
+        "like predict_proba, ran them in eval mode, so it does not hold for calls that leave them on. For those, use "
+        "fit_logits((model(x), y) for x, y in loader), and call the calibrator itself. Otherwise call model.eval()."
+    )
+
+
+def _layers_left_training(model: nn.Module) -> list[str]:
     """In a model in eval mode, the dropout and batch norm layers that are in training mode, and compute otherwise."""
     return [
         name

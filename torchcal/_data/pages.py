@@ -126,7 +126,8 @@ def _read_page(shard: Shard, axis: int | None, index: Index) -> Batch:
 
     outputs, labels, weights = shard.scores.read(index), column(shard.labels), column(shard.weights)
     on_disk = shard.scores.on_disk
-    return Batch(outputs, labels, weights, shard.name, "ours" if on_disk else "lent", from_file=on_disk)
+    continues = len(index) > 1 and index[-1].start > 0
+    return Batch(outputs, labels, weights, shard.name, "ours" if on_disk else "lent", on_disk, continues)
 
 
 def is_stored(data: Any, labels: Any) -> bool:

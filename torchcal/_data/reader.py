@@ -42,6 +42,10 @@ class Batch:
     memory: Literal["lent", "ours", "volatile"] = "volatile"
     """Whose the outputs are: the caller's for the whole fit, a copy of our own, or liable to be reused."""
     from_file: bool = False
+    continues: bool = False
+    """Its one sample began in the batch before."""
+    lengths: list[int] | None = None
+    """Where the rows of several samples come flat, how many each has."""
 
 
 class _Place(NamedTuple):
@@ -58,10 +62,15 @@ class Reader:
     `read` raises at a bad row. `take` keeps the error in `fault`, and on CUDA finds it only at the next `wait`.
     """
 
-    def __init__(self, contract: Contract, needs_labels: bool = True, layout: Layout | None = None) -> None:
+    def __init__(
+        self, contract: Contract, needs_labels: bool = True, layout: Layout | None = None, any_width: bool = False
+    ) -> None:
         self.contract = contract
         self.needs_labels = needs_labels
         self.layout = layout
+        self.any_width = any_width
+        """Multiclass batches may differ in their number of classes. The layout has the most."""
+        self.dtype: torch.dtype | None = None
         self.counts_all_batches = False
         """An error counts the bad rows of later batches too."""
         self.restart()
@@ -91,7 +100,15 @@ class Reader:
             raise ValueError("labels are missing. Pass them after the outputs, or store them in each shard.")
         if self.layout is None:
             self.layout = find_layout(self.contract, shape, label_shape)
-        return self.layout
+        if not self.any_width or self.layout.task != "multiclass":
+            return self.layout
+        axis = self.layout.axis_in(shape, any_width=True)
+        assert axis is not None
+        if shape[axis] == self.layout.n_classes:
+            return self.layout
+        own = replace(self.layout, n_classes=shape[axis])
+        self.layout = max(self.layout, own, key=lambda layout: layout.n_classes)
+        return own
 
     def read(self, batch: Batch) -> list[Block]:
         """The batch's blocks, in order. An error counts the bad rows of the whole batch."""
@@ -111,7 +128,7 @@ class Reader:
         layout = self.settle(tuple(outputs.shape), None if batch.labels is None else tuple(batch.labels.shape))
         if batch.name and batch.name != self._name:
             self.begin(batch.name)
-        self.n_batches += 1
+        self.n_batches, self.dtype = self.n_batches + 1, outputs.dtype
         blocks = []
         # Stand-ins for missing labels must not be taken for a request to ignore a row.
         contract = replace(self.contract, ignore_index=None) if batch.labels is None else self.contract

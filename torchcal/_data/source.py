@@ -1,17 +1,19 @@
 """Rows to sum over: the one loop that serves resident tensors, files and ranks alike."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchcal._core.block import Block
+from torchcal._core.block import Block, every_nth_row
 from torchcal._core.precision import HOST, is_masked
 from torchcal._core.ranks import Ranks
 from torchcal._data.accumulator import Accumulator, Kernel
-from torchcal._data.census import Census
+from torchcal._data.census import Census, Counter
+from torchcal._data.evidence import Evidence
 from torchcal._data.layout import Layout
 from torchcal._data.progress import Progress
 
@@ -21,6 +23,7 @@ _ENOUGH_ROWS = 1500
 _MOST_SAMPLE_ROWS = 2**15
 _LEAST_SAMPLE_ROWS = 16
 _WORTH_SAMPLING = 2**18
+_SPREAD_OUT = 2**20
 
 
 @dataclass
@@ -31,11 +34,16 @@ class Source:
     device: torch.device | None
     """Where this rank's rows are worked on; None if it has none."""
     kept: list[Block]
+    spread_out: list[Block]
+    """Rows from all of this rank's input: the kept ones, or a sample if not all could be kept."""
+    evidence: Evidence
     read_rest: Callable[[], Iterator[Block]] | None = None
     mode: str = "resident"
     """Or "streamed" if some rows are read again on each pass, or "one_pass" if none were kept."""
     ranks: Ranks = field(default_factory=Ranks)
     progress: Progress = field(default_factory=Progress)
+    ragged: bool = False
+    """Blocks differ in their number of classes."""
     passes: float = 0.0
     _whole: "Source | None" = None
 
@@ -72,18 +80,55 @@ class Source:
             error = caught
         return sums.total(self.ranks, size, error, device)
 
-    def widest_spread(self) -> float:
-        """The most by which two unmasked logits of a softmax row differ.
-
-        A GPU's blocks are assumed to have masks and weights. Those found here to have none are made cheaper to read.
-        """
-        surveys, error = Accumulator(_survey, keeps_rows=True), None
+    def inspect(self, look: Callable[[Block], object], blocks: Iterable[Block] | None = None) -> None:
+        """Show each block to a function. This read only checks, and is no pass. An error is raised on all ranks."""
+        error = None
         try:
-            for block in self.blocks():
-                surveys.add(block)
+            for block in self.blocks() if blocks is None else blocks:
+                look(block)
         except Exception as caught:
             error = caught
         self.ranks.raise_together(error)
+
+    def gathered(self, kernel: Kernel, blocks: Iterable[Block] | None = None) -> Tensor:
+        """A kernel's results on all ranks, joined along axis 0, on the host. Not a pass either."""
+        results = Accumulator(kernel, keeps_rows=True)
+        self.inspect(results.add, blocks)
+        own = results.result()
+        parts = [part for part in self.ranks.gather(None if own is None else own.cpu()) if part is not None]
+        return torch.cat(parts) if parts else torch.empty(0, device=HOST)
+
+    def changed(self, change: Callable[[Block], Block]) -> "Source":
+        """The same rows, changed afresh on every pass, so that no copy is kept."""
+        return self._recounted(
+            kept=[],
+            read_rest=lambda: map(change, self.blocks()),
+            spread_out=[change(block) for block in self.thinned(max(1, _SPREAD_OUT // self.layout.n_classes))],
+        )
+
+    def thinned(self, n_rows: int) -> list[Block]:
+        """Views of about so many evenly spaced rows of this rank."""
+        stride = sum(map(len, self.spread_out)) // n_rows
+        return list(every_nth_row(self.spread_out, stride | 1 if stride > 1 else 1))
+
+    def subset(self, n_scores: int) -> "Source":
+        """A resident source of about so many logits, or of all if there are no more."""
+        blocks = [block.as_logits() for block in self.thinned(max(1, n_scores // self.layout.n_classes))]
+        return self._recounted(kept=blocks, read_rest=None, spread_out=blocks, mode="resident")
+
+    def _recounted(self, **changes: Any) -> "Source":
+        source, counter = replace(self, _whole=self._whole or self, **changes), Counter()
+        source.inspect(counter.add)
+        source.census = counter.census(self.ranks, self.layout.n_classes, self.census.weighting)
+        return source
+
+    def widest_spread(self) -> float:
+        """The most by which two unmasked logits of a softmax row differ, or by which a sigmoid's differs from 0.
+
+        A GPU's blocks are assumed to have masks and weights. Those found here to have none are made cheaper to read.
+        """
+        surveys = Accumulator(_survey, keeps_rows=True)
+        self.inspect(surveys.add)
         found = [] if (rows := surveys.result()) is None else rows.tolist()
         for index, (block, (_, masked, weighted)) in enumerate(zip(self.kept, found, strict=False)):
             self.kept[index] = replace(block, masked=bool(masked), weights=block.weights if weighted else None)
@@ -103,7 +148,12 @@ class Source:
         if count < _LEAST_SAMPLE_ROWS:
             return None
         share = min(1.0, count / self.census.n_samples)
-        census = replace(self.census, n_samples=count, weight=self.census.weight * share)
+        census = replace(
+            self.census,
+            n_samples=count,
+            weight=self.census.weight * share,
+            squared_weight=self.census.squared_weight * share,
+        )
         return replace(self, census=census, kept=kept, read_rest=None, _whole=self)
 
 
@@ -111,6 +161,10 @@ def _survey(block: Block) -> Tensor:
     """(1, 3) the widest spread of a row, whether any logit is masked, and whether any weight is not 1."""
     spreads, masks = [], []
     for tile in block.tiles():
+        if tile.independent:
+            masks.append((masked := is_masked(tile.scores)).any())
+            spreads.append(tile.scores.abs().masked_fill_(masked | (tile.all_weights() == 0), 0).max().float())
+            continue
         top, low = tile.scores.amax(1).float(), tile.scores.amin(1)
         masks.append(is_masked(low).any())
         if tile.masked:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -54,7 +55,7 @@ def _send(batch: Batch, stream: torch.cuda.Stream) -> tuple[Batch, torch.cuda.Ev
 def _owning(batch: Batch, copied_outputs: torch.Tensor) -> Batch:
     # The producer may reuse its tensors while we still hold this batch.
     labels, weights = (None if part is None else part.clone() for part in (batch.labels, batch.weights))
-    return Batch(copied_outputs, labels, weights, batch.name, "ours")
+    return replace(batch, outputs=copied_outputs, labels=labels, weights=weights, memory="ours", from_file=False)
 
 
 def _receive(batch: Batch, copied: torch.cuda.Event) -> Batch:

@@ -2,13 +2,15 @@
 
 import itertools
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchcal._core.block import Block, true_scores_of
 from torchcal._core.errors import LIGHT_WEIGHTS
-from torchcal._core.precision import HOST
+from torchcal._core.precision import HOST, moved, upcast, work_dtype
 from torchcal._data.source import Source
 from torchcal._fitting.affine_objective import AffineObjective, Groups
 from torchcal._fitting.lbfgs import Point, descend
@@ -25,7 +27,7 @@ _TOLERANCE = 1e-8
 _FIXED_PENALTY_TOLERANCE = 1e-11
 _MOST_ITERATIONS = 2000
 _SEPARATED_NLL = 1e-6
-_WIDEST_SPREAD = 1e5
+_OFFSET_DEVIANCE = 10
 
 _SEPARATED = (
     "The map separates the calibration rows perfectly, so the NLL has no finite optimum and the result is "
@@ -40,7 +42,7 @@ class _State(NamedTuple):
     problem: str | None
 
 
-def fit_affine(source: Source, penalty: float | None, center: bool, matrix: bool) -> Solution:
+def fit_affine(source: Source, penalty: float | None, center: bool, matrix: bool, recentre: bool = True) -> Solution:
     """`penalty=None` chooses a ridge weight for each group of parameters from the data."""
     width = source.layout.n_classes
     base = fit_temperature(source)
@@ -51,11 +53,6 @@ def fit_affine(source: Source, penalty: float | None, center: bool, matrix: bool
     bias, mixing, nll, problem = torch.zeros_like(weight), None, base.nll_after, base.problem
 
     if hopeful:
-        if not source.layout.independent and (spread := source.widest_spread()) * scale > _WIDEST_SPREAD:
-            raise ValueError(
-                f"Logits within a row differ by up to {spread:g}, which looks like a finite mask. Vector "
-                "and matrix scaling would treat it as a score: mask with -inf, or use TemperatureScaler."
-            )
         objective = AffineObjective(source, scale, center, matrix and width > 1, penalised=penalty != 0)
         state = _fit_automatic(objective) if penalty is None else _fit_fixed(objective, penalty)
         candidate = objective.coefficients(state.groups)
@@ -68,10 +65,41 @@ def fit_affine(source: Source, penalty: float | None, center: bool, matrix: bool
             mixing = None if candidate[2] is None else candidate[2].cpu()
     if matrix:
         weight = torch.diag(weight) + (0 if mixing is None else mixing)
+    if hopeful and recentre and penalty is None and (offsets := objective.offsets()) is not None:
+        other = _fit_without(offsets, objective, matrix)
+        census = source.census
+        gain = (nll - other.nll_after) * census.weight / (census.row_weight * census.dependence)
+        if other.problem is None and 2 * gain > _OFFSET_DEVIANCE + 2 * width:
+            return replace(other, nll_before=base.nll_before)
     caveats = base.caveats if nll > 0.99 * base.nll_after else ()
-    if penalty is None and source.census.weight < source.census.n_samples / 10:
+    if (
+        penalty is None
+        and source.census.weighting == "frequency"
+        and source.census.weight < source.census.n_samples / 10
+    ):
         caveats += (LIGHT_WEIGHTS,)
     return Solution({"weight": weight, "bias": bias}, base.nll_before, nll, problem, caveats)
+
+
+def _fit_without(offsets: Tensor, objective: AffineObjective, matrix: bool) -> Solution:
+    """The penalty shrinks towards a temperature on the logits less their offsets, which then join the bias."""
+
+    def shifted(block: Block) -> Block:
+        shift = moved(offsets.to(work_dtype(block.scores.dtype)), block.scores.device)
+        scores = upcast(block.scores).sub_(shift)
+        true_scores = None if block.true_scores is None else true_scores_of(scores, block.labels)
+        return replace(block, scores=scores, true_scores=true_scores)
+
+    source = objective.source.changed(shifted)
+    source.census = objective.source.census
+    found = fit_affine(source, None, objective.center, matrix, recentre=False)
+    weight, shift = found.parameters["weight"], (offsets - objective.center * offsets.mean()).cpu()
+    bias = found.parameters["bias"] - (weight @ shift if matrix else weight * shift)
+    # Masks make a row's mean differ from that of the offsets, so the NLL is measured anew.
+    diagonal = weight.diagonal() if matrix else weight
+    mixing = weight - diagonal.diag() if "mixing" in objective.curvature else None
+    nll = float(objective.sums(diagonal, bias, mixing)[0]) / source.census.weight
+    return replace(found, parameters={"weight": weight, "bias": bias}, nll_after=nll)
 
 
 def _zeros(objective: AffineObjective, names: list[str]) -> Groups:
@@ -98,10 +126,10 @@ def _fit_automatic(objective: AffineObjective) -> _State:
             free, curvature = objective.free[name], objective.curvature[name]
             pull = curvature * groups[name] - gradients[name]
             reach = float(curvature.mean() / objective.curvature["bias"].mean().clamp(min=1e-300)) ** 0.5
-            scatter = objective.scatter[name][free]
-            ridge = choose_ridge(
-                pull[free], curvature[free], scatter, 0.0 if name in lowest else reach, lowest.get(name, 0.0)
-            )
+            # In units of independent rows.
+            effect = objective.design_effect[name] * (dependence := objective.source.census.dependence)
+            sums = pull[free] / effect, curvature[free] / effect, objective.scatter[name][free] * dependence / effect**2
+            ridge = effect * choose_ridge(*sums, 0.0 if name in lowest else reach, lowest.get(name, 0.0))
             if ridge < math.inf:
                 ridges[name] = ridge
         groups = {name: groups[name] for name in ridges}

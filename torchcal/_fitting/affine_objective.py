@@ -5,6 +5,7 @@ are p (1 - p)-weighted means, so that each slope turns about its class's decisio
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,6 +20,8 @@ Groups = dict[str, Tensor]
 Moments = tuple[Tensor, Tensor, Tensor]
 
 _HIDDEN = -1e6
+_FAR = 2.0
+"""In standard deviations of the logits."""
 
 
 def _moments(sums: Tensor, width: int) -> dict[str, Moments]:
@@ -38,20 +41,34 @@ class AffineObjective:
         # A K x K gradient is too large to send to the host at every step.
         self.device = source.solver_device if matrix else HOST
         size = 3 * width + 2 * width**2 * matrix
-        sums = source.total(lambda block: curvature_sums(block, base_scale, center, matrix), 2 * size, self.device)
-        expected, observed = (_moments(part, width) for part in sums.view(2, size))
+        census, sampling = source.census, penalised and source.census.weighting == "sampling"
+        kernel = partial(curvature_sums, scale=base_scale, center=center, cross=matrix, sampling=sampling)
+        sums = source.total(kernel, (2 + sampling) * size, self.device)
+        expected, *observed = (_moments(part, width) for part in sums.view(-1, size))
         self._centres = {name: first / mass.clamp(min=1e-30) for name, (mass, first, _) in expected.items()}
         mass, _, second = expected["diagonal"]
         self.curvature = {"scale": second.sum()[None]} | self._about_centres(expected)
-        self.scatter = self._about_centres(observed)
+        self.scatter = self._about_centres(observed[-1])
         """The sum over rows of each squared gradient. For a model that is right, it matches the curvature."""
+        self.design_effect = dict.fromkeys(self.scatter, 1.0)
+        """How many times the curvature the variance of each group's gradient is."""
+        for name, seen in self._about_centres(observed[0]).items() if sampling else ():
+            self.design_effect[name] = float((self.scatter[name].sum() / seen.sum()).nan_to_num(census.row_weight))
 
         # Unchecked, a class with no rows is pushed towards probability 0, so it sits out the fit. Where chance
         # explains its absence it stays in: leaving only the classes that did occur would bias them upwards.
         absent = moved(source.census.absent(source.layout.independent), self.device)
-        self.present = ~(absent & (mass > math.log(20 * width) if penalised else True))
+        self.present = ~(
+            absent & (mass > math.log(20 * width) * census.row_weight * census.dependence if penalised else True)
+        )
         self.hides_classes = not (source.layout.independent or bool(self.present.all()))
         self.free = {name: self._free_entries(name) for name in self.curvature}
+
+    def offsets(self) -> Tensor | None:
+        """The centres of u, if some lie so far out that no temperature can come near the right map."""
+        centres, variance = self._centres["diagonal"], self.curvature["diagonal"].sum() / self.curvature["bias"].sum()
+        centres = centres if self.source.layout.independent else centres - centres.median()
+        return centres / self.base_scale if (centres * self.present).square().max() > _FAR**2 * variance else None
 
     def _about_centres(self, moments: dict[str, Moments]) -> Groups:
         squares = {"bias": moments["diagonal"][0]}

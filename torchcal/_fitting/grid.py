@@ -26,7 +26,9 @@ def grid_sums(block: Block) -> Tensor:
     return backend_for(block).softmax_sums(block.as_softmax(), SCALES, len(SCALES), 0).flatten()
 
 
-def fit_on_grid(sums: Tensor, weight: float) -> TemperatureFit:
+def fit_on_grid(sums: Tensor, weight: float, n_rows: float | None = None) -> TemperatureFit:
+    """`n_rows` is how many independent rows the weight is worth, if not as many."""
+    n_rows = weight if n_rows is None else n_rows
     if not torch.isfinite(sums).all():
         raise NLLOverflowError
     nodes = [TemperatureSums(*row) for row in (sums.reshape(len(SCALES), -1) / weight).tolist()]
@@ -36,7 +38,7 @@ def fit_on_grid(sums: Tensor, weight: float) -> TemperatureFit:
         return TemperatureFit(SCALES[index], nll_before, nodes[index].nll, problem)
 
     if nodes[-1].shortfall == 0:
-        modest = [index for index, node in enumerate(nodes) if node.confidence <= most_confidence(weight)]
+        modest = [index for index, node in enumerate(nodes) if node.confidence <= most_confidence(n_rows)]
         return at_node(max(modest, default=0), SEPARABLE)
     above = next((index for index, node in enumerate(nodes) if node.slope > 0), None)
     if above is None or above == 0:
@@ -52,7 +54,7 @@ def fit_on_grid(sums: Tensor, weight: float) -> TemperatureFit:
     slope = _hermite(_derivatives(nodes[above - 1], low, high - low), _derivatives(nodes[above], high, high - low))
     root = bisect(lambda position: sum(c * position**i for i, c in enumerate(slope)) < 0, 0.0, 1.0, steps=50)
     nll_after = nodes[above - 1].nll + sum(c * root ** (i + 1) / (i + 1) for i, c in enumerate(slope))
-    return converged(low + root * (high - low), nll_before, nll_after, nodes[above], weight)
+    return converged(low + root * (high - low), nll_before, nll_after, nodes[above], high, n_rows)
 
 
 def _derivatives(node: TemperatureSums, scale: float, width: float) -> list[float]:

@@ -10,14 +10,12 @@ from torch import Tensor
 from torchcal._core.block import Block
 from torchcal._core.precision import HOST, moved, wide
 from torchcal._data.source import Source
-from torchcal._fitting.columns import columns_of, has_rivals, in_columns, learnt_columns, n_columns
+from torchcal._fitting.columns import columns_of, in_columns, learnt_columns, n_columns
 from torchcal._fitting.fit_statistics import summed
 from torchcal._fitting.newton import Quadratic, minimise
 
 Features = Callable[[Tensor], list[Tensor]]
 """Rising functions of the log-odds that add up to them, so that slopes of 1 are the identity."""
-
-_WIDEST_SPREAD = 1e5
 
 
 class LogisticFit(NamedTuple):
@@ -41,11 +39,6 @@ class _Survey(NamedTuple):
 def fit_logistic(source: Source, features: Features, *, smooth: bool, nonnegative: bool) -> LogisticFit:
     """`smooth` asks for Platt's targets, which also stand in where the labels themselves have no optimum."""
     layout = source.layout
-    if has_rivals(layout) and (spread := source.widest_spread()) > _WIDEST_SPREAD:
-        raise ValueError(
-            f"Logits within a row differ by up to {spread:g}, which looks like a finite mask. Platt and "
-            "beta calibration would treat it as a score: mask with -inf, or use TemperatureScaler."
-        )
     positives, negatives, means, lowest, highest = _survey(source, features)
     learnt = learnt_columns(layout, positives, negatives)
     extremes = torch.stack([lowest.amin(0), highest.amax(0)], 1).masked_fill(~learnt[:, None], 0)
@@ -56,7 +49,9 @@ def fit_logistic(source: Source, features: Features, *, smooth: bool, nonnegativ
     separable = has_both & varies & apart
 
     smoothed = separable | ~has_both | smooth
-    no, yes = smoothed / (negatives + 2), 1 - smoothed / (positives + 2)
+    sampling = source.census.weighting == "sampling"
+    each_yes, each_no = source.census.outcome_weights[:, -len(positives) :] if sampling else (1, 1)
+    no, yes = smoothed / (negatives / each_no + 2), 1 - smoothed / (positives / each_yes + 2)
     weight = positives + negatives
     rate = ((yes * positives + no * negatives) / weight).nan_to_num(0.5)
 

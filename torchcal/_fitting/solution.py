@@ -1,5 +1,6 @@
 """What a fit hands back."""
 
+import math
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -16,6 +17,8 @@ class Solution:
     caveats: tuple[str, ...] = ()
     """Reasons for care, though the fit converged."""
     changed_predictions: int | None = None
+    mask_depth: float = math.inf
+    """A logit that lies farther below its row's top is a mask."""
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,10 @@ class TemperatureFit:
     nll_after: float
     problem: str | None = None
     caveats: tuple[str, ...] = ()
+    mean_gap: float = math.inf
+    """How far the true class lies below the top logit, on average."""
+    curvature: float = 0.0
+    """Of the mean NLL in log T."""
 
     @property
     def temperature(self) -> float:
@@ -63,18 +67,19 @@ class TemperatureFit:
 
 
 def converged(
-    scale: float, nll_before: float, nll_after: float, near: TemperatureSums, weight: float
+    scale: float, nll_before: float, nll_after: float, near: TemperatureSums, near_scale: float, n_rows: float
 ) -> TemperatureFit:
     """The record of an optimum, given the mean sums at a scale close to it."""
-    # Twice the log-likelihood ratio against uniform outputs is about weight * curvature.
-    near_chance = weight >= 100 and weight * near.curvature < 9 and near.nll > 0.5
+    # Twice the log-likelihood ratio against uniform outputs is about n_rows * curvature.
+    near_chance = n_rows >= 100 and n_rows * near.curvature < 9 and near.nll > 0.5
     # The NLL is convex, so any excess over the unscaled one is rounding.
-    return TemperatureFit(scale, nll_before, min(nll_after, nll_before), None, (_NEAR_CHANCE,) * near_chance)
+    nll_after, caveats = min(nll_after, nll_before), (_NEAR_CHANCE,) * near_chance
+    return TemperatureFit(scale, nll_before, nll_after, None, caveats, near.shortfall / near_scale, near.curvature)
 
 
-def most_confidence(weight: float) -> float:
+def most_confidence(n_rows: float) -> float:
     """Laplace's rule of succession: what n right answers out of n can justify."""
-    return 1 - 1 / (max(weight, 1) + 2)
+    return 1 - 1 / (max(n_rows, 1) + 2)
 
 
 class _Profile:
@@ -159,8 +164,8 @@ def _search(profile: _Profile, scale: float, tolerance: float) -> TemperatureFit
             change = step * (
                 sums.slope + step * (sums.curvature / 2 + step * (sums.third + step * sums.fourth / 4) / 6)
             )
-            weight = profile.source.census.weight
-            return converged(scale * (1 + step), profile.nll_before, sums.nll + change, sums, weight)
+            n_rows = profile.source.census.n_effective
+            return converged(scale * (1 + step), profile.nll_before, sums.nll + change, sums, scale, n_rows)
         heads_for_zero = iteration > 0 and sums.slope > sums.curvature / 2
         if heads_for_zero and _rises_from_zero(profile, min(origin, 1 / mean_gap)):
             return profile.unfinished(_bounded(1e-3 / mean_gap), WORSE_THAN_CHANCE)
@@ -225,7 +230,7 @@ def _rises_from_zero(profile: _Profile, scale: float) -> bool:
 
 
 def _most_confident(profile: _Profile) -> TemperatureFit:
-    target = most_confidence(profile.source.census.weight)
+    target = most_confidence(profile.source.census.n_effective)
     low, high = math.log(1e-20), math.log(1e20)
     floor, ceiling = profile(math.exp(low)).confidence, profile(math.exp(high)).confidence
     if ceiling - floor < 1e-7:

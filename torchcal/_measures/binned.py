@@ -73,20 +73,21 @@ def warn_of_light_weights(table: BinSums) -> None:
         warn(LIGHT_WEIGHTS)
 
 
-def error_of(table: BinSums, norm: Norm = "l1", debias: bool = False) -> Tensor:
-    gaps = table.mean(table.outcome - table.probability).abs()
-    shares = table.weight / table.weight.sum()
+def error_of(table: BinSums, norm: Norm = "l1", debias: bool = False, by_column: bool = False) -> Tensor:
+    """`by_column` gives a value for each column: NaN for one with no rows."""
+    gaps, axes = table.mean(table.outcome - table.probability).abs(), (1,) if by_column else (0, 1)
+    shares = table.weight / table.weight.sum(axes, keepdim=True)
     if norm == "max":
-        return gaps.max()
+        return (gaps + 0 * shares).amax(axes)
     if norm == "l1":
-        return (shares * gaps).sum()
+        return (shares * gaps).sum(axes)
     squares = gaps.square()
     if debias:
         warn_of_light_weights(table)
         # Less the sampling variance of each bin's frequency. A lone row says nothing about it.
         variance = table.mean(table.outcome_squared) - table.mean(table.outcome).square()
         squares = torch.where(table.weight > 1, squares - variance / (table.weight - 1), 0)
-    return (shares * squares).sum().clamp(min=0).sqrt()
+    return (shares * squares).sum(axes).clamp(min=0).sqrt()
 
 
 def curve_of(table: BinSums, edges: Tensor, classwise: bool) -> ReliabilityCurve:

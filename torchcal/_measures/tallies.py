@@ -156,8 +156,7 @@ def accumulate(tally: Tally, feed: Feed, show_progress: bool | None = False) -> 
     return found
 
 
-def tally_of(
-    tally: Tally,
+def feed_of(
     preds: Any,
     target: Any,
     *,
@@ -165,10 +164,13 @@ def tally_of(
     task: Task | None = None,
     class_dim: int | None = None,
     ignore_index: int | None = -100,
-    weights: Any = None,
-    device: torch.device | str | None = None,
-    progress: bool | None = None,
-) -> tuple[Tensor, Tensor]:
+    **reading: Any,
+) -> Feed:
+    """From a public function's arguments."""
+    return Feed(Reader(Contract(task, inputs, class_dim, ignore_index)), preds, target, **reading)
+
+
+def tally_of(tally: Tally, preds: Any, target: Any, **options: Any) -> tuple[Tensor, Tensor]:
     """`accumulate`, from a public function's arguments."""
-    reader = Reader(Contract(task, inputs, class_dim, ignore_index))
-    return accumulate(tally, Feed(reader, preds, target, weights=weights, device=device), progress)
+    show_progress = options.pop("progress", None)
+    return accumulate(tally, feed_of(preds, target, **options), show_progress)

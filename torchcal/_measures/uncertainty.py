@@ -6,8 +6,10 @@ import numpy as np
 
 from torchcal._core.errors import check_integer, check_number
 from torchcal._core.isotonic import Floats
+from torchcal._data.evidence import Weighting
 from torchcal._fitting.lbfgs import bisect
-from torchcal._measures.binned import BinSums, error_of, warn_of_light_weights
+from torchcal._measures.bin_noise import BinNoise
+from torchcal._measures.binned import BinSums, error_of
 
 _DRAWS, _LEAST_DRAWS = 2000, 200
 _MOST_VALUES = 2 * 10**7
@@ -15,15 +17,27 @@ _NORMAL_ENOUGH = 10.0
 _CLEAR_GAP = 3.0
 
 
-class ErrorInterval(NamedTuple):
+class _Interval(NamedTuple):
     estimate: float
     """The ECE as measured, which noise biases upwards."""
     low: float
     high: float
     noise_floor: float
-    """The mean ECE of a perfectly calibrated model with these confidences and this many rows."""
+    """The mean ECE of a perfectly calibrated model with these confidences and this much evidence."""
     p_value: float
     """How often such a model shows an ECE at least as large as the estimate."""
+
+
+class ErrorInterval(_Interval):
+    """A tuple of `estimate`, `low`, `high`, `noise_floor` and `p_value`, with two more attributes."""
+
+    n_units: float | None = None
+    """The independent rows or groups that were counted."""
+    weighting: Weighting | None = None
+    """How the weights were read; None if there were none."""
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, n_units={self.n_units}, weighting={self.weighting!r})"
 
 
 def check_level(level: float, seed: int) -> None:
@@ -32,40 +46,58 @@ def check_level(level: float, seed: int) -> None:
         raise ValueError(f"level must lie between 0 and 1, as 0.95 does, but is {level}.")
 
 
-def interval_of(table: BinSums, level: float = 0.95, seed: int = 0) -> ErrorInterval:
-    warn_of_light_weights(table)
-    occupied = (table.weight > 0).cpu().numpy()
-    count, stated, happened, stated_squared, _, error_squared = (part.cpu().numpy()[occupied] for part in table)
+def interval_of(table: BinSums, noise: BinNoise, level: float = 0.95, seed: int = 0) -> ErrorInterval:
+    occupied = (table.weight[0] > 0).cpu().numpy()
+    count, stated, happened, stated_squared = (part[0].cpu().numpy()[occupied] for part in table[:4])
+    effect, variance = noise.effect.numpy()[occupied], noise.variance.numpy()[occupied]
+    totals, centred = (None if part is None else part.numpy()[:, occupied] for part in noise[2:4])
     generator = np.random.default_rng(seed)
     total, estimate = count.sum(), float(error_of(table))
     gaps = (happened - stated) / total
 
-    null_variance = np.maximum(stated - stated_squared, 0)
-    null_errors = np.abs(_calibrated_gaps(count, stated, null_variance, generator)).sum(1) / total
+    null_gaps = _calibrated_gaps(count, stated, np.maximum(stated - stated_squared, 0), effect, totals, generator)
+    null_errors = np.abs(null_gaps).sum(1) / total
     p_value = (1 + np.sum(null_errors >= estimate * (1 - 1e-9))) / (1 + len(null_errors))
 
-    # A bin with no mistakes shows no variance, and a miscalibrated one hides some: take the larger.
-    observed_variance = error_squared - (happened - stated) ** 2 / count
-    deviations = np.sqrt(np.maximum(null_variance, observed_variance)) / total
-    noise = _normal_draws(len(count), generator)
-    tail = (1 - level) / 2
-    low = estimate - _largest_excess(gaps, deviations, noise, tail)
-    if p_value > tail:
-        low = 0.0
-    high = _highest_error(estimate, deviations, noise, tail)
-    return ErrorInterval(estimate, max(low, 0.0), min(high, 1.0), float(null_errors.mean()), float(p_value))
+    deviations, tail = np.sqrt(variance) / total, (1 - level) / 2
+    draws = _normal_draws(len(count), centred, generator)
+    if centred is not None:
+        from scipy.special import ndtri, stdtrit
+
+        deviations *= stdtrit(max(noise.n_groups - 1, 1), tail) / ndtri(tail)
+    low = 0.0 if p_value > tail else max(estimate - _largest_excess(gaps, deviations, draws, tail), 0.0)
+    high = 1.0 if centred is not None and noise.n_groups < 1.5 else _highest_error(estimate, deviations, draws, tail)
+    return ErrorInterval(estimate, low, min(high, 1.0), float(null_errors.mean()), float(p_value))
 
 
-def _normal_draws(n_bins: int, generator: np.random.Generator) -> Floats:
-    return generator.standard_normal((min(_DRAWS, max(_LEAST_DRAWS, _MOST_VALUES // n_bins)), n_bins))
+def _normal_draws(n_bins: int, totals: Floats | None, generator: np.random.Generator) -> Floats:
+    """(draws, n_bins) standard normals, correlated as the columns of `totals` are."""
+    draws = generator.standard_normal((min(_DRAWS, max(_LEAST_DRAWS, _MOST_VALUES // n_bins)), n_bins))
+    if totals is None:
+        return draws
+    sizes = np.linalg.norm(totals, axis=0)
+    # The symmetric root of the correlations, which no order of the groups changes.
+    _, values, vectors = np.linalg.svd(totals / np.where(sizes > 0, sizes, 1), full_matrices=False)
+    return np.where(sizes > 0, (draws @ vectors.T * values) @ vectors, draws)
 
 
-def _calibrated_gaps(count: Floats, stated: Floats, variance: Floats, generator: np.random.Generator) -> Floats:
+def _calibrated_gaps(
+    count: Floats,
+    stated: Floats,
+    variance: Floats,
+    effect: Floats,
+    totals: Floats | None,
+    generator: np.random.Generator,
+) -> Floats:
     """Draws of each bin's outcomes less its probabilities, were outcomes drawn from those probabilities."""
-    gaps = _normal_draws(len(count), generator) * np.sqrt(variance)
-    few = (variance < _NORMAL_ENOUGH) & (count == np.round(count)) & (count < 2**53)
+    normals = _normal_draws(len(count), totals, generator)
+    gaps, trials = normals * np.sqrt(variance * effect), np.maximum(np.round(count / effect), 1)
+    few = (variance < _NORMAL_ENOUGH * effect) & (trials < 2**53)
     rates = np.clip(stated[few] / count[few], 0, 1)
-    gaps[:, few] = generator.binomial(count[few].astype(np.int64), rates, (len(gaps), len(rates))) - stated[few]
+    outcomes = generator.binomial(trials[few].astype(np.int64), rates, (len(gaps), len(rates)))
+    if totals is not None:  # In the order of the normals, so that they too move together.
+        outcomes = np.take_along_axis(np.sort(outcomes, 0), normals[:, few].argsort(0).argsort(0), 0)
+    gaps[:, few] = outcomes * (count / trials)[few] - stated[few]
     return gaps
 
 
@@ -87,4 +119,6 @@ def _highest_error(estimate: float, deviations: Floats, noise: Floats, tail: flo
     def could_give_estimate(error: float) -> bool:
         return bool(np.quantile(np.abs(error / spread + noise) @ deviations, tail) <= estimate)
 
-    return bisect(could_give_estimate, estimate, estimate + 6 * spread, steps=12)
+    # An estimate can be lower than even a calibrated model makes likely. That luck must not close the interval.
+    least = float(np.quantile(noise @ deviations, 1 - tail))
+    return max(bisect(could_give_estimate, estimate, estimate + 6 * spread, steps=12), least)

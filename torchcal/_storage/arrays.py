@@ -24,7 +24,7 @@ UNNAMED = ""
 """The name of the only array of a file that has no names."""
 
 _REMEDIES = {
-    "U": " Replace each class name by the index of its column of scores, as `list(classes).index(name)` does.",
+    "U": " If these are class names, give the name of each column of scores as classes=, or of one score as positive=.",
     "O": " If some values are missing, drop those rows, or give them the label ignore_index.",
 }
 

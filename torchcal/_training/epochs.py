@@ -12,10 +12,12 @@ from torchcal._core.ranks import Ranks
 from torchcal._data.accumulator import Accumulator
 from torchcal._data.checks import NotFiniteError
 from torchcal._data.collector import Collector, NoRowsError
+from torchcal._data.evidence import Evidence
 from torchcal._data.layout import Layout
 from torchcal._data.reader import BINARY_EVIDENCE, Batch, Reader
 from torchcal._data.source import Source
 from torchcal._fitting.grid import fit_on_grid
+from torchcal._fitting.screening import temperature_caveats
 from torchcal._fitting.temperature import fit_temperature
 from torchcal._kernels.interface import sums_per_scale
 from torchcal._measures.forecasts import kind_for
@@ -72,12 +74,13 @@ class Epoch:
         self._layout: Layout | None = None
         self._n_values = 0
         self._declared_by_loss = False
+        self._evidence = Evidence()
         self._spilled = Accumulator(self._sums)
         self._collector = Collector(max_memory, self._spilled)
 
     def add(self, logits: Tensor, labels: Tensor, origin: Origin, name: str) -> None:
         """On a GPU, an error may come from a later batch or from `finish`. It still names its own batch."""
-        reader = self._reader = self._reader or Reader(origin.contract)
+        reader = self._reader = self._reader or Reader(origin.contract, any_width=True)
         self._declared_by_loss = origin.watches_loss
         if self.obstacle is not None:
             return
@@ -86,7 +89,7 @@ class Epoch:
         blocks = reader.take(batch, poll=True)
         self._layout, self._n_values = reader.layout, self._n_values + logits.numel()
         self._heed(reader)
-        self._collector.add(batch, blocks)
+        self._collector.add(batch, self._evidence.rows.numbered(batch, blocks))
 
     def check(self) -> None:
         """A collective: raise what any rank has found wrong with its rows."""
@@ -109,7 +112,7 @@ class Epoch:
         self.caveats = list(dict.fromkeys(caveat for part in caveats for caveat in part))
         if self.obstacle is None:
             try:
-                return self._score(self._collector.finish(self._layout, self.ranks))
+                return self._score(self._collector.finish(self._layout, self.ranks, self._evidence))
             except (NoRowsError, NLLOverflowError) as fault:
                 self.obstacle = str(fault)
         return None
@@ -160,4 +163,5 @@ class FittingEpoch(Epoch):
                 before = before._replace(nll=fit_temperature(source, fit.temperature).nll_before)
         # The NLL is convex, so at an optimum any excess over the unscaled one is rounding.
         after = after._replace(nll=fit.nll_after if fit.problem else min(fit.nll_after, before.nll))
-        return Scored(fit.temperature, before, after, source.layout, fit.problem, fit.caveats)
+        caveats = temperature_caveats(source, fit, check_bias=False)
+        return Scored(fit.temperature, before, after, source.layout, fit.problem, caveats)

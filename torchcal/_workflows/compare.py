@@ -15,11 +15,13 @@ from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.temperature import TemperatureScaler
 from torchcal._core.bins import check_bins
 from torchcal._core.block import Block, join
+from torchcal._core.design_effect import effective_count, few_groups_note
 from torchcal._core.errors import check_choice, check_integer, quietly, warn
 from torchcal._core.memory import default_budget, format_bytes
 from torchcal._core.precision import HOST, upcast, wide, work_dtype
 from torchcal._core.ranks import Ranks
 from torchcal._data.collector import collect
+from torchcal._data.evidence import Evidence, Weighting
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Contract, Inputs, Layout, Task
 from torchcal._data.model import undisturbed
@@ -27,8 +29,11 @@ from torchcal._data.progress import Progress
 from torchcal._data.reader import Reader
 from torchcal._data.source import Source
 from torchcal._fitting.columns import has_rivals
+from torchcal._fitting.dependence import measure_dependence
 from torchcal._fitting.fit_statistics import judge
-from torchcal._fitting.folds import assign_folds, mean_and_error
+from torchcal._fitting.folds import assign_folds, mean_and_error, split_repeats
+from torchcal._fitting.outliers import find_outliers
+from torchcal._measures.bin_noise import Units, units_of
 
 METHODS = ("none", *registry.FITTED_ON_LABELS)
 """From the simplest."""
@@ -69,11 +74,18 @@ class Comparison:
     """Why each method that is not in `rows` was left out."""
     n_samples: int
     n_folds: int
+    n_units: float = 0.0
+    """The independent rows or groups that were counted. A fold holds each whole."""
+    weighting: Weighting | None = None
+    """How the weights were read; None if there were none."""
+    notes: tuple[str, ...] = ()
+    """Limits on what the data can show."""
 
     def to_dict(self) -> dict[str, Any]:
         """All but `best`, as plain values."""
         rows = {name: row._asdict() for name, row in self.rows.items()}
-        sizes = {"n_samples": self.n_samples, "n_folds": self.n_folds}
+        sizes: dict[str, Any] = {"n_samples": self.n_samples, "n_folds": self.n_folds, "n_units": self.n_units}
+        sizes |= {"weighting": self.weighting, "notes": list(self.notes)}
         return {"method": self.method, "rows": rows, "skipped": dict(self.skipped), **sizes}
 
     def __repr__(self) -> str:
@@ -89,7 +101,31 @@ class Comparison:
             )
         lines += [f"  {name:<12}skipped: {reason}" for name, reason in self.skipped.items()]
         verdict = f"best: {self.method}, the simplest within one standard error of the lowest NLL"
-        return "\n".join([*lines, f"{verdict} ({self.n_folds} folds, {self.n_samples:,} samples)"])
+        sizes = f"{self.n_folds} folds, {self.n_samples:,} samples"
+        if self.n_units != self.n_samples or self.weighting is not None:
+            sizes += f", {self.n_units:,.0f} independent units" + f", {self.weighting} weights" * bool(self.weighting)
+        return "\n".join([*lines, *self.notes, f"{verdict} ({sizes})"])
+
+
+class _Data(NamedTuple):
+    rows: Block
+    folds: Tensor
+    groups: Tensor | None
+    weighting: Weighting | None
+    counts_repeats: bool
+
+    def fit(self, calibrator: Calibrator, chosen: Tensor | None, progress: bool | None) -> Calibrator:
+        rows = self.rows if chosen is None else self.rows[chosen]
+        groups = self.groups if self.groups is None or chosen is None else self.groups[chosen.cpu()]
+        evidence: dict[str, Any] = {"weights": rows.weights, "weighting": self.weighting, "groups": groups}
+        return calibrator.fit(rows.scores, rows.labels, progress=progress, **evidence)
+
+    def mean_and_error(self, totals: Tensor) -> tuple[float, float]:
+        weights = _row_weights(self.rows)
+        if self.groups is not None:
+            return mean_and_error(self.groups.bincount(totals), self.groups.bincount(weights))
+        repeats = wide(self.rows.all_weights()).reshape(len(totals), -1).amax(1).cpu() if self.counts_repeats else None
+        return mean_and_error(totals, weights, repeats)
 
 
 class _Trial(NamedTuple):
@@ -116,6 +152,10 @@ def compare(
     class_dim: int | None = None,
     ignore_index: int | None = -100,
     weights: Any = None,
+    weighting: Weighting | None = None,
+    groups: Any = None,
+    classes: Sequence[Any] | None = None,
+    positive: Any = None,
     device: torch.device | str | None = None,
     max_memory: int | str | None = None,
     progress: bool | None = None,
@@ -128,7 +168,7 @@ def compare(
 
     Args:
         methods: Which to try, whatever they cost. By default, all that apply and are not too costly.
-        n_folds: The folds are stratified by class, and drawn from `seed`.
+        n_folds: The folds are stratified by class, keep groups whole, and are drawn from `seed`.
         n_bins: For the ECE, and for the histogram.
         smooth: For the histogram and the isotonic fit.
 
@@ -141,20 +181,24 @@ def compare(
     names = _method_names(methods)
     n_folds, seed, n_bins = check_integer("n_folds", n_folds, 2), check_integer("seed", seed, 0), check_bins(n_bins)
     check_choice("smooth", smooth, (True, False))
-    reader = Reader(Contract(task, inputs, class_dim, ignore_index))
-    feed = Feed(reader, logits, labels, weights=weights, device=device, max_memory=max_memory)
+    contract, evidence = Contract(task, inputs, class_dim, ignore_index), Evidence(weighting, groups)
+    reader = Reader(contract)
+    reading = {"weights": weights, "classes": classes, "positive": positive, "device": device, "max_memory": max_memory}
+    feed = Feed(reader, logits, labels, evidence=evidence, **reading)
     with undisturbed(None), Progress(progress) as bar:
         source = collect(feed, Ranks(), bar)
-        layout, data = source.layout, _all_rows(source, feed.max_memory, n_folds)
+        if (outliers := find_outliers(source)) is not None:
+            warn(f"{outliers.description} compare left them out.")
+            source = outliers.others
+        layout, (data, units) = source.layout, _folded(source, feed.max_memory, n_folds, seed)
         build = partial(_build, layout, inputs, n_bins, smooth)
-        folds = assign_folds(data, n_folds, seed)
         trials, skipped = {}, {}
         for name in names:
-            if methods is None and (reason := _reason_to_skip(name, layout, len(data))):
+            if methods is None and (reason := _reason_to_skip(name, layout, len(data.rows))):
                 skipped[name] = reason
                 continue
             try:
-                trials[name] = _cross_validate(partial(build, name), name, data, folds, n_bins, bar)
+                trials[name] = _cross_validate(partial(build, name), name, data, n_bins, bar)
             except ValueError as error:
                 if methods is not None:
                     raise
@@ -162,15 +206,19 @@ def compare(
 
     rows = _rows_of(trials, data)
     method = next(name for name, row in rows.items() if row.excess <= row.excess_error + 1e-7 * row.nll)
-    _warn_if_rare(source)
+    _warn_if_rare(source, data)
+    if units.effective_groups is not None and data.groups is None:
+        warn("All rows come from one image, text or group, so the folds split it, and may favour a complex method.")
     best = build(method)
     if method == "none":
         reader.warn_if_probabilities()
     else:
-        best.fit(data.scores, data.labels, weights=data.weights, progress=progress)
+        data.fit(best, None, progress)
     # It was fitted on flat rows, but must take outputs in the shape in which they came.
-    best._expect(reader.contract, layout)
-    return Comparison(method, best, rows, skipped, source.census.n_samples, n_folds)
+    best._expect(contract, layout)
+    notes = (few_groups_note(units.effective_groups or 0),) * units.are_too_few
+    sizes = source.census.n_samples, int(data.folds.max()) + 1, units.number
+    return Comparison(method, best, rows, skipped, *sizes, units.weighting, notes)
 
 
 def _method_names(methods: Sequence[str] | None) -> list[str]:
@@ -183,7 +231,30 @@ def _method_names(methods: Sequence[str] | None) -> list[str]:
     return [name for name in METHODS if name in methods]
 
 
-def _all_rows(source: Source, max_memory: int | None, n_folds: int) -> Block:
+def _folded(source: Source, max_memory: int | None, n_folds: int, seed: int) -> tuple[_Data, Units]:
+    rows, evidence, weighting = _all_rows(source, max_memory), source.evidence, source.census.weighting
+    groups = evidence.groups_of(rows).unique(return_inverse=True)[1] if evidence.is_grouped else None
+    weights = _row_weights(rows)
+    if groups is None:
+        # Whole weights that were not declared may be sampling weights, whose copies must not meet across folds.
+        counts_repeats = evidence.weighting == weighting == "frequency"
+        census = source.census if counts_repeats or weighting is None else replace(source.census, weighting="sampling")
+        units = units_of(census, source.layout, evidence, weights[:0])._replace(weighting=weighting)
+    else:
+        counts_repeats, units = (
+            False,
+            Units(int(groups.max()) + 1, weighting, effective_count(groups.bincount(weights))),
+        )
+        groups = groups if units.number > 1 else None
+    if max(len(rows), counts_repeats * units.number) < n_folds:
+        raise ValueError(f"n_folds must be at most the {len(rows)} rows that count, but is {n_folds}. Use more data.")
+    folds = assign_folds(rows, n_folds, seed, groups)
+    if counts_repeats:
+        rows, folds = split_repeats(rows, folds, n_folds)
+    return _Data(rows, folds, groups, weighting, counts_repeats), units
+
+
+def _all_rows(source: Source, max_memory: int | None) -> Block:
     """One block of the rows that count."""
     needed = source.n_scores * _BYTES_PER_SCORE
     allowed = default_budget(source.device or HOST) if max_memory is None else max_memory
@@ -195,10 +266,7 @@ def _all_rows(source: Source, max_memory: int | None, n_folds: int) -> Block:
     blocks = list(source.blocks())
     if len({(block.scores.dtype, block.soft) for block in blocks}) > 1:
         blocks = [replace(block, scores=upcast(block.scores), labels=block.targets()) for block in blocks]
-    data = (join(blocks) if blocks[1:] else blocks[0]).without_ignored_rows()
-    if len(data) < n_folds:
-        raise ValueError(f"n_folds must be at most the {len(data)} rows that count, but is {n_folds}. Use more data.")
-    return data
+    return (join(blocks) if blocks[1:] else blocks[0]).without_ignored_rows()
 
 
 def _build(layout: Layout, inputs: Inputs, n_bins: int, smooth: bool, name: str) -> Calibrator:
@@ -219,19 +287,17 @@ def _reason_to_skip(name: str, layout: Layout, n_rows: int) -> str | None:
     return None
 
 
-def _cross_validate(
-    build: Callable[[], Calibrator], name: str, data: Block, folds: Tensor, n_bins: int, bar: Progress
-) -> _Trial:
+def _cross_validate(build: Callable[[], Calibrator], name: str, folded: _Data, n_bins: int, bar: Progress) -> _Trial:
+    data, folds = folded.rows, folded.folds
     held_out = torch.empty(data.scores.shape, dtype=work_dtype(data.scores.dtype), device=data.scores.device)
     seconds, converged = [], True
     # The folds' fits are thrown away. What matters is warned of by the fit on all rows.
     with quietly():
         for fold in range(int(folds.max()) + 1):
             tested = (folds == fold).to(held_out.device)
-            calibrator, train, start = build(), data[~tested], time.perf_counter()
+            calibrator, start = build(), time.perf_counter()
             if name != "none":
-                calibrator.fit(train.scores, train.labels, weights=train.weights, progress=False)
-                converged &= calibrator.result.converged
+                converged &= folded.fit(calibrator, ~tested, False).result.converged
             seconds.append(time.perf_counter() - start)
             held_out[tested] = calibrator.calibrate(data.scores[tested])
             bar.advance(len(data), name)
@@ -256,13 +322,13 @@ def _accuracy(data: Block, correct: Tensor) -> float:
     return float(_row_totals(data, correct).sum() / _row_weights(data).sum())
 
 
-def _rows_of(trials: dict[str, _Trial], data: Block) -> dict[str, Row]:
-    weights, lowest = _row_weights(data), min(trials.values(), key=lambda trial: float(trial.losses.sum()))
+def _rows_of(trials: dict[str, _Trial], folded: _Data) -> dict[str, Row]:
+    data, lowest = folded.rows, min(trials.values(), key=lambda trial: float(trial.losses.sum()))
     accuracy = _accuracy(data, judge(data, data.as_logits().scores).correct)
     return {
         name: Row(
-            *mean_and_error(trial.losses, weights),
-            *mean_and_error(trial.losses - lowest.losses, weights),
+            *folded.mean_and_error(trial.losses),
+            *folded.mean_and_error(trial.losses - lowest.losses),
             trial.brier,
             trial.ece,
             trial.accuracy - accuracy,
@@ -273,11 +339,13 @@ def _rows_of(trials: dict[str, _Trial], data: Block) -> dict[str, Row]:
     }
 
 
-def _warn_if_rare(source: Source) -> None:
+def _warn_if_rare(source: Source, data: _Data) -> None:
+    if data.groups is not None:
+        measure_dependence(source)
     census = source.census
+    counts = census.by_class[:2] / (1 if data.counts_repeats else census.outcome_weights) / census.dependence
     # Among many classes, the choice rests on all of them together.
-    rarer = census.negatives.min() if has_rivals(source.layout) else census.positives.minimum(census.negatives).min()
-    count = float(rarer) * census.n_samples / census.weight
+    count = float(counts[1].min() if has_rivals(source.layout) else counts.min())
     if count < _FEW_POSITIVES:
         warn(
             f"The data has only {count:.3g} rows of the rarer outcome, too few for cross-validation to tell the "

@@ -1,42 +1,54 @@
-"""One table that says whether a model is calibrated, how sure that is, and what would mend it."""
+"""One table that says whether a model is calibrated, how sure that is, what is wrong, and what would fix it."""
 
 import dataclasses
-import math
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
-from torchcal._core.bins import N_BIN_SUMS, check_bins
+from torchcal._core.bins import check_bins
 from torchcal._core.block import PROBABILITY_FLOOR
+from torchcal._core.design_effect import few_groups_note
 from torchcal._core.errors import warn
 from torchcal._core.ranks import Ranks
+from torchcal._data.batches import Step
 from torchcal._data.collector import collect
+from torchcal._data.evidence import Evidence, Weighting
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Contract, Inputs, Task
-from torchcal._data.model import undisturbed
+from torchcal._data.model import contract_for, mode_caveat, undisturbed
 from torchcal._data.progress import Progress
 from torchcal._data.reader import Reader
 from torchcal._data.source import Source
-from torchcal._fitting.temperature import WORSE_THAN_CHANCE, TemperatureFit, fit_temperature
+from torchcal._fitting.screening import temperature_caveats
+from torchcal._fitting.temperature import fit_temperature
+from torchcal._measures.bin_noise import units_of, warn_of_little_evidence
 from torchcal._measures.binned import BinSums
-from torchcal._measures.decomposition import BrierParts, isotonic_parts
+from torchcal._measures.decomposition import BrierParts, binned_parts, isotonic_parts
 from torchcal._measures.forecasts import forecasts, kind_for
-from torchcal._measures.scorecard import scorecards_of
+from torchcal._measures.scorecard import interpolated_scorecard
 from torchcal._measures.scores import brier_kind
-from torchcal._measures.tallies import DecompositionTally
-from torchcal._measures.uncertainty import ErrorInterval, check_level, interval_of
-
-OVERCONFIDENT = "overconfident"
-UNDERCONFIDENT = "underconfident"
-BEYOND_TEMPERATURE = "miscalibrated in a way that a temperature cannot mend"
-NO_EVIDENCE = "no evidence of miscalibration"
+from torchcal._measures.uncertainty import check_level, interval_of
+from torchcal._workflows.findings import (
+    BEYOND_TEMPERATURE,
+    NO_EVIDENCE,
+    OVERCONFIDENT,
+    UNDERCONFIDENT,
+    ClassRow,
+    Diagnosis,
+    Finding,
+    SegmentRow,
+    repair_call,
+)
+from torchcal._workflows.report_sums import OnePassSums, ReportSums
 
 _LEVEL = 0.95
-_ALPHA = 0.025
-"""For each of the two tests, so that a calibrated model is accused at most 5% of the time."""
 _ISOTONIC_BYTES, _ISOTONIC_MEMORY = 50, 10**9
 """What the isotonic split holds for each score, and may hold in all unless max_memory is given."""
+_SHOWN = 5
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,9 +81,25 @@ class Report:
     nll_after: float
     ece_after: float
     verdict: str
+    findings: tuple[Finding, ...] = ()
+    """What is wrong and where, what a repair would gain, and the call that makes it."""
+    per_class: dict[Any, ClassRow] = field(default_factory=dict, hash=False)
+    segments: dict[Any, SegmentRow] = field(default_factory=dict, hash=False)
+    n_units: float = 0.0
+    """The independent rows or groups that were counted."""
+    units: str = "rows"
+    """What those are, in words."""
+    weighting: Weighting | None = None
+    """How the weights were read; None if there were none."""
+    notes: tuple[str, ...] = ()
+    """Limits on what the data can show."""
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        values = {entry.name: getattr(self, entry.name) for entry in dataclasses.fields(self)}
+        for name in ("per_class", "segments"):
+            values[name] = {str(key): row._asdict() for key, row in values[name].items()}
+        findings = [finding._asdict() | {"where": list(finding.where)} for finding in self.findings]
+        return values | {"findings": findings, "notes": list(self.notes)}
 
     def __repr__(self) -> str:
         ece_notes = f"{self.kind}, {self.n_bins} bins; 95% interval {self.ece_low:.4f} to {self.ece_high:.4f}"
@@ -93,7 +121,29 @@ class Report:
             ("  ECE at that T", self.ece_after, "compare tries other methods" * (self.verdict == BEYOND_TEMPERATURE)),
         ]
         lines = [f"{name:<16}{value:>12.6f}  {note}".rstrip() for name, value, note in rows]
-        return "\n".join([f"{'samples':<16}{self.n_samples:>12,}", *lines, f"verdict: {self.verdict}"])
+        counts = [f"{'samples':<16}{self.n_samples:>12,}", f"{'independent':<16}{self.n_units:>12,.0f}  {self.units}"]
+        tables = [
+            *_worst("class", self.per_class if len(self.per_class) > 1 else {}),
+            *_worst("segment", self.segments),
+        ]
+        findings = [f"- {finding}" for finding in self.findings[:_SHOWN]]
+        findings += [f"- and {len(self.findings) - _SHOWN} more findings"] * (len(self.findings) > _SHOWN)
+        gap = [""] * bool(tables or findings)
+        return "\n".join([*counts, *lines, *tables, *gap, *findings, *self.notes, f"verdict: {self.verdict}"])
+
+
+def _worst(title: str, rows: Mapping[Any, ClassRow | SegmentRow]) -> list[str]:
+    """The lines of a table of the few rows with the lowest p-values."""
+    if not rows:
+        return []
+    counted = [(name, row) for name, row in rows.items() if row.stated == row.stated]
+    worst = sorted(counted, key=lambda item: (item[1].p_value, -abs(item[1].stated - item[1].observed)))[:_SHOWN]
+    more = f"  the worst {_SHOWN} of {len(rows):,}" * (len(rows) > _SHOWN)
+    lines = ["", f"{title:<16}{'rows':>12}{'stated':>10}{'observed':>10}{'p':>8}{more}"]
+    for name, row in worst:
+        shown = str(name) if str(name).isprintable() else repr(name)
+        lines.append(f"{shown:<16}{row[0]:>12,.6g}{row.stated:>10.2%}{row.observed:>10.2%}{row.p_value:>8.3f}")
+    return lines
 
 
 def report(
@@ -105,6 +155,14 @@ def report(
     class_dim: int | None = None,
     ignore_index: int | None = -100,
     weights: Any = None,
+    weighting: Weighting | None = None,
+    groups: Any = None,
+    by: Any = None,
+    classes: Sequence[Any] | None = None,
+    positive: Any = None,
+    model: nn.Module | None = None,
+    step: Step | None = None,
+    batch_size: int = 256,
     n_bins: int = 15,
     top_label: bool = False,
     seed: int = 0,
@@ -112,39 +170,79 @@ def report(
     max_memory: int | str | None = None,
     progress: bool | None = None,
 ) -> Report:
-    """Accuracy, proper scores, the ECE with its uncertainty, the optimal temperature, and a verdict.
+    """Accuracy, proper scores, the ECE with its uncertainty, the optimal temperature, what is wrong, and a verdict.
 
     Args:
+        by: A segment for each sample, in order, such as its country. Each segment is tested too.
+        model: Run it on `preds`, which then holds its inputs. `report(model, loader)` does the same.
         top_label: `preds` holds only each prediction's confidence, and `target` whether it was right.
 
     The other arguments are those of `functional.calibration_interval` and `Calibrator.fit`.
     """
     n_bins = check_bins(n_bins)
     check_level(_LEVEL, seed)
-    reader = Reader(Contract(task, inputs, class_dim, ignore_index))
-    feed = Feed(reader, preds, target, weights=weights, device=device, max_memory=max_memory)
-    with undisturbed(None), Progress(progress) as bar:
-        source = collect(feed, Ranks(), bar)
-        if top_label and source.layout.n_classes != 1:
-            raise ValueError(f"top_label=True takes one confidence a row, but there are {source.layout.n_classes}.")
-        kind = kind_for(source.layout, None)
-        fit = fit_temperature(source)
-        before, after = scorecards_of(source, kind, n_bins, 1.0, fit.scale)
-        top = before.table if top_label or kind == "top_label" else scorecards_of(source, "top_label", 1, 1.0)[0].table
-        parts, decomposition = _split_brier(source, n_bins, feed.max_memory)
+    if model is None and isinstance(preds, nn.Module) and target is not None:
+        model, preds, target = preds, target, None
+    contract, evidence = (
+        contract_for(model, Contract(task, inputs, class_dim, ignore_index)),
+        Evidence(weighting, groups, by),
+    )
+    reader = Reader(contract)
+    reading = {"weights": weights, "classes": classes, "positive": positive, "device": device, "max_memory": max_memory}
+    feed = Feed(reader, preds, target, model=model, step=step, batch_size=batch_size, evidence=evidence, **reading)
+    with undisturbed(model), Progress(progress) as bar:
+        one_pass = OnePassSums(reader, evidence, n_bins)
+        source = collect(feed, Ranks(), bar, spill=one_pass)
+        layout, census = source.layout, source.census
+        if top_label and layout.n_classes != 1:
+            raise ValueError(f"top_label=True takes one confidence a row, but there are {layout.n_classes}.")
+        is_isotonic = source.mode == "resident" and source.n_scores * _ISOTONIC_BYTES <= (
+            feed.max_memory or _ISOTONIC_MEMORY
+        )
+        if source.mode == "one_pass":
+            fit, totals, sums = one_pass.finish(census)
+        else:
+            fit = fit_temperature(source)
+            sums = ReportSums(layout, evidence, n_bins, fit.scale, binned_brier=not is_isotonic)
+            source.inspect(sums.add, source.counted_pass())
+        stated, scaled = sums.at_scales(census)
+        if source.mode == "one_pass":
+            scaled = scaled._replace(card=interpolated_scorecard(totals, fit.scale)._replace(nll=fit.nll_after))
+        parts = _split_brier(source, None if is_isotonic else BinSums(*sums.total("brier")))
+
+        interval, after = (interval_of(at.card.table, at.noise, _LEVEL, seed) for at in (stated, scaled))
+        settings = {name: value for name, value in vars(contract).items() if value != getattr(Contract, name)}
+        passed_on = {"weights": "weights{}", "weighting": f'"{weighting}"', "groups": "groups{}"}
+        passed_on |= {"classes": "classes", "positive": "positive"}
+        given = (weights, weighting, None if groups is False else groups, classes, positive)
+        fitting = {
+            name: text for (name, text), value in zip(passed_on.items(), given, strict=True) if value is not None
+        }
+        names = (feed.names and feed.names.names) or ([1] if layout.n_classes == 1 else range(layout.n_classes))
+        diagnosis = Diagnosis(
+            *(source, fit, stated, scaled, interval, after, sums.segment_table()),
+            class_names=names[-layout.n_classes :] if positive is None or layout.n_classes > 1 else [positive],
+            top_label=top_label,
+            call=partial(repair_call, arguments=settings, fitting=fitting),
+        )
+        verdict = diagnosis.verdict
+        caveats = temperature_caveats(source, fit, check_bias=False)
+
     reader.warn_if_probabilities()
-    if count := source.census.impossible_outcomes:
+    if count := census.impossible_outcomes:
         warn(
             f"{count} of the true outcomes were given a probability of 0, or nearly. At 0 the NLL is infinite; "
             f"for the temperature it was raised to {PROBABILITY_FLOOR:g}."
         )
-    for message in filter(None, (fit.problem, *fit.caveats)):
+    for message in filter(None, (fit.problem, *caveats, mode_caveat(model))):
         warn(message)
+    units = units_of(census, layout, evidence, stated.residuals.bucket_weights)
+    if verdict == NO_EVIDENCE or not units.are_too_few:
+        warn_of_little_evidence(stated.card.table, units)
 
-    interval = interval_of(before.table, _LEVEL, seed)
-    accuracy, confidence = _means(top)
+    kind, before = kind_for(layout, None), stated.card
+    accuracy, confidence = _means(before.table if top_label else sums.top_label_table())
     rate, probability = _means(before.table) if kind == "positive" and not top_label else (None, None)
-    verdict = _verdict(interval, interval_of(after.table, _LEVEL, seed), fit, source.census.weight)
     if top_label and verdict != NO_EVIDENCE:
         # Without the other classes' logits, what the model's own temperature would do cannot be tried.
         one_sided = abs(confidence - accuracy) > interval.estimate / 2
@@ -161,7 +259,7 @@ def report(
         resolution=float(parts.resolution),
         uncertainty=float(parts.uncertainty),
         remainder=float(parts.remainder),
-        decomposition=decomposition,
+        decomposition="isotonic" if is_isotonic else "binned",
         kind="top_label" if top_label else kind,
         n_bins=n_bins,
         ece=interval.estimate,
@@ -171,9 +269,16 @@ def report(
         p_value=interval.p_value,
         temperature=fit.temperature,
         temperature_converged=fit.problem is None,
-        nll_after=after.nll,
-        ece_after=after.ece,
+        nll_after=scaled.card.nll,
+        ece_after=after.estimate,
         verdict=verdict,
+        findings=diagnosis.findings,
+        per_class=diagnosis.per_class(),
+        segments=diagnosis.segments(),
+        n_units=units.number,
+        units=str(units),
+        weighting=units.weighting,
+        notes=(few_groups_note(units.effective_groups or 0),) * units.are_too_few,
     )
 
 
@@ -183,28 +288,10 @@ def _means(table: BinSums) -> tuple[float, float]:
     return float(table.outcome.sum() / weight), float(table.probability.sum() / weight)
 
 
-def error_remains(before: ErrorInterval, after: ErrorInterval) -> bool:
-    """Whether the ECE is still significant after a map, with over half of its excess above the noise floor."""
-    excess_before, excess_after = (found.estimate - found.noise_floor for found in (before, after))
-    return after.p_value < _ALPHA and excess_after > excess_before / 2
-
-
-def _split_brier(source: Source, n_bins: int, max_memory: int | None) -> tuple[BrierParts, str]:
-    layout, weight = source.layout, torch.tensor(source.census.weight, dtype=torch.float64)
-    if source.mode == "resident" and source.n_scores * _ISOTONIC_BYTES <= (max_memory or _ISOTONIC_MEMORY):
-        parts = [part for block in source.blocks() for part in forecasts(block, brier_kind(layout))]
-        return isotonic_parts(parts, weight), "isotonic"
-    tally = DecompositionTally(None, n_bins)
-    columns = layout.n_classes if tally.resolved_kind(layout) == "classwise" else 1
-    sums = source.total(lambda block: tally(block, layout), N_BIN_SUMS * columns * n_bins)
-    return tally.parts(sums.view(N_BIN_SUMS, columns, n_bins), weight), "binned"
-
-
-def _verdict(before: ErrorInterval, after: ErrorInterval, fit: TemperatureFit, weight: float) -> str:
-    # The likelihood-ratio test of T = 1 sees a wrong temperature long before the ECE does.
-    ratio_p_value = math.erfc(math.sqrt(weight * max(fit.nll_before - fit.nll_after, 0)))
-    if min(before.p_value, ratio_p_value) >= _ALPHA:
-        return NO_EVIDENCE
-    if error_remains(before, after) or fit.problem == WORSE_THAN_CHANCE:
-        return BEYOND_TEMPERATURE
-    return OVERCONFIDENT if fit.temperature > 1 else UNDERCONFIDENT
+def _split_brier(source: Source, table: BinSums | None) -> BrierParts:
+    """By these bins, or without any by isotonic regression."""
+    weight = torch.tensor(source.census.weight, dtype=torch.float64)
+    if table is not None:
+        return binned_parts(table, weight)
+    parts = [part for block in source.blocks() for part in forecasts(block, brier_kind(source.layout))]
+    return isotonic_parts(parts, weight)

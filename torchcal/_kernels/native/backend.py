@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from torchcal._core.block import Block
-from torchcal._core.precision import HOST, is_free_to_read
+from torchcal._core.precision import HOST, constant, is_free_to_read
 from torchcal._kernels.interface import RowScores, sums_per_scale
 from torchcal._kernels.native import _compiled
 from torchcal._kernels.torch_ops import backend as torch_backend
@@ -56,11 +56,12 @@ def divided(logits: Tensor, divisor: Tensor) -> Tensor | None:
     return None if _call(_DIVIDE, (1,), logits.reshape(-1, logits.shape[-1])).item() else logits / divisor
 
 
-def vector_mapped(logits: Tensor, weight: Tensor, bias: Tensor, center: bool) -> Tensor | None:
-    """weight * u + bias; None if a row has a mask, or the work is better left to torch."""
+def vector_mapped(logits: Tensor, weight: Tensor, bias: Tensor, center: bool, depth: float) -> Tensor | None:
+    """weight * u + bias; None if a logit may be a mask, `depth` below another or 0, or torch would do better."""
     if logits.dtype != torch.float32 or logits.is_neg() or not _can_write(logits, weight, bias):
         return None
-    return _mapped(_VECTOR_MAP, logits, torch.cat([weight, bias]).view(2 * logits.shape[-1]), center)
+    parameters = torch.cat([weight, bias, constant((depth,), torch.float64, HOST)]).view(2 * logits.shape[-1] + 1)
+    return _mapped(_VECTOR_MAP, logits, parameters, center)
 
 
 def _can_write(logits: Tensor, *values: Tensor) -> bool:

@@ -27,7 +27,7 @@ typedef struct {
     Chain chains[MOST_SCALES];
 
     float *out; /* NULL, or a map's n x k results, or 3 x n confidence, correctness and NLL at the first scale */
-    const double *parameters; /* the divisor, or k weights and then k biases */
+    const double *parameters; /* the divisor, or k weights, k biases and for VECTOR_MAP the depth of a mask */
     int center;
 } Job;
 

@@ -44,22 +44,32 @@ static void divide(const Job *job, int64_t first, int64_t last, void *scratch, d
     EACH_LANE sums[0] -= found[lane];
 }
 
-/* weight u + bias of contiguous float32 logits. The sum is nonzero if that might not do, since a row has a mask. */
+/* weight u + bias of contiguous float32 logits. The sum is nonzero if that might not do, since a logit is not finite,
+   or is large enough to be a mask or to make one of another. */
 static void vector_map(const Job *job, int64_t first, int64_t last, void *scratch, double *sums) {
     const int64_t k = job->k;
     float *restrict weight = scratch, *restrict bias = weight + k;
     for (int64_t i = 0; i < k; i++) weight[i] = (float)job->parameters[i], bias[i] = (float)job->parameters[k + i];
+    vf largest = splat(0);
     for (int64_t row = first; row < last; row++) {
         const float *restrict z = (const float *)job->scores + row * k;
         float *restrict out = job->out + row * k;
         vf parts[TOGETHER] = {0};
         int64_t i = 0;
-        for (; i + TOGETHER * W <= k; i += TOGETHER * W)
-            UNROLLED for (int j = 0; j < TOGETHER; j++) parts[j] += widen((const char *)(z + i + j * W), FLOAT32);
+        for (; i + TOGETHER * W <= k; i += TOGETHER * W) {
+            vf v[TOGETHER];
+            UNROLLED for (int j = 0; j < TOGETHER; j++) parts[j] += v[j] = widen((const char *)(z + i + j * W), FLOAT32), v[j] *= v[j];
+            largest = larger(largest, larger(larger(v[0], v[1]), larger(v[2], v[3])));
+        }
+        for (; i + W <= k; i += W) {
+            vf v = widen((const char *)(z + i), FLOAT32);
+            parts[0] += v, largest = larger(largest, v * v);
+        }
         float total = sum_of_lanes((parts[0] + parts[1]) + (parts[2] + parts[3]))[0];
-        for (; i < k; i++) total += z[i];
+        for (; i < k; i++) total += z[i], largest = larger(largest, splat(z[i] * z[i]));
         sums[0] += !(total > -1e30f);
         const float mean = job->center ? total / (float)k : 0;
         for (i = 0; i < k; i++) out[i] = (z[i] - mean) * weight[i] + bias[i];
     }
+    sums[0] += 4 * (double)max_of_lanes(largest)[0] > job->parameters[2 * k] * job->parameters[2 * k];
 }

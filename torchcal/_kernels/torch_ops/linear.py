@@ -35,14 +35,15 @@ def linear_sums(block: Block, weight: Tensor, bias: Tensor, mixing: Tensor | Non
     return torch.cat([part.flatten() for part in totals])
 
 
-def curvature_sums(block: Block, scale: float, center: bool, cross: bool) -> Tensor:
+def curvature_sums(block: Block, scale: float, center: bool, cross: bool, sampling: bool = False) -> Tensor:
     """Moments of v = scale * u under two weightings at p = softmax(v): h = p (1 - p), then h = (p - y)^2.
 
     For each there are the column sums of h, h v and h v^2, and with `cross` the K x K sums of h_k v_j and h_k v_j^2.
+    With `sampling` weights there is a third weighting: the second, with each row's weight squared.
     """
     shrink = 1 if cross else 2  # Only matrix products gain from large tiles.
     workspace = Workspace(block, 3, block.tile_rows(shrink))
-    totals: list[list[Tensor]] = [[], []]
+    totals: list[list[Tensor]] = [[] for _ in range(2 + sampling)]
     for tile in block.tiles(shrink):
         features, variances, errors = workspace.buffers(len(tile))
         unscaled, mask = _features(workspace, tile, center, features)
@@ -55,7 +56,8 @@ def curvature_sums(block: Block, scale: float, center: bool, cross: bool) -> Ten
             variances.mul_(1 / _exponentiate(torch.sub(logits, logits.amax(1, keepdim=True), out=variances)))
         subtract_targets(tile, errors.copy_(variances)).square_()
         variances.addcmul_(variances, variances, value=-1)
-        for total, terms in zip(totals, (variances, errors), strict=True):
+        squared = [errors * tile.all_weights().to(errors.dtype).reshape(len(tile), -1)] if sampling else []
+        for total, terms in zip(totals, (variances, errors, *squared), strict=True):
             if tile.weights is not None:
                 terms *= tile.weights.to(terms.dtype).view(len(tile), -1)
             crossed = [_product(terms, features), _product(terms, features.square())] if cross else []

@@ -1,0 +1,273 @@
+"""From a report's tests to what is wrong, where, and what would fix it.
+
+The temperature, the classes or labels, the curve and the segments are tested on the model as it is, and share the 5%
+equally. Once one rejects, the others are tested again at the fitted temperature, so that one fault is named once.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchcal._calibrators.registry import METHODS
+from torchcal._data.source import Source
+from torchcal._fitting.screening import try_vector_scaling
+from torchcal._fitting.temperature import WORSE_THAN_CHANCE, TemperatureFit
+from torchcal._measures.binned import BinSums, error_of
+from torchcal._measures.score_tests import ScoreTests, p_value_of, score_tests, temperature_effect
+from torchcal._measures.uncertainty import ErrorInterval
+from torchcal._workflows.report_sums import AtScale
+
+OVERCONFIDENT = "overconfident"
+UNDERCONFIDENT = "underconfident"
+BEYOND_TEMPERATURE = "miscalibrated in a way that a temperature cannot mend"
+NO_EVIDENCE = "no evidence of miscalibration"
+
+_ALPHA = 0.05
+_NEGLIGIBLE = 1e-3
+"""Of the NLL."""
+_NAMED = 3
+
+
+class Finding(NamedTuple):
+    """One fault that the data show."""
+
+    kind: str
+    """"temperature", "class_bias", "label", "curve" or "segment"."""
+    where: tuple[Any, ...]
+    """The classes, labels or segment, worst first."""
+    message: str
+    p_value: float
+    """Corrected for the number of classes, labels or segments."""
+    gain: float
+    """About how much the repair would lower the NLL: of a segment's own rows, or beyond the temperature's gain."""
+    negligible: bool
+    method: str | None
+    """The name of the calibrator that repairs it, as in `compare`; None if that should choose."""
+    repair: str
+    """The call."""
+
+    def __str__(self) -> str:
+        gain = f"a negligible gain ({self.gain:.1g})" if self.negligible else f"would gain about {self.gain:.2g}"
+        return f"{self.message}\n  repair: {self.repair}\n  {gain} in NLL; p = {self.p_value:.2g}"
+
+
+class ClassRow(NamedTuple):
+    positives: float
+    """The weight of the rows of this class."""
+    stated: float
+    """Its mean probability."""
+    observed: float
+    """Its share of the rows."""
+    p_value: float
+    """Of a bias, or of a label's own slope, corrected for their number. At the fitted T, if that is a finding."""
+
+
+class SegmentRow(NamedTuple):
+    weight: float
+    stated: float
+    """The mean confidence, or for binary and multilabel tasks the mean probability of a positive."""
+    observed: float
+    """The accuracy, or the positive rate."""
+    ece: float
+    p_value: float
+    """Of a bias or a slope in this segment, corrected for the number of tests in all segments."""
+
+
+def error_remains(before: ErrorInterval, after: ErrorInterval, alpha: float = 0.025) -> bool:
+    """Whether the ECE is still significant after a map, with over half of its excess above the noise floor."""
+    excess_before, excess_after = (found.estimate - found.noise_floor for found in (before, after))
+    return after.p_value < alpha and excess_after > excess_before / 2
+
+
+@dataclass
+class Diagnosis:
+    source: Source
+    fit: TemperatureFit
+    stated: AtScale
+    scaled: AtScale
+    before: ErrorInterval
+    after: ErrorInterval
+    segment_table: BinSums | None
+    class_names: Sequence[Any]
+    top_label: bool
+    call: Callable[[str | None, str], str]
+    """The text of a repair, from a method's name and an index into the rows."""
+
+    def __post_init__(self) -> None:
+        layout, census, evidence = self.source.layout, self.source.census, self.source.evidence
+        self._width, self._alpha = layout.n_classes, _ALPHA / (3 if self.segment_table is None else 4)
+        self._is_grouped = evidence.is_grouped and len(self.stated.residuals.totals) > 0
+        self._is_multilabel = layout.independent and self._width > 1
+        self._step = math.log(self.fit.scale / self.scaled.scale)
+        self._overall = score_tests(self.stated.residuals.pooled(), census, self._is_grouped)
+        self._by_segment = score_tests(self.stated.residuals, census, self._is_grouped)
+        self._class_p = self._class_p_values(self._overall)
+        self._segment_p = self._segment_p_values(self._by_segment)
+        self.verdict, self.findings = self._conclude()
+
+    def per_class(self) -> dict[Any, ClassRow]:
+        census = self.source.census
+        weight = census.positives + census.negatives
+        stated = (census.positives - self._overall.score[0, : self._width]).clamp(min=0) / weight
+        rows = torch.stack([census.positives, stated, census.positives / weight, self._class_p], 1).tolist()
+        return dict(zip(self.class_names, map(ClassRow._make, rows), strict=True))
+
+    def segments(self) -> dict[Any, SegmentRow]:
+        table, ids = self.segment_table, self.source.evidence.segments
+        if table is None or ids is None:
+            return {}
+        weight = table.weight.sum(1)
+        means = [table.probability.sum(1) / weight, table.outcome.sum(1) / weight, error_of(table, by_column=True)]
+        rows = torch.stack([weight, *means, self._segment_p], 1).tolist()
+        return {name: SegmentRow(*row) for name, row in zip(ids.names, rows, strict=True) if row[0] > 0}
+
+    def _conclude(self) -> tuple[str, tuple[Finding, ...]]:
+        """The verdict and the findings. The tables' p-values become those of what the earlier findings leave."""
+        fit, census = self.fit, self.source.census
+        effect = temperature_effect(self.stated.residuals, census, self._is_grouped)
+        p_temperature = p_value_of(2 * census.weight * (fit.nll_before - fit.nll_after) / effect)
+        has_bias = float(self._class_p.min()) < self._alpha
+        has_segment = self.segment_table is not None and float(self._segment_p.min()) < self._alpha
+        if min(p_temperature, self.before.p_value) >= self._alpha and not has_bias and not has_segment:
+            return NO_EVIDENCE, ()
+
+        remains, found = error_remains(self.before, self.after, self._alpha), []
+        only_the_curve = not (has_bias or has_segment or remains)
+        is_scaled = (p_temperature < self._alpha or only_the_curve) and not (
+            has_bias and self._bias_is_likelier(effect)
+        )
+        if is_scaled:
+            found.append(
+                self._temperature(min(p_temperature, self.before.p_value) if only_the_curve else p_temperature)
+            )
+        tests = self._at_temperature(pooled=True) if is_scaled else self._overall
+        self._class_p = self._class_p_values(tests)
+        if float(self._class_p.min()) < self._alpha:
+            found.append(self._bias(tests, is_scaled))
+        elif self.after.p_value < self._alpha and (is_scaled or self.before.p_value < self._alpha):
+            found.append(self._curve())
+        if has_segment:
+            found += self._segments(apart_from_all=bool(found))
+
+        if not is_scaled or fit.problem == WORSE_THAN_CHANCE or remains:
+            return BEYOND_TEMPERATURE, tuple(found)
+        shares = {name: row.weight / census.weight for name, row in self.segments().items()}
+        left = sum(f.gain * (shares[f.where[0]] if f.kind == "segment" else 1) for f in found[1:])
+        by_temperature = OVERCONFIDENT if fit.temperature > 1 else UNDERCONFIDENT
+        return BEYOND_TEMPERATURE if left > found[0].gain else by_temperature, tuple(found)
+
+    def _at_temperature(self, pooled: bool) -> ScoreTests:
+        sums = self.scaled.residuals.pooled() if pooled else self.scaled.residuals
+        return score_tests(sums, self.source.census, self._is_grouped, self._step, apart_from_all=not pooled)
+
+    def _class_p_values(self, tests: ScoreTests) -> Tensor:
+        p_values = tests.p_values()[0]
+        if self._is_multilabel:
+            return (p_values.view(2, -1).amin(0) * len(p_values)).clamp(max=1)
+        return (p_values[: self._width] * (1 if self._width == 2 else self._width)).clamp(max=1)
+
+    def _segment_p_values(self, tests: ScoreTests) -> Tensor:
+        n_tests = tests.score.numel() - len(tests.score) * (self._width == 2 and not self._is_multilabel)
+        return (tests.p_values().amin(1) * n_tests).clamp(max=1)
+
+    def _bias_is_likelier(self, slope_effect: float) -> bool:
+        """Where classes are uneven, a bias also looks like a temperature. Akaike's criterion chooses, on the scores."""
+        tests, width = self._overall, self._width
+        biases = (tests.score.square() / (tests.variance * tests.effect))[0, :width]
+        # Rare classes are too far from normal for the square to mean much.
+        biases = torch.where(tests.variance[0, :width] < tests.effect[0, :width], tests.deviance[0, :width], biases)
+        share = 1 if self.source.layout.independent else 1 - 1 / width
+        slope = float(tests.score[0, width:].sum() ** 2 / tests.variance[0, width:].sum()) / slope_effect
+        return share * (float(biases.sum()) - 2 * width) > slope - 2
+
+    def _finding(
+        self, kind: str, where: Sequence[Any], message: str, p: float, gain: float, method: str | None, index: str = ""
+    ) -> Finding:
+        negligible = gain < _NEGLIGIBLE * self.fit.nll_before
+        return Finding(kind, tuple(where), message, p, max(gain, 0.0), negligible, method, self.call(method, index))
+
+    def _temperature(self, p_value: float) -> Finding:
+        fit = self.fit
+        message = (
+            f"The model is {OVERCONFIDENT if fit.temperature > 1 else UNDERCONFIDENT}: T is {fit.temperature:.4g}."
+        )
+        if fit.problem == WORSE_THAN_CHANCE:
+            message = "The outputs are no better than chance. Check that the labels belong to them."
+        return self._finding("temperature", (), message, p_value, fit.nll_before - fit.nll_after, "temperature")
+
+    def _bias(self, tests: ScoreTests, is_scaled: bool) -> Finding:
+        p_values, width = self._class_p, self._width
+        worst = tests.deviance[0].view(2, -1).amax(0) if self._is_multilabel else tests.deviance[0, :width]
+        order = [k for k in worst.argsort(descending=True, stable=True).tolist() if p_values[k] < self._alpha]
+        columns = [k + width * (self._is_multilabel and bool(tests.deviance[0, k] < worst[k])) for k in order[:_NAMED]]
+        faults = [self._fault(tests, 0, column, self._weight_of(column)) for column in columns]
+        more = f", and {len(order) - _NAMED} more" * (len(order) > _NAMED)
+        message = f"{'At that T it still' if is_scaled else 'The model'} {', '.join(faults)}{more}."
+        if not self.top_label:
+            message += " A temperature cannot fix that."
+        if not self.top_label and not self._is_multilabel:
+            message += " If classes were resampled or have drifted, PriorShift fixes it without labels."
+
+        trial = try_vector_scaling(self.source)
+        gain = (trial.nll_temperature if is_scaled else trial.nll_before) - trial.nll_vector
+        if not trial.is_whole:  # A sample hides what is small, or spread over many classes.
+            share = 1 if self.source.layout.independent else 1 - 1 / width
+            gain = max(gain, share * float(tests.gains()[0, :width].sum()) / self.source.census.weight)
+        where, kind = [self.class_names[k] for k in order], "label" if self._is_multilabel else "class_bias"
+        return self._finding(kind, where, message, float(p_values.min()), gain, "platt" if width == 1 else "vector")
+
+    def _weight_of(self, column: int) -> float:
+        return float(self.source.census.by_class[:2, column % self._width].sum())
+
+    def _fault(self, tests: ScoreTests, segment: int, column: int, weight: float) -> str:
+        score, name = float(tests.score[segment, column]), self.class_names[column % self._width]
+        if column >= self._width:
+            return f"is {OVERCONFIDENT if score < 0 else UNDERCONFIDENT}" + f" on label {name!r}" * self._is_multilabel
+        what = f"{'label' if self._is_multilabel else 'class'} {name!r}"
+        if self._width == 1:
+            what = "its accuracy" if self.top_label else "positives"
+        return f"{'overstates' if score < 0 else 'understates'} {what} by {100 * abs(score) / weight:.2g} points"
+
+    def _curve(self) -> Finding:
+        table, effect = (BinSums(*(part[0] for part in self.scaled.card.table))), self.scaled.noise.effect
+        stated, observed = table.mean(table.probability).clamp(1e-9, 1 - 1e-9), table.mean(table.outcome).clamp(0, 1)
+        divergence = torch.xlogy(observed, observed / stated) + torch.xlogy(1 - observed, (1 - observed) / (1 - stated))
+        gains = table.weight * divergence - effect / 2 * (table.weight > 0)
+        worst = int((gains / effect).argmax())
+        message = (
+            f"The reliability curve has a shape that no temperature fixes: even at the best T, forecasts of "
+            f"{stated[worst]:.1%} come true {observed[worst]:.1%} of the time."
+        )
+        return self._finding("curve", (), message, self.after.p_value, float(gains.sum() / table.weight.sum()), None)
+
+    def _segments(self, apart_from_all: bool) -> list[Finding]:
+        """After another finding, only what sets a segment apart from the rest."""
+        ids, table = self.source.evidence.segments, self.segment_table
+        assert ids is not None
+        assert table is not None
+        tests = self._at_temperature(pooled=False) if apart_from_all else self._by_segment
+        self._segment_p = p_values = self._segment_p.maximum(self._segment_p_values(tests))
+        rows, found = self.segments(), []
+        for segment in (p_values < self._alpha).nonzero()[:, 0].tolist():
+            name, stated = ids.names[segment], self._by_segment
+            column, row = int(tests.deviance[segment].argmax()), rows[name]
+            fault = self._fault(stated, segment, column, row.weight / (self._width if self._is_multilabel else 1))
+            message = f"In segment {name!r} the model {fault}: {row.stated:.1%} stated, {row.observed:.1%} observed."
+            method = "temperature" if column >= self._width else "platt" if self._width == 1 else "vector"
+            method = "vector" if self._is_multilabel else method
+            gain, p_value = float(stated.gains()[segment, column]) / row.weight, float(p_values[segment])
+            found.append(self._finding("segment", [name], message, p_value, gain, method, f"[by == {name!r}]"))
+        return sorted(found, key=lambda finding: -finding.gain * rows[finding.where[0]].weight)
+
+
+def repair_call(method: str | None, index: str, arguments: dict[str, Any], fitting: dict[str, str]) -> str:
+    """`arguments` are a constructor's, and `fitting` holds the text of those of its fit."""
+    settings = [f"{name}={value!r}".replace("'", '"') for name, value in arguments.items()]
+    data = [f"preds{index}", f"target{index}", *(f"{name}={text.format(index)}" for name, text in fitting.items())]
+    if method is None:
+        return f"torchcal.compare({', '.join(data + settings)}).best"
+    return f"torchcal.{METHODS[method].class_name}({', '.join(settings)}).fit({', '.join(data)})"
