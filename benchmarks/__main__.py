@@ -5,7 +5,7 @@ import importlib
 
 from benchmarks.harness import describe_machine
 
-SUITES = ("temperature", "affine", "layer", "metrics", "binary", "callback", "scale")
+SUITES = ("temperature", "affine", "layer", "metrics", "binary", "callback", "scale", "verdicts")
 GPU_SUITES = ("bandwidth", "gpu")
 
 

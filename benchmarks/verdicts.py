@@ -53,7 +53,7 @@ def repeated_rows(rng, n):
 
 
 def images(rng, n):
-    """16 x 16 pixels of 4 classes. An image's pixels share their random draw, so each is calibrated and they err together."""
+    """16 x 16 pixels of 4 classes. An image's pixels share their random draw, so they err together."""
     logits = 2 * _normal(rng, n // 50, 16, 16, 4)
     shared = torch.from_numpy(rng.gumbel(size=(len(logits), 1, 1, 4)))
     return logits.movedim(-1, 1), (logits + shared).argmax(-1), {}

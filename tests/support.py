@@ -12,6 +12,7 @@ from scipy.optimize import brentq
 from torchcal import CalibrationWarning
 
 ROOT = Path(__file__).resolve().parents[1]
+BIAS_LEFT = "A temperature cannot fix"
 D4_TEMPERATURE = 3.640957
 
 
@@ -64,3 +65,15 @@ def ignoring(pattern):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", f".*({pattern})", CalibrationWarning)
         yield
+
+
+with_biased_rows = pytest.mark.filterwarnings(f"ignore:{BIAS_LEFT}")
+"""For tests that fit a temperature, among other things, on rows that have a class bias."""
+
+
+def flattened(values, prefix=""):
+    """Nested dicts and lists as one dict, which pytest.approx takes."""
+    if not isinstance(values, dict | list):
+        return {prefix: values}
+    items = values.items() if isinstance(values, dict) else enumerate(values)
+    return {name: value for key, part in items for name, value in flattened(part, f"{prefix}/{key}").items()}

@@ -7,7 +7,7 @@ from scipy.optimize import minimize
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support import ignoring, shared_outputs, simulated, simulated_binary
+from tests.support import BIAS_LEFT, ignoring, shared_outputs, simulated, simulated_binary, with_biased_rows
 from torchcal import CalibrationWarning, MatrixScaler, TemperatureScaler, VectorScaler
 from torchcal._fitting.lbfgs import Point, descend
 
@@ -89,6 +89,7 @@ def held_out_nll(cls, logits, labels, n_fit):
     return np.mean(losses)
 
 
+@with_biased_rows
 def test_held_out_nll_on_real_outputs():
     ratios = []
     for name, rows in STRUCTURED.items():
@@ -116,7 +117,7 @@ def test_a_bias_that_makes_the_model_worse_than_chance_is_mended(cls):
     rare = (labels != 2) | (torch.arange(3000) % 10 == 0)
     logits, labels = logits[rare], labels[rare]
     logits[:, 2] += 40
-    with pytest.warns(CalibrationWarning, match="no better than chance"):
+    with pytest.warns(CalibrationWarning, match="no better than chance"), ignoring(BIAS_LEFT):
         TemperatureScaler().fit(logits, labels)
     result = cls().fit(logits, labels).result
     assert result.converged
@@ -125,6 +126,7 @@ def test_a_bias_that_makes_the_model_worse_than_chance_is_mended(cls):
 
 @pytest.mark.parametrize("cls", [TemperatureScaler, VectorScaler, MatrixScaler])
 @pytest.mark.parametrize("k", [3, 10])
+@with_biased_rows
 def test_a_missing_class_keeps_a_usable_probability(cls, k):
     logits, labels = simulated(6000, k, bias=0.5)
     with pytest.warns(CalibrationWarning, match=r"1 of \d+ classes are missing in the calibration data \(1\)"):
@@ -145,14 +147,6 @@ def test_a_shift_of_each_row_changes_nothing(cls):
     shifted = logits + 30 * torch.randn(len(logits), 1)
     expected = cls().fit(logits, labels).predict_proba(logits)
     torch.testing.assert_close(cls().fit(shifted, labels).predict_proba(shifted), expected, atol=1e-4, rtol=0)
-
-
-@both
-def test_a_finite_mask_is_refused(cls):
-    logits, labels = simulated()
-    logits[labels != 0, 0] = -1e9
-    with pytest.raises(ValueError, match="mask with -inf"):
-        cls().fit(logits, labels)
 
 
 def test_a_matrix_too_large_is_refused_after_one_batch():

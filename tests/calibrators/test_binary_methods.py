@@ -65,7 +65,7 @@ def test_platt_equals_scikit_learn_with_weights():
     scores, labels = simulated_binary(500)
     scores, weights = scores.double() + 1, torch.rand(500, dtype=torch.float64) + 0.1
     slope, intercept = _sigmoid_calibration(scores.numpy(), labels.numpy(), weights.numpy())
-    platt = PlattScaler().fit(scores, labels, weights=weights)
+    platt = PlattScaler().fit(scores, labels, weights=weights, weighting="frequency")
     assert (float(platt.slope), float(platt.intercept)) == pytest.approx((-slope, -intercept), rel=1e-5)
 
 
@@ -172,7 +172,9 @@ def test_textbook_isotonic_equals_scikit_learn(inputs, seed):
     if inputs == "logits":
         scores, new = 8 * scores - 4, 8 * new - 4
     expected = IsotonicRegression(out_of_bounds="clip").fit(scores, labels, weights).predict(new)
-    isotonic = IsotonicCalibrator(smooth=False, inputs=inputs).fit(scores, labels, weights=weights)
+    isotonic = IsotonicCalibrator(smooth=False, inputs=inputs).fit(
+        scores, labels, weights=weights, weighting="frequency"
+    )
     assert_close(isotonic.predict_proba(new), torch.tensor(expected), atol=1e-12, rtol=0)
 
 
@@ -335,13 +337,6 @@ def _fit_on_rank(rank, folder):
 
 def test_sums_use_ranks_and_sorts_refuse_them(tmp_path):
     torch.multiprocessing.spawn(_fit_on_rank, (tmp_path,), nprocs=2)
-
-
-def test_a_finite_mask_is_refused():
-    logits, labels = simulated()
-    logits[0, (labels[0] + 1) % 5] = -1e9
-    with pytest.raises(ValueError, match="looks like a finite mask"):
-        PlattScaler().fit(logits, labels)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,15 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from tests.support import D4_TEMPERATURE, d, ignoring, reference_temperature, shared_outputs, simulated
+from tests.support import (
+    D4_TEMPERATURE,
+    d,
+    ignoring,
+    reference_temperature,
+    shared_outputs,
+    simulated,
+    with_biased_rows,
+)
 from torchcal import CalibrationWarning, MatrixScaler, TemperatureScaler, VectorScaler, functional
 
 
@@ -141,6 +149,7 @@ def test_a_bad_temperature_is_refused(value):
         ("fvcaus_plda", 1.318155, (0.171081, 0.164143), (0.017678, 0.001949)),
     ],
 )
+@with_biased_rows
 def test_real_outputs(name, temperature, nlls, eces):
     logits, labels = shared_outputs(name)
     scaler = fitted(logits, labels)

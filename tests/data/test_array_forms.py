@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import torchcal
-from tests.support import ignoring, simulated, simulated_binary
+from tests.support import ignoring, simulated, simulated_binary, with_biased_rows
 from torchcal import CalibrationWarning, PlattScaler, TemperatureScaler, VectorScaler, decisions, metrics, plot
 from torchcal import functional as F
 
+pytestmark = with_biased_rows
 LOGITS, LABELS = simulated(400, 3, bias=1.0)
 Predictions = namedtuple("Predictions", "predictions label_ids metrics")
 
@@ -95,7 +96,7 @@ def test_scikit_learns_order_is_warned_of(inputs):
     ("rows", "message"),
     [
         ((LOGITS, LABELS + 1), "numbered from 1, subtract 1"),
-        ((LOGITS, pd.Series(["cat", "dog"] * 200)), "Replace each class name"),
+        ((LOGITS, pd.Series(["cat", "dog"] * 200)), "give the name of each column of scores as classes="),
         ((LOGITS, pd.Series([None, 1] * 200, dtype=object)), "If some values are missing"),
         ((np.ma.masked_greater(LOGITS.numpy(), 5), LABELS), "no masked entries here. Fill them: with -inf"),
         ((Predictions((LOGITS, LOGITS), LABELS, {}),), "hold 2 outputs"),

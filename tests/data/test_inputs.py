@@ -145,7 +145,6 @@ REFUSED = {
     "not swapped": (LABELS, LOGITS[:, 0]),
     "labels are missing": (LOGITS, None),
     "must hold real numbers": (LOGITS, ["cat"] * 240),
-    "must have 5 classes, as before": ([(LOGITS, LABELS), (LOGITS[:, :4], LABELS)], None),
     "row 1 of batch 1": (iter([(LOGITS, LABELS), (changed(LOGITS, 1, math.nan), LABELS)]), None),
     "Put a Dataset in a DataLoader": (TensorDataset(LOGITS, LABELS), None),
 }
@@ -333,9 +332,9 @@ def test_an_encoder_decoder_is_given_its_labels():
 
 
 @pytest.mark.parametrize("call", [VectorScaler().fit, torchcal.report, functional.calibration_interval])
-def test_weights_that_sum_to_one_warn_where_the_count_matters(call):
+def test_frequencies_that_sum_to_one_warn_where_the_count_matters(call):
     with pytest.warns(CalibrationWarning, match="scale them to a mean of 1"):
-        call(LOGITS, LABELS, weights=torch.full((240,), 1 / 240))
+        call(LOGITS, LABELS, weights=torch.full((240,), 1 / 240), weighting="frequency")
 
 
 def test_a_declared_class_axis_holds_for_more_axes():
@@ -374,7 +373,7 @@ def test_a_layer_that_changes_with_its_mode_is_told_to_change_back():
 
 def test_a_model_or_its_output_in_place_of_data_gets_its_own_remedy():
     with pytest.raises(TypeError, match=r"a module.*for x, y in loader"):
-        torchcal.report(nn.Sequential(nn.Identity()), [(LOGITS, LABELS)])
+        functional.nll(nn.Sequential(nn.Identity()), [(LOGITS, LABELS)])
     with pytest.raises(TypeError, match=r"Pass its \.logits"):
         torchcal.report(Output(LOGITS, 7), LABELS)
     with pytest.raises(TypeError, match=r"calls model\(batch\[0\]\), here on a dict.*step="):

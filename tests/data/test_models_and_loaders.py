@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchcal
-from tests.support import reference_temperature, simulated, simulated_binary
+from tests.support import reference_temperature, simulated, simulated_binary, with_biased_rows
 from torchcal import CalibrationWarning, PlattScaler, TemperatureScaler, VectorScaler
 
 LOGITS, LABELS = simulated(600, 5)
@@ -47,6 +47,7 @@ def test_padding_that_only_the_attention_mask_marks_is_left_out():
     assert TemperatureScaler(translator).fit([batch | {"labels": LABELS.view(20, 30)}]).result.n_samples == 600
 
 
+@with_biased_rows
 def test_a_multilabel_model_with_one_hot_labels_stays_multilabel():
     model, labels = Stored(LOGITS, problem_type="multi_label_classification"), torch.eye(5)[LABELS]
     scaler = TemperatureScaler(model).fit([{"labels": labels}])

@@ -13,11 +13,12 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchcal
-from tests.support import d, reference_temperature, shared_outputs, simulated, simulated_binary
+from tests.support import d, reference_temperature, shared_outputs, simulated, simulated_binary, with_biased_rows
 from torchcal import CalibrationWarning, MatrixScaler, TemperatureScaler, VectorScaler, functional
 from torchcal._core.memory import parse_bytes
 from torchcal._data import progress
 
+pytestmark = with_biased_rows
 LOGITS, LABELS = simulated(2400, 6, bias=1.0)
 LOGITS = LOGITS.half()
 

@@ -33,7 +33,7 @@ def results(backend, block):
 
 def maps(backend, z):
     wave, divisor = torch.arange(z.shape[1]).double().cos(), torch.tensor(1.7, dtype=torch.float64)
-    divided, mapped = backend.divided(z, divisor), backend.vector_mapped(z, wave, wave, True)
+    divided, mapped = backend.divided(z, divisor), backend.vector_mapped(z, wave, wave, True, float("inf"))
     if z.dtype == torch.float32:
         assert torch.equal(divided, z / 1.7)
     if z.dtype == torch.float32 and z.is_contiguous():

@@ -9,7 +9,7 @@ import torch
 from torchmetrics import MetricCollection
 
 import torchcal
-from tests.support import ignoring, simulated, simulated_binary
+from tests.support import flattened, ignoring, simulated, simulated_binary, with_biased_rows
 from torchcal import MatrixScaler, TemperatureScaler, VectorScaler, functional, metrics
 from torchcal._calibrators.registry import FITTED_ON_LABELS, class_of
 from torchcal._core.ranks import Ranks
@@ -18,7 +18,7 @@ from torchcal._training.capture.logit_source import Origin
 from torchcal._training.epochs import FittingEpoch
 
 STAND_IN = getattr(torch.cuda, "stand_in", None)
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = [pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"), with_biased_rows]
 real_gpu = pytest.mark.skipif(STAND_IN is not None, reason="needs a real GPU")
 stand_in = pytest.mark.skipif(STAND_IN is None, reason="only the stand-in counts this")
 
@@ -84,6 +84,11 @@ def test_waits_are_seen():
 def test_a_temperature_fit_hardly_waits(backend, rows, temperature):
     logits, labels = (part.cuda() for part in simulated(rows, 24, temperature))
     labels[::7] = -100
+    assert waits_of(lambda: TemperatureScaler().fit(logits, labels)) <= 6
+
+
+def test_naming_a_class_bias_takes_no_more_waits():
+    logits, labels = LOGITS.cuda(), LABELS.cuda()
     assert waits_of(lambda: TemperatureScaler().fit(logits, labels)) <= 6
 
 
@@ -223,9 +228,8 @@ def test_padding_and_masks_give_the_cpus_fit(name):
         expected, fitted = (class_of(name)().fit(batches(logits.to(device), labels)) for device in ("cpu", "cuda"))
     assert fitted.result.n_samples == expected.result.n_samples
     assert fitted.result.nll_after == pytest.approx(expected.result.nll_after, abs=1e-5)
-    assert torchcal.report(logits.cuda(), labels).to_dict() == pytest.approx(
-        torchcal.report(logits, labels).to_dict(), abs=1e-4
-    )
+    on_gpu, on_cpu = (flattened(torchcal.report(rows, labels).to_dict()) for rows in (logits.cuda(), logits))
+    assert on_gpu == pytest.approx(on_cpu, abs=1e-4)
 
 
 def test_ignored_rows_make_room_when_it_runs_short():

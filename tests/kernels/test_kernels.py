@@ -8,6 +8,7 @@ import torch
 from tests.support import reference_temperature, simulated
 from torchcal import CalibrationWarning, MatrixScaler, TemperatureScaler, VectorScaler, functional
 from torchcal import backend as backend_name
+from torchcal._core.errors import quietly
 from torchcal._data.layout import Contract
 from torchcal._data.reader import Batch, Reader
 from torchcal._kernels.torch_ops import backend as blocked
@@ -238,7 +239,8 @@ def test_whole_fits_run_through_triton(monkeypatch):
     monkeypatch.setenv("TORCHCAL_BACKEND", "triton")
     sizes, launch = [], launches._on
     monkeypatch.setattr(launches, "_on", lambda scores: sizes.append(len(scores)) or launch(scores))
-    scaler = TemperatureScaler().fit(logits, labels)
+    with quietly():  # No look for a bias, which has launches of its own.
+        scaler = TemperatureScaler().fit(logits, labels)
     assert sizes.count(200) == scaler.result.passes
     assert scaler.temperature == pytest.approx(reference_temperature(logits.cpu(), labels.cpu()), rel=1e-5)
     assert VectorScaler().fit(logits, labels).result.nll_after == pytest.approx(vector.result.nll_after, abs=1e-6)

@@ -18,7 +18,7 @@ import torch
 import torchcal
 from tests.cli_support import refusal, run
 from tests.fixtures.make_calibrators import fitted_calibrators
-from tests.support import simulated
+from tests.support import simulated, with_biased_rows
 from torchcal._calibrators.registry import METHODS
 from torchcal._storage.atomic import atomic_path
 
@@ -82,6 +82,7 @@ def test_the_documented_format_can_be_read_without_torchcal(name):
     torch.testing.assert_close(FORMULAS[name](inputs, tensors), probs)
 
 
+@with_biased_rows
 def test_a_saved_calibrator_gives_identical_predictions(tmp_path):
     for calibrator, inputs in fitted_calibrators():
         calibrator.save(tmp_path / "saved")

@@ -47,13 +47,15 @@ def test_a_set_of_shards(monkeypatch):
     monkeypatch.chdir(ROOT)
     for shards in (torchcal.Shards(FOLDER / "shards"), unpickled("others")["shards"]):
         assert len(shards.files) == 3
-        assert torchcal.report(shards).to_dict() == pytest.approx(EXPECTED["report"], abs=1e-5)
+        found = torchcal.report(shards).to_dict()
+        assert {key: found[key] for key in EXPECTED["report"]} == pytest.approx(EXPECTED["report"], abs=1e-5)
 
 
 def test_results_and_errors():
     stored = unpickled("others")
-    assert stored["report"].to_dict() == EXPECTED["report"]
-    assert stored["comparison"].to_dict() == EXPECTED["comparison"]
+    for name in ("report", "comparison"):
+        assert {key: stored[name].to_dict()[key] for key in EXPECTED[name]} == EXPECTED[name]
+        assert "independent units" not in repr(stored[name])
     assert isinstance(stored["comparison"], torchcal.Comparison)
     assert [type(error) for error in stored["errors"]] == [torchcal.NotFittedError, torchcal.CalibrationWarning]
     assert stored["step"] is torchcal.causal_lm_step

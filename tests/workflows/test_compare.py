@@ -70,7 +70,7 @@ def test_best_takes_outputs_as_they_came_and_ignored_rows_count_for_nothing():
     images = logits.view(25, 4, 4, 4).movedim(-1, 1)
     state = torch.get_rng_state()
     batches = ((x, y) for x, y in zip(images.split(5), labels.view(25, 4, 4).split(5), strict=True))
-    found = compare(batches, class_dim=1, ignore_index=-1, methods=["vector"])
+    found = compare(batches, class_dim=1, ignore_index=-1, methods=["vector"], groups=False)
     flat = compare(logits[labels >= 0], labels[labels >= 0], methods=["vector"])
     assert torch.equal(state, torch.get_rng_state())
     assert found.rows["vector"].nll == pytest.approx(flat.rows["vector"].nll)
@@ -106,10 +106,14 @@ def test_costly_and_failing_methods_are_skipped_with_a_reason(monkeypatch):
     logits, labels = simulated(200, 3)
     monkeypatch.setattr(workflow, "_MOST_MATRIX_WORK", 1000)
     assert "matrix" in compare(logits, labels, methods=["matrix"]).rows
-    logits[0, (labels[0] + 1) % 3] = -1e9
+
+    def fail(self, source):
+        raise ValueError("It failed.")
+
+    monkeypatch.setattr("torchcal.PlattScaler._fit_columns", fail)
     skipped = compare(logits, labels).skipped
     assert "too costly for 200 rows of 3 scores" in skipped["matrix"]
-    assert "finite mask" in skipped["platt"]
+    assert skipped["platt"] == "It failed."
 
 
 def test_few_positives_warn():

@@ -191,7 +191,7 @@ class Calibrator(FittedMap):
     def _map_outputs(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
         """`_map`, with finite stand-ins for masks taken as -inf."""
         depth = self._mask_depth or math.inf
-        if depth < math.inf and not _lies_within(outputs, depth / 2):
+        if depth < math.inf and not _lies_above(outputs, -depth / 2):
             outputs = outputs.masked_fill(finite_masks(outputs, depth, layout.independent), -math.inf)
         return self._map(outputs, layout, parameters)
 
@@ -365,12 +365,11 @@ def _screened(reader: Reader, outputs: Tensor) -> Reader | None:
     return None
 
 
-def _lies_within(outputs: Tensor, size: float) -> bool:
+def _lies_above(outputs: Tensor, least: float) -> bool:
     """False also where it cannot be told at once."""
     if not is_free_to_read(outputs) or outputs.numel() == 0:
         return False
-    low, high = Checks().range(outputs.detach())
-    return -size < low and high < size
+    return Checks().range(outputs.detach())[0] > least
 
 
 def _as_outputs(values: Any) -> Tensor:

@@ -45,7 +45,8 @@ def report(args: Namespace) -> Outcome:
     fields, text = result.to_dict(), str(result)
     if calibrator is not None:
         rows, after_contract = _calibrated(calibrator, found, args, contract)
-        after = _for_the_shell(torchcal.report(rows, **options, **after_contract, **running | {"weights": None}))
+        unweighted: dict[str, Any] = running | {"weights": None}  # The calibrated rows bring their own.
+        after = _for_the_shell(torchcal.report(rows, **options, **after_contract, **unweighted))
         fields["after"], text = after.to_dict(), f"before\n{text}\n\nafter {args.calibrator}\n{after}"
     if axes is not None:
         drawing = {"n_bins": args.bins, "device": args.device, "progress": args.progress}

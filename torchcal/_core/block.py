@@ -124,6 +124,16 @@ class Block:
         values = wide(per_row)
         return values.sum(-1) if self.weights is None else values @ wide(self.weights)
 
+    def on_host(self) -> Self:
+        """In one copy, so with one wait."""
+        if self.scores.is_cpu:
+            return self
+        named = {name: getattr(self, name) for name in ("scores", "labels", "weights", "true_scores")}
+        parts = {name: part for name, part in named.items() if part is not None}
+        flat = torch.cat([wide(part).flatten() for part in parts.values()]).cpu()
+        pieces = zip(parts.items(), flat.split([part.numel() for part in parts.values()]), strict=True)
+        return replace(self, **{name: piece.view(part.shape).to(part.dtype) for (name, part), piece in pieces})
+
     def as_logits(self) -> Self:
         if not self.probs:
             return self

@@ -51,9 +51,12 @@ def is_masked(logits: Tensor) -> Tensor:
 
 
 def finite_masks(logits: Tensor, depth: float, independent: bool) -> Tensor:
-    """Which logits lie more than `depth` below the top of their row, along the last axis; for a sigmoid, below 0."""
+    """Which logits lie more than `depth` below the top of their row, along the last axis; for a sigmoid, below 0.
+
+    A stand-in is also far below 0, or one huge logit would make masks of the others.
+    """
     logits = logits.detach().to(work_dtype(logits.dtype))
-    return logits < (-depth if independent else logits.amax(-1, keepdim=True) - depth)
+    return logits < (-depth if independent else (logits.amax(-1, keepdim=True) - depth).clamp(max=-depth / 2))
 
 
 def upcast(logits: Tensor) -> Tensor:

@@ -69,14 +69,16 @@ class Collector:
     """Takes the blocks of each batch in turn.
 
     Past the budget, every block goes to `spill` if there is one. Otherwise later blocks are only counted.
-    Either way a small sample stays, for the checks of a fit.
+    With `samples` a few evenly spaced rows stay either way, for the checks of a fit.
     """
 
-    def __init__(self, max_memory: int | None, spill: Accumulator | None = None, as_logits: bool = False) -> None:
+    def __init__(
+        self, max_memory: int | None, spill: Accumulator | None = None, as_logits: bool = False, samples: bool = False
+    ) -> None:
         self.budget = max_memory
         self.batches_kept = 0
         self.overflowed = False
-        self._spill, self._as_logits = spill, as_logits
+        self._spill, self._as_logits, self._samples = spill, as_logits, samples
         self._held = 0
         self._kept: list[Block] = []
         self._small: BatchBuffer[Block] | None = None
@@ -96,7 +98,7 @@ class Collector:
         if is_kept:
             self.batches_kept += 1
             return
-        if not self.overflowed and self.budget:
+        if not self.overflowed and self.budget and self._samples:
             self._count_kept()
             self._sample = _RowSample(min(max(self.budget // 16, _LEAST_SAMPLE), _MOST_SAMPLE))
         if self._sample is not None:
@@ -214,7 +216,7 @@ def collect(
 
     feed.evidence = evidence = feed.evidence or Evidence()
     evidence.share(ranks)
-    collector = Collector(feed.max_memory, None if feed.can_restart else spill, as_logits)
+    collector = Collector(feed.max_memory, None if feed.can_restart else spill, as_logits, samples=True)
     error, admitted = None, False
     try:
         for batch, blocks in feed.read():

@@ -112,9 +112,9 @@ class Source:
         return list(every_nth_row(self.spread_out, stride | 1 if stride > 1 else 1))
 
     def subset(self, n_scores: int) -> "Source":
-        """A resident source of about so many logits, or of all if there are no more."""
-        blocks = [block.as_logits() for block in self.thinned(max(1, n_scores // self.layout.n_classes))]
-        return self._recounted(kept=blocks, read_rest=None, spread_out=blocks, mode="resident")
+        """A source on the host of about so many logits, or of all if there are no more."""
+        blocks = [block.as_logits().on_host() for block in self.thinned(max(1, n_scores // self.layout.n_classes))]
+        return self._recounted(kept=blocks, read_rest=None, spread_out=blocks, mode="resident", device=HOST)
 
     def _recounted(self, **changes: Any) -> "Source":
         source, counter = replace(self, _whole=self._whole or self, **changes), Counter()

@@ -31,9 +31,8 @@ def without_finite_masks(source: Source) -> tuple[Source, float, str | None]:
     if depth is None:
         return source, max(LEAST_DEPTH, _HEADROOM * widest) if widest < 1e30 else math.inf, None
     masked = source.changed(lambda block: _masked(block, depth))
-    if not n_true:
+    if not n_true or not len(rows := source.gathered(lambda block: _impossible_rows(block, depth))):
         return masked, depth, None
-    rows = source.gathered(lambda block: _impossible_rows(block, depth))
     caveat = (
         f"In {rows_named(rows, source)} the true class lies more than {depth:g} below the top logit, as a mask does. "
         "The fit left such rows out. Check the masks and the labels, or give those rows the label ignore_index."

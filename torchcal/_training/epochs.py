@@ -156,12 +156,26 @@ class FittingEpoch(Epoch):
             fit = fit_on_grid(grid_of(totals), source.census.weight)
             before, after = (interpolated_scorecard(totals, scale) for scale in (1.0, fit.scale))
             before = before._replace(nll=fit.nll_before)
+            caveats = (
+                fit.caveats if fit.problem else _outliers_in_bins(totals, fit.temperature, after.ece) or fit.caveats
+            )
         else:
             fit = fit_temperature(source, self._temperature, baseline=False, is_near=self._temperature != 1)
             before, after = scorecards_of(source, kind_for(source.layout, None), self._n_bins, 1.0, fit.scale)
             if not before.nll < math.inf:  # A stated probability of 0, which the fit takes as tiny.
                 before = before._replace(nll=fit_temperature(source, fit.temperature).nll_before)
+            caveats = temperature_caveats(source, fit, check_bias=False)
         # The NLL is convex, so at an optimum any excess over the unscaled one is rounding.
         after = after._replace(nll=fit.nll_after if fit.problem else min(fit.nll_after, before.nll))
-        caveats = temperature_caveats(source, fit, check_bias=False)
         return Scored(fit.temperature, before, after, source.layout, fit.problem, caveats)
+
+
+def _outliers_in_bins(totals: Tensor, temperature: float, ece: float) -> tuple[str, ...]:
+    """With no rows to look at, outliers show as a far lower ECE at a lower T, since a few rows hardly move an ECE."""
+    least, scale = min((Scorecard.from_sums(sums).ece, scale) for sums, scale in zip(totals, BIN_SCALES, strict=True))
+    if temperature * scale < 1.3 or ece < max(3 * least, least + 0.05):
+        return ()
+    return (
+        f"A few outlying rows seem to decide the fit: at T = {temperature:.4g} the ECE is {ece:.3f}, but near "
+        f"T = {1 / scale:.2g} it is {least:.3f}. To have them named, raise max_memory.",
+    )

@@ -102,7 +102,7 @@ class Comparison:
         lines += [f"  {name:<12}skipped: {reason}" for name, reason in self.skipped.items()]
         verdict = f"best: {self.method}, the simplest within one standard error of the lowest NLL"
         sizes = f"{self.n_folds} folds, {self.n_samples:,} samples"
-        if self.n_units != self.n_samples or self.weighting is not None:
+        if self.n_units not in (0, self.n_samples) or self.weighting is not None:
             sizes += f", {self.n_units:,.0f} independent units" + f", {self.weighting} weights" * bool(self.weighting)
         return "\n".join([*lines, *self.notes, f"{verdict} ({sizes})"])
 

@@ -94,6 +94,10 @@ class Report:
     notes: tuple[str, ...] = ()
     """Limits on what the data can show."""
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Older pickles have no tables."""
+        vars(self).update({"per_class": {}, "segments": {}, "n_units": state["n_samples"]} | state)
+
     def to_dict(self) -> dict[str, Any]:
         values = {entry.name: getattr(self, entry.name) for entry in dataclasses.fields(self)}
         for name in ("per_class", "segments"):
