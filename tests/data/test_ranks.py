@@ -46,6 +46,9 @@ def scenarios(rank, world_size, folder):
     found["shards"] = fit(
         TemperatureScaler, torchcal.Shards(folder / "set").split(rank, world_size), max_memory="200kB"
     )
+    repeated = torch.arange(4500) % 150  # Each case has rows on two ranks.
+    own = share([repeated], [0, 3000, 4500, 4500], rank)[0]
+    found["groups"] = fit(MatrixScaler, rows()[0][own], rows()[1][own], groups=own)
     if rank == 0:
         found["alone"] = TemperatureScaler().fit(*d(4))
 
@@ -86,6 +89,9 @@ def test_ranks_agree_with_one_process(world_size, tmp_path, monkeypatch):
         assert shared.result.n_samples == 40_000
         assert shared.result.nll_after == pytest.approx(alone.result.nll_after, abs=1e-6)
         assert all(torch.equal(other[cls.__name__](logits), shared(logits)) for other in others)
+    cases = torch.arange(4500) % 150
+    grouped = MatrixScaler().fit(logits[cases], labels[cases], groups=cases)
+    assert first["groups"].result.nll_after == pytest.approx(grouped.result.nll_after, abs=1e-4)
     expected = TemperatureScaler().fit(logits, labels).temperature
     for found in (first, *others):
         for name in ("TemperatureScaler", "one rank spills", "shards"):

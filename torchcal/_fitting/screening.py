@@ -70,7 +70,7 @@ def outlier_caveat(source: Source, fit: TemperatureFit) -> str | None:
         return f"On a sample of the rows: {found.description}"
     on_sample = fit_temperature(sample, baseline=False)
     noise = 1 / math.sqrt(max(on_sample.curvature * sample.census.n_effective, 1e-9))
-    if on_sample.problem is not None or math.log(on_sample.scale / fit.scale) < math.log(1.2) + 5 * noise:
+    if on_sample.problem is not None or math.log(on_sample.scale / fit.scale) < max(math.log(1.2), 5 * noise):
         return None
     return (
         f"A few outlying rows seem to decide the fit: T is {fit.temperature:.4g}, but {on_sample.temperature:.4g} on "

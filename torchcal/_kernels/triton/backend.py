@@ -79,7 +79,9 @@ def _run(
     block: Block, variant: Hashable, call: Callable[[Any, Block], T], probe: Callable[[Any, Block], Tensor], work: int
 ) -> T:
     scores, forced = block.scores, os.environ.get("TORCHCAL_BACKEND") == "triton"
-    if scores.dtype == torch.float64 or (not forced and (failures or work < _WORTH_COMPILING)):
+    # Beside a GPU, the few rows that a check brings to the host have no interpreter to run on.
+    is_stray = scores.is_cpu and torch.cuda.is_available()
+    if is_stray or scores.dtype == torch.float64 or (not forced and (failures or work < _WORTH_COMPILING)):
         return call(torch_backend, block)
     if (key := (variant, scores.dtype, scores.device, scores.stride(1) == 1)) not in _passed:
         if failure := _failure(_probe_rows(block), probe):
