@@ -13,7 +13,7 @@ __version__ = "0.1.0"
 
 sys.meta_path.append(_MovedModules())
 
-_MODULES = ("decisions", "functional", "metrics", "plot")
+_MODULES = ("decisions", "functional", "hf", "metrics", "plot", "sklearn")
 _HOMES = {
     "BetaCalibrator": "_calibrators.beta",
     "CalibrationCallback": "_training.lightning.callback",
@@ -66,6 +66,7 @@ __all__ = [
     "decisions",
     "fold_into_linear",
     "functional",
+    "hf",
     "load",
     "load_calibrated",
     "metrics",
@@ -75,7 +76,8 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from torchcal import decisions, functional, metrics, plot
+    from torchcal import decisions, functional, hf, metrics, plot
+    from torchcal import sklearn as sklearn
     from torchcal._calibrators.base import Calibrator
     from torchcal._calibrators.beta import BetaCalibrator
     from torchcal._calibrators.histogram import HistogramCalibrator

@@ -43,7 +43,7 @@ def test_a_stand_in_on_the_true_class_is_named(cls):
 def test_reports_and_streams_notice_it_too():
     logits, labels = with_one_outlier()
     with pytest.warns(CalibrationWarning, match="outlying rows decide the fit.*row 77"):
-        torchcal.report(logits, labels)
+        assert [finding.kind for finding in torchcal.report(logits, labels).findings] == ["outliers"]
     logits, labels = simulated(40_000, 4)
     logits[77, labels[77]] = -9999
     with pytest.warns(CalibrationWarning, match="outlying rows"):
@@ -58,7 +58,7 @@ def test_compare_is_not_fooled_by_one_row():
 
 
 @pytest.mark.parametrize("cls", ALL)
-@pytest.mark.parametrize("mask", [-1e4, -1e9])
+@pytest.mark.parametrize("mask", [-1e3, -1e4, -1e9])
 def test_finite_masks_act_as_minus_infinity(cls, mask, tmp_path):
     exact, labels = with_absent_options(-math.inf)
     exact += torch.tensor([0.5, 0, 0, -0.5])
@@ -198,3 +198,19 @@ def test_the_penalty_seldom_loses_where_mistakes_are_few():
         ratios.append(vector / temperature)
     assert np.mean(ratios) < 1.01
     assert np.mean(np.array(ratios) > 1.05) <= 0.05
+
+
+def test_a_lowered_class_is_a_bias_and_no_outlier():
+    logits, labels = simulated(4000, 4, temperature=0.3)
+    lowered = logits - 20 * torch.eye(4)[0]
+    best = torchcal.compare(lowered[:2000], labels[:2000], methods=["none", "temperature", "vector"]).best
+    assert F.nll(best(lowered[2000:]), labels[2000:]) < 1.02 * F.nll(logits[2000:] / 0.3, labels[2000:])
+
+
+def test_masked_names_and_stored_padding_are_left_out():
+    names = np.ma.array(["a", "b", "b", "b"], mask=[0, 0, 1, 1])
+    assert F.brier_score([0.9, 0.1, 0.9, 0.9], names, inputs="probs", positive="a") == pytest.approx(0.01)
+    logits, labels = simulated()
+    mask = (torch.arange(600) % 20 < 15).view(30, 20)
+    batch = {"logits": logits.view(30, 20, 5), "labels": labels.view(30, 20) * mask, "attention_mask": mask.long()}
+    assert float(F.nll([batch])) == pytest.approx(float(cross_entropy(logits[mask.flatten()], labels[mask.flatten()])))

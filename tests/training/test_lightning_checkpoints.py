@@ -266,9 +266,13 @@ class Indirect(Predicts):
         return Predicts.forward(self, x)
 
 
-@pytest.mark.parametrize("kind", [Switched, Indirect])
-def test_probabilities_that_only_a_call_can_show_warn_once(kind, tmp_path):
-    scaler = load_calibrated(kind, trained(tmp_path, CalibrationCallback(), module=kind()))
+def test_a_forward_is_judged_by_what_it_does(tmp_path):
+    with pytest.warns(CalibrationWarning, match="output of 'net'"):
+        load_calibrated(Indirect, trained(tmp_path, CalibrationCallback(), module=Indirect()))
+
+
+def test_probabilities_that_only_a_call_can_show_warn_once(tmp_path):
+    scaler = load_calibrated(Switched, trained(tmp_path, CalibrationCallback(), module=Switched()))
     with pytest.warns(CalibrationWarning, match="forward seems to return probabilities"):
         scaler.predict_proba(features()[0][:1])
     scaler.predict_proba(features()[0])

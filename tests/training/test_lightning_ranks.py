@@ -34,12 +34,13 @@ from tests.lightning_support import (
     trainer,
 )
 from tests.support import D4_TEMPERATURE, d, reference_temperature, simulated
-from torchcal import CalibrationCallback, CalibrationWarning, load_calibrated
+from torchcal import CalibrationCallback, CalibrationWarning, IsotonicCalibrator, VectorScaler, load_calibrated
 
 pytestmark = [quiet_lightning, pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")]
 
 Z, Y = simulated(33, 5)
 TOKENS = tuple(part.unflatten(0, (11, 6)) for part in simulated(66, 5))
+BIASED = simulated(401, 3, bias=1.0)
 PATIENCE = timedelta(seconds=60)
 
 
@@ -126,6 +127,9 @@ def scenarios(rank, folder):
         "reversed": outcome(loader(Z, Y, sampler=Reversed(data, 2, rank))),
         "random": outcome(loader(Z, Y, sampler=Weighted(torch.ones(33), 33, replacement=False))),
         "test": outcome(loader(Z, Y, batch_size=5), how="test"),
+        "vector": outcome(loader(*BIASED, batch_size=50), how="fit", calibrator=VectorScaler()),
+        "vector on one rank": outcome(split(401, *BIASED), calibrator=VectorScaler()),
+        "isotonic": outcome(loader(Z, Y), calibrator=IsotonicCalibrator()),
         "diverged": outcome(loader(broken, Y)),
         "bad label": outcome(loader(Z, wrong), lambda m, b: {"logits": b[0], "labels": b[1]}),
         "no source": outcome(loader(Z, Y), (lambda m, b: None) if rank else plain_loss, how="fit"),
@@ -184,6 +188,10 @@ def test_two_ranks(ranks):
     assert_entry(agreed("limited"), expected_entry(Z[:20], Y[:20]))
     assert_entry(agreed("tokens"), expected_entry(*(part[:, :-1].flatten(0, 1) for part in TOKENS)))
     assert agreed("test")["cal_test_ece_after"] == pytest.approx(expected["ece_after"], abs=1e-6)
+
+    for name in ("vector", "vector on one rank"):
+        assert agreed(name)["nll_after"] == pytest.approx(VectorScaler().fit(*BIASED).result.nll_after, rel=1e-4)
+    assert "across ranks" in first["isotonic"]["error"]
 
     agreed("selected", "cannot be told from the others")
     agreed("reversed", "in an unknown place")

@@ -264,7 +264,8 @@ def test_uncertain_tokens_are_refused():
 
 @pytest.mark.filterwarnings("ignore:.*(no better than chance|barely better):torchcal.CalibrationWarning")
 def test_a_transformers_language_model():
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     config = transformers.GPT2Config(vocab_size=11, n_positions=8, n_embd=8, n_layer=1, n_head=1)
     net, tokens = transformers.GPT2LMHeadModel(config).eval(), torch.randint(11, (6, 8))
     batches = as_batches({"input_ids": tokens, "labels": tokens})

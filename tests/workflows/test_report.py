@@ -215,3 +215,28 @@ def test_the_command_line_takes_segments_groups_weights_and_a_calibrator(tmp_pat
     assert (both["nll"], both["after"]["nll"]) == pytest.approx([float(F.nll(preds / t, target)) for t in (1, 2)])
     assert run("report", *reading, "--calibrator", tmp_path / "map")[1].count("verdict") == 2
     assert math.isfinite(both["after"]["ece"])
+
+
+def test_segments_of_down_sampled_rows_raise_few_false_alarms():
+    alarms = 0
+    for seed in range(60):
+        logits, labels, options = drawn(verdicts.few_negatives, seed)
+        alarms += report(logits, labels, by=np.arange(len(labels)) % 20, **options).verdict != CLEARED
+    assert alarms <= 7
+
+
+def test_rows_that_were_all_right_leave_the_interval_open():
+    found = F.calibration_interval(torch.ones(20), torch.ones(20), inputs="probs")
+    assert found.high == pytest.approx(binomtest(0, 20).proportion_ci().high)
+
+
+def test_a_bias_that_rare_labels_share_is_no_temperature():
+    truth = torch.randn(1000, 100) - 5
+    found = report(truth + 1, torch.bernoulli(truth.sigmoid()), task="multilabel")
+    assert found.verdict == BEYOND
+    assert "overstates" in found.findings[0].message
+
+
+def test_one_segments_fault_is_not_laid_on_all():
+    (logits, labels), by = simulated_binary(5000, temperature=1), torch.arange(5000) % 4
+    assert [finding.where for finding in report(logits + 1.5 * (by == 2), labels, by=by).findings] == [(2,)]

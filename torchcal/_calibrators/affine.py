@@ -11,6 +11,7 @@ from torchcal._core.errors import check_choice, check_number
 from torchcal._core.log_odds import FARTHEST
 from torchcal._core.precision import is_free_to_read, is_masked
 from torchcal._data.layout import Inputs, Layout, Task
+from torchcal._data.outputs import Output
 from torchcal._data.source import Source
 from torchcal._fitting.affine import fit_affine
 from torchcal._fitting.solution import Solution
@@ -34,8 +35,9 @@ class AffineScaler(Calibrator):
         inputs: Inputs = "logits",
         class_dim: int | None = None,
         ignore_index: int | None = -100,
+        output: Output = None,
     ) -> None:
-        super().__init__(model, task=task, inputs=inputs, class_dim=class_dim, ignore_index=ignore_index)
+        super().__init__(model, task=task, inputs=inputs, class_dim=class_dim, ignore_index=ignore_index, output=output)
         if isinstance(penalty, str) and penalty != "auto":
             raise ValueError(f'penalty must be "auto" or a non-negative number, but is {penalty!r}.')
         check_choice("center", center, (True, False))

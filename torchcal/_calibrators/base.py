@@ -1,11 +1,9 @@
 """What all calibrators share: wrapping a model, fitting, and applying the map."""
 
 import contextlib
-import copy
-import dataclasses
 import math
-from collections import OrderedDict
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
@@ -13,17 +11,18 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from torchcal._calibrators.state import FittedMap
-from torchcal._core.block import PROBABILITY_FLOOR, log_odds, log_probabilities
+from torchcal._core.block import PROBABILITY_FLOOR, Block, log_odds, log_probabilities, true_scores_of
 from torchcal._core.errors import first_few, is_heard, warn
 from torchcal._core.precision import finite_masks, is_free_to_read, upcast, work_dtype
 from torchcal._core.ranks import Ranks
-from torchcal._data.batches import Step, logits_of
+from torchcal._data.batches import Step
 from torchcal._data.checks import Checks
 from torchcal._data.collector import collect
 from torchcal._data.evidence import Evidence, Weighting
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Contract, Inputs, Layout, Task, find_layout, holds_single_scores
 from torchcal._data.model import contract_for, device_of, in_eval_mode, mode_caveat, undisturbed
+from torchcal._data.outputs import Output, check_output, logits_of, named_logits, with_logits
 from torchcal._data.progress import Progress
 from torchcal._data.reader import BINARY_EVIDENCE, Batch, Reader, check_floating
 from torchcal._data.source import Source
@@ -32,6 +31,7 @@ from torchcal._fitting.finite_masks import without_finite_masks
 from torchcal._fitting.outliers import find_outliers
 from torchcal._fitting.solution import FitResult, Solution
 from torchcal._storage.arrays import to_tensor
+from torchcal._storage.shards import LABEL_KEYS
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -39,6 +39,11 @@ if TYPE_CHECKING:
 Parameters = Mapping[str, Tensor]
 
 _FEW_ROWS = 10
+_NO_INPUTS = (
+    "The calibrator was called with no inputs, as by a Hugging Face Trainer, which drops the columns that forward does "
+    "not name. Give the Trainer the plain model, and call calibrator.calibrate(trainer.predict(data).predictions); or "
+    "give it torchcal.fold_into_linear(calibrator, example), a plain model that is calibrated."
+)
 
 
 class Calibrator(FittedMap):
@@ -50,6 +55,7 @@ class Calibrator(FittedMap):
         inputs: Whether the model gives "logits" or "probs". This is never guessed.
         class_dim: The class axis of outputs with more than two axes, where the labels cannot show it.
         ignore_index: The label of rows that count for nothing.
+        output: The key, attribute or tuple index that holds the logits, if the model returns several things.
     """
 
     _needs_labels: ClassVar[bool] = True
@@ -66,11 +72,12 @@ class Calibrator(FittedMap):
         inputs: Inputs = "logits",
         class_dim: int | None = None,
         ignore_index: int | None = -100,
+        output: Output = None,
     ) -> None:
         if model is not None and not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module or None, but is a {type(model).__name__}.")
         super().__init__(Contract(task, inputs, class_dim, ignore_index))
-        self.model = model
+        self.model, self.output = model, check_output(output)
         self._screen: Reader | None = None
         """Set where nothing shows that the model's forward returns logits, until its first outputs do."""
 
@@ -151,14 +158,14 @@ class Calibrator(FittedMap):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Calibrated logits, inside whatever structure the model returns its own."""
-        output = self._run_model(args, kwargs)
-        return _with_logits(output, self.calibrate(logits_of(output)))
+        structure, logits = self._run_model(args, kwargs)
+        return with_logits(structure, self.calibrate(logits), self.output)
 
     def predict_proba(self, *args: Any, **kwargs: Any) -> Tensor:
         """Calibrated probabilities, in the shape of the model's outputs. The model runs in eval mode, as in a fit."""
         with in_eval_mode(self.model):
-            output = self._run_model(args, kwargs)
-        return self._probabilities(self.calibrate(logits_of(output)))
+            _, logits = self._run_model(args, kwargs)
+        return self._probabilities(self.calibrate(logits))
 
     def calibrate(self, logits: Tensor) -> Tensor:
         """Apply the map to the model's outputs (probabilities, with `inputs="probs"`), and return logits."""
@@ -211,12 +218,25 @@ class Calibrator(FittedMap):
         beside_model = None if self.is_fitted or self.model is None else device_of(self.model)
         return beside_model or super()._home()
 
-    def _admit(self, layout: Layout, feed: Feed, ranks: Ranks) -> None:
-        """Raise if this calibrator cannot take such data. Called after the first batch."""
+    def _admit(self, layout: Layout | None, max_memory: int | None, ranks: Ranks, n_rows: int = 0) -> None:
+        """Raise if this calibrator cannot take such data, as early as that is known."""
+
+    def _calibrated(self, block: Block) -> Iterator[Block]:
+        """The same rows with calibrated logits, a tile at a time."""
+        for tile in block.small_tiles():
+            layout = self._layout or Layout("multilabel" if tile.independent else "multiclass", tile.width)
+            layout.axis_in(tile.scores.shape, self._any_width)
+            logits = self._map_outputs(tile.scores, layout, self._prepare(self._fitted_values(), layout))
+            true_scores = true_scores_of(logits, tile.labels) if tile.soft and not tile.independent else None
+            yield replace(tile, scores=logits, probs=False, masked=True, true_scores=true_scores)
 
     def _collect_and_solve(self, feed: Feed, ranks: Ranks, progress: Progress) -> tuple[Source, Solution]:
         source = collect(
-            feed, ranks, progress, as_logits=self._fits_on_logits, admit=lambda found: self._admit(found, feed, ranks)
+            feed,
+            ranks,
+            progress,
+            as_logits=self._fits_on_logits,
+            admit=lambda found: self._admit(found, feed.max_memory, ranks),
         )
         return source, self._screened_solve(source)
 
@@ -236,7 +256,7 @@ class Calibrator(FittedMap):
         source.passes = passes
         solution = self._solve(rows)
         caveats = (masks, groups, *(solution.caveats if outliers is None else [outliers.description]))
-        return dataclasses.replace(solution, caveats=tuple(filter(None, caveats)), mask_depth=depth)
+        return replace(solution, caveats=tuple(filter(None, caveats)), mask_depth=depth)
 
     def _missing_class_caveat(self, source: Source) -> str | None:
         missing = missing_classes(source, self._contract)
@@ -271,17 +291,24 @@ class Calibrator(FittedMap):
             )
         return layout, layout.axis_in(shape, self._any_width)
 
-    def _run_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.model is not None:
-            self._fitted_values()
-            output = self.model(*args, **kwargs)
-            if not torch.compiler.is_compiling() and self._screen is not None:
-                self._screen = _screened(self._screen, logits_of(output))
-            return output
-        if len(args) != 1 or kwargs:
-            raise TypeError("A calibrator with no model takes one argument, the model's outputs.")
-        has_logits = isinstance(args[0], Tensor | Mapping) or hasattr(args[0], "logits")
-        return args[0] if has_logits else _as_outputs(args[0])
+    def _run_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Tensor]:
+        """What the model returns, and the logits in it."""
+        if self.model is None:
+            if len(args) != 1 or kwargs:
+                raise TypeError("A calibrator with no model takes one argument, the model's outputs.")
+            if isinstance(args[0], Tensor):
+                return args[0], args[0]
+            if isinstance(args[0], Mapping) or isinstance(named_logits(args[0], self.output), Tensor):
+                return args[0], logits_of(args[0], self.output)
+            return (_as_outputs(args[0]),) * 2
+        self._fitted_values()
+        if not args and all(name in LABEL_KEYS for name in kwargs) and hasattr(self.model, "main_input_name"):
+            raise TypeError(_NO_INPUTS)
+        structure = self.model(*args, **kwargs)
+        logits = logits_of(structure, self.output)
+        if not torch.compiler.is_compiling() and self._screen is not None:
+            self._screen = screened(self._screen, logits)
+        return structure, logits
 
     def _fit(
         self, model: nn.Module | None, data: Any, labels: Any, group: Any, show: bool | None, **options: Any
@@ -291,7 +318,7 @@ class Calibrator(FittedMap):
         error = None
         try:
             evidence = Evidence(options.pop("weighting"), options.pop("groups"))
-            feed = Feed(reader, data, labels, model=model, evidence=evidence, **options)
+            feed = Feed(reader, data, labels, model=model, evidence=evidence, output=self.output, **options)
         except Exception as caught:
             error = caught
         ranks.raise_together(error)
@@ -352,15 +379,15 @@ def _weight_caveat(source: Source) -> str | None:
     )
 
 
-def _screened(reader: Reader, outputs: Tensor) -> Reader | None:
+def screened(reader: Reader, outputs: Tensor, method: str = "forward") -> Reader | None:
     """Warn if the outputs are probabilities. Gives the reader back while they are too few to tell."""
     with contextlib.suppress(ValueError, RuntimeError):  # forward refuses no value, and may have none to read.
         reader.read(Batch(outputs.detach(), None))
     if not reader.resembles_probabilities(BINARY_EVIDENCE):
         return reader if reader.resembles_probabilities(0) else None
     warn(
-        "The model's forward seems to return probabilities, but the map was fitted on logits, so this result is "
-        "wrong. Make forward return the logits, or pass them to .calibrate(logits)."
+        f"The model's {method} seems to return probabilities, but the map was fitted on logits, so this result is "
+        f"wrong. Make {method} return the logits, or pass them to .calibrate(logits)."
     )
     return None
 
@@ -376,26 +403,6 @@ def _as_outputs(values: Any) -> Tensor:
     outputs = values if isinstance(values, Tensor) else to_tensor("The outputs", values)
     check_floating(outputs)
     return outputs
-
-
-def _with_logits(output: Any, logits: Tensor) -> Any:
-    """A shallow copy of a model's output with other logits. Common types are rebuilt, which torch.compile can trace."""
-    if isinstance(output, Tensor):
-        return logits
-    if isinstance(output, tuple) and hasattr(output, "_fields"):
-        return type(output)(*(logits if name == "logits" else getattr(output, name) for name in output._fields))
-    if type(output) is OrderedDict:
-        return OrderedDict({**output, "logits": logits})
-    if dataclasses.is_dataclass(output) and not isinstance(output, type):
-        return dataclasses.replace(output, logits=logits)
-    if isinstance(output, Mapping) and (type(output) is dict or not isinstance(output, MutableMapping)):
-        return {**output, "logits": logits}
-    changed = copy.copy(output)
-    if isinstance(changed, MutableMapping):
-        changed.update({**output, "logits": logits})  # Under torch.compile the copy starts empty.
-    else:
-        changed.logits = logits
-    return changed
 
 
 def like(parameter: Tensor, logits: Tensor) -> Tensor:

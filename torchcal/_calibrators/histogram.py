@@ -10,6 +10,7 @@ from torchcal._core.bins import Binning, bin_indices, check_bins, mass_edges, su
 from torchcal._core.block import Block
 from torchcal._core.log_odds import FARTHEST
 from torchcal._data.layout import Inputs, Task
+from torchcal._data.outputs import Output
 from torchcal._data.source import Source
 from torchcal._fitting.columns import columns_of, each_column, learnt_columns, n_columns
 from torchcal._fitting.fit_statistics import summed
@@ -48,8 +49,17 @@ class HistogramCalibrator(Tabulated):
         inputs: Inputs = "logits",
         class_dim: int | None = None,
         ignore_index: int | None = -100,
+        output: Output = None,
     ) -> None:
-        super().__init__(model, smooth=smooth, task=task, inputs=inputs, class_dim=class_dim, ignore_index=ignore_index)
+        super().__init__(
+            model,
+            smooth=smooth,
+            task=task,
+            inputs=inputs,
+            class_dim=class_dim,
+            ignore_index=ignore_index,
+            output=output,
+        )
         self.n_bins = check_bins(n_bins, binning)
         self.binning = binning
 

@@ -1,11 +1,14 @@
 """Opens saved calibrators."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.registry import METHODS, class_of
+from torchcal._data.model import device_of
 from torchcal._storage.arrays import naming_damage
 from torchcal._storage.atomic import PathLike
 from torchcal._storage.calibrator_file import read_calibrator
@@ -16,8 +19,23 @@ def load(path: PathLike, model: nn.Module | None = None) -> Calibrator:
     description, tensors = read_calibrator(path)
     if description.get("kind") not in METHODS:
         raise ValueError(f"{path} holds a calibrator of unknown kind {description.get('kind')!r}; upgrade torchcal.")
-    calibrator = class_of(description["kind"])(model)
     with naming_damage(Path(path)):
-        calibrator._restore(description)
-        calibrator._adopt(tensors)
+        calibrator = restored(description, tensors)
+    return wrapping(calibrator, model)
+
+
+def restored(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Calibrator:
+    calibrator = class_of(description["kind"])()
+    calibrator._restore(description)
+    calibrator._adopt(tensors)
+    return calibrator
+
+
+def wrapping(calibrator: Calibrator, model: nn.Module | None) -> Calibrator:
+    """Put a bare calibrator round a model, and on its device."""
+    if model is not None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be an nn.Module or None, but is a {type(model).__name__}.")
+        calibrator.model = model
+        calibrator._adopt(calibrator._fitted_values(), device_of(model))
     return calibrator

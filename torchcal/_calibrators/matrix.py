@@ -12,7 +12,6 @@ from torchcal._core.block import Block
 from torchcal._core.memory import default_budget, format_bytes
 from torchcal._core.precision import HOST, is_free_to_read, is_masked, rounds_products, upcast, wide, without_autocast
 from torchcal._core.ranks import Ranks
-from torchcal._data.feed import Feed
 from torchcal._data.layout import Layout
 from torchcal._data.source import Source
 from torchcal._fitting.affine import BYTES_PER_MATRIX_ENTRY
@@ -37,9 +36,11 @@ class MatrixScaler(AffineScaler):
     _kind = "matrix"
     _mixes_classes = True
 
-    def _admit(self, layout: Layout, feed: Feed, ranks: Ranks) -> None:
+    def _admit(self, layout: Layout | None, max_memory: int | None, ranks: Ranks, n_rows: int = 0) -> None:
+        if layout is None:
+            return
         needed = layout.n_classes**2 * BYTES_PER_MATRIX_ENTRY
-        allowed = default_budget(HOST) if feed.max_memory is None else max(feed.max_memory, _WORKSPACE)
+        allowed = default_budget(HOST) if max_memory is None else max(max_memory, _WORKSPACE)
         if needed > allowed:
             raise ValueError(
                 f"Fitting a {layout.n_classes} x {layout.n_classes} matrix needs about {format_bytes(needed)} of "

@@ -6,6 +6,7 @@ from torchcal._calibrators.base import Parameters, like
 from torchcal._calibrators.one_against_rest import ColumnFit, OneAgainstRest, one_or_each
 from torchcal._core.errors import check_choice
 from torchcal._data.layout import Inputs, Task
+from torchcal._data.outputs import Output
 from torchcal._data.source import Source
 from torchcal._fitting.logistic import fit_logistic
 
@@ -45,8 +46,9 @@ class PlattScaler(OneAgainstRest):
         inputs: Inputs = "logits",
         class_dim: int | None = None,
         ignore_index: int | None = -100,
+        output: Output = None,
     ) -> None:
-        super().__init__(model, task=task, inputs=inputs, class_dim=class_dim, ignore_index=ignore_index)
+        super().__init__(model, task=task, inputs=inputs, class_dim=class_dim, ignore_index=ignore_index, output=output)
         check_choice("smooth_targets", smooth_targets, (True, False))
         self.smooth_targets = bool(smooth_targets)
 

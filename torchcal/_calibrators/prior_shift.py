@@ -11,8 +11,8 @@ from torchcal._calibrators.base import Calibrator, Parameters, like
 from torchcal._core.precision import HOST, upcast
 from torchcal._core.ranks import Ranks
 from torchcal._data.checks import SUM_SLACK
-from torchcal._data.feed import Feed
 from torchcal._data.layout import Inputs, Layout, Task
+from torchcal._data.outputs import Output
 from torchcal._data.source import Source
 from torchcal._fitting.columns import in_columns
 from torchcal._fitting.fit_statistics import effect_of
@@ -66,8 +66,9 @@ class PriorShift(Calibrator):
         inputs: Inputs = "logits",
         class_dim: int | None = None,
         ignore_index: int | None = -100,
+        output: Output = None,
     ) -> None:
-        super().__init__(model, task=task, inputs=inputs, class_dim=class_dim, ignore_index=ignore_index)
+        super().__init__(model, task=task, inputs=inputs, class_dim=class_dim, ignore_index=ignore_index, output=output)
         given = {"source_prior": source_prior, "target_prior": target_prior}
         priors = {name: _checked(name, value, task) for name, value in given.items() if value is not None}
         self._given = dict.fromkeys(given) | {name: prior.tolist() for name, prior in priors.items()}
@@ -105,9 +106,10 @@ class PriorShift(Calibrator):
         logits = self._as_logits(outputs, layout)
         return logits + like(parameters["shift"], logits)
 
-    def _admit(self, layout: Layout, feed: Feed, ranks: Ranks) -> None:
+    def _admit(self, layout: Layout | None, max_memory: int | None, ranks: Ranks, n_rows: int = 0) -> None:
         for name, prior in self._given_priors().items():
-            _table_for(layout, name, prior)
+            if layout is not None:
+                _table_for(layout, name, prior)
 
     def _given_priors(self) -> dict[str, Tensor]:
         given = {name: value for name, value in self._given.items() if value is not None}

@@ -28,6 +28,7 @@ class FittedMap(nn.Module):
     """Constructor arguments beyond the contract, kept as attributes of plain values."""
     _mask_depth: float | None = None
     """A logit that lies farther below its row's top is a mask. None while a state without it is being loaded."""
+    output: str | int | None = None
     _dtype: str | None = None
     """Of the outputs that it was fitted on."""
 
@@ -63,6 +64,7 @@ class FittedMap(nn.Module):
 
     def extra_repr(self) -> str:
         changed = {k: v for k, v in asdict(self._contract).items() if v != getattr(Contract, k)}
+        changed |= {} if self.output is None else {"output": self.output}
         shown = [f"{name}={value!r}" for name, value in (self._settings() | changed).items()]
         return ", ".join(shown if self.is_fitted else [*shown, "not fitted"])
 
@@ -139,6 +141,7 @@ class FittedMap(nn.Module):
             "result": None if self._result is None else asdict(self._result),
             "mask_depth": None if self._mask_depth == math.inf else self._mask_depth,
             "dtype": self._dtype,
+            "output": self.output,
         }
 
     def _restore(self, description: Mapping[str, Any]) -> None:
@@ -152,6 +155,7 @@ class FittedMap(nn.Module):
         self.__dict__.update(settings, _contract=contract, _layout=layout, _result=result)
         self._mask_depth = (description["mask_depth"] or math.inf) if "mask_depth" in description else None
         self._dtype = description.get("dtype")
+        self.output = self.output if description.get("output") is None else description["output"]
 
     def get_extra_state(self) -> Tensor:
         # As bytes in a tensor, because safetensors and weight averagers take only tensors.

@@ -13,6 +13,7 @@ from torchcal._core.ranks import Ranks
 from torchcal._data.collector import collect
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Inputs, Layout, Task
+from torchcal._data.outputs import Output
 from torchcal._data.progress import Progress
 from torchcal._data.source import Source
 from torchcal._fitting.columns import bytes_to_keep
@@ -40,8 +41,9 @@ class Tabulated(OneAgainstRest):
         inputs: Inputs = "logits",
         class_dim: int | None = None,
         ignore_index: int | None = -100,
+        output: Output = None,
     ) -> None:
-        super().__init__(model, task=task, inputs=inputs, class_dim=class_dim, ignore_index=ignore_index)
+        super().__init__(model, task=task, inputs=inputs, class_dim=class_dim, ignore_index=ignore_index, output=output)
         check_choice("smooth", smooth, (True, False))
         self.smooth = bool(smooth)
 
@@ -59,21 +61,26 @@ class Tabulated(OneAgainstRest):
         # A table would turn a NaN into a plausible number.
         return torch.where((like(parameters["_learnt"], odds) > 0) & ~scores.isnan(), odds, own)
 
-    def _collect_and_solve(self, feed: Feed, ranks: Ranks, progress: Progress) -> tuple[Source, Solution]:
-        name = self._sorting_name()
-        if name is not None and ranks.group is not None:
+    def _admit(self, layout: Layout | None, max_memory: int | None, ranks: Ranks, n_rows: int = 0) -> None:
+        if (name := self._sorting_name()) is None:
+            return
+        if ranks.group is not None:
             raise ValueError(
-                f"{name} sorts all scores in one process, so it cannot take process_group. Gather the outputs "
-                f"on one rank and fit there. {_INSTEAD} use ranks."
+                f"{name} sorts all scores in one process, so it cannot take process_group or work across ranks. "
+                f"Gather the outputs on one rank and fit there. {_INSTEAD} use ranks."
             )
-        source = collect(feed, ranks, progress)
-        needed = bytes_to_keep(source)
-        allowed = default_budget(HOST) if feed.max_memory is None else feed.max_memory
-        if name is not None and needed > allowed:
+        needed = 0 if layout is None else bytes_to_keep(layout, n_rows)
+        allowed = default_budget(HOST) if max_memory is None else max_memory
+        if needed > allowed:
             raise ValueError(
                 f"{name} sorts all scores, so it cannot stream: it needs about {format_bytes(needed)}, but only "
                 f"{format_bytes(allowed)} may be used. Raise max_memory, or fit on a sample. {_INSTEAD} stream."
             )
+
+    def _collect_and_solve(self, feed: Feed, ranks: Ranks, progress: Progress) -> tuple[Source, Solution]:
+        self._admit(None, feed.max_memory, ranks)
+        source = collect(feed, ranks, progress)
+        self._admit(source.layout, feed.max_memory, ranks, source.n_scores // source.layout.n_classes)
         return source, self._screened_solve(source)
 
     def _may_have_finite_masks(self, layout: Layout) -> bool:

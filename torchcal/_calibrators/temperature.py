@@ -15,6 +15,7 @@ from torchcal._data.accumulator import Accumulator
 from torchcal._data.collector import collect
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Inputs, Layout, Task
+from torchcal._data.outputs import Output
 from torchcal._data.progress import Progress
 from torchcal._data.reader import check_floating
 from torchcal._data.source import Source
@@ -54,8 +55,9 @@ class TemperatureScaler(Calibrator):
         inputs: Inputs = "logits",
         class_dim: int | None = None,
         ignore_index: int | None = -100,
+        output: Output = None,
     ) -> None:
-        super().__init__(model, task=task, inputs=inputs, class_dim=class_dim, ignore_index=ignore_index)
+        super().__init__(model, task=task, inputs=inputs, class_dim=class_dim, ignore_index=ignore_index, output=output)
         self._start = 1.0
         if temperature is not None:
             self._start = check_number("temperature", temperature)

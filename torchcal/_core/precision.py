@@ -90,6 +90,8 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
 def rounds_products(device_types: tuple[str, ...] = ("cpu", "cuda")) -> bool:
     """Whether the user lets float32 matrix products round to TF32 or bfloat16."""
     settings: dict[str, Any] = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}
+    if not hasattr(torch.backends, "fp32_precision"):  # Before torch 2.9 there is one setting for all.
+        return torch.get_float32_matmul_precision() != "highest"
     return any(settings[name].matmul.fp32_precision in ("tf32", "bf16") for name in device_types if name in settings)
 
 

@@ -17,8 +17,12 @@ class Ranks:
     group: Any = None
 
     @property
+    def rank(self) -> int:
+        return 0 if self.group is None else dist.get_rank(self.group)
+
+    @property
     def is_first(self) -> bool:
-        return self.group is None or dist.get_rank(self.group) == 0
+        return self.rank == 0
 
     def add(self, sums: Tensor) -> Tensor:
         """The total over ranks, on the host."""

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchcal._data.model import batch_on, device_of
+from torchcal._data.outputs import Output, form_of, labels_for, logits_of, named_logits
 from torchcal._data.reader import Batch
 from torchcal._storage.arrays import masks_as_weights, to_tensor
 from torchcal._storage.shards import LABEL_KEYS, SCORE_KEYS
@@ -17,21 +18,6 @@ _SHIFT_HINT = (
     "Pass step=torchcal.causal_lm_step. If each position really predicts its own token, pass a step that "
     "returns flat (tokens, vocabulary) logits."
 )
-
-
-def named_logits(output: Any) -> Any:
-    """The `logits` key or attribute of a model's output; None if it has neither."""
-    return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-
-
-def logits_of(output: Any) -> Tensor:
-    logits = output if isinstance(output, Tensor) else named_logits(output)
-    if not isinstance(logits, Tensor):
-        raise TypeError(
-            f"The model must return a tensor, or something with a `logits` key or attribute, but returned a "
-            f"{type(output).__name__}. Wrap it in a module that returns the logits."
-        )
-    return logits
 
 
 def only_key(batch: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:
@@ -65,7 +51,7 @@ def causal_lm_step(model: Callable[..., Any], batch: Any) -> tuple[Tensor, Tenso
     elif isinstance(batch, Tensor) or len(batch) <= 2:
         inputs = dict(zip(("input_ids", "labels"), [batch] if isinstance(batch, Tensor) else batch, strict=False))
     else:
-        raise ValueError(f"A tuple batch must be (token ids,) or (token ids, labels), but is {_form(batch)}.")
+        raise ValueError(f"A tuple batch must be (token ids,) or (token ids, labels), but is {form_of(batch)}.")
     labels, shifted, mask = inputs.pop("labels", None), inputs.pop("shift_labels", None), inputs.get("attention_mask")
     logits = logits_of(model(**inputs) if isinstance(batch, Mapping) else model(inputs["input_ids"]))
     if shifted is not None:  # They say which positions count, the last included.
@@ -94,7 +80,13 @@ def refuse_unshifted(token_ids: Any, labels: Any, logits: Tensor, remedy: str) -
 
 
 def unpack(
-    raw: Any, model: nn.Module | None, step: Step | None, needs_labels: bool, name: str, indices: Callable[[Any], Any]
+    raw: Any,
+    model: nn.Module | None,
+    step: Step | None,
+    needs_labels: bool,
+    name: str,
+    indices: Callable[[Any], Any],
+    output: Output,
 ) -> Batch:
     """`indices` turns class names into labels."""
     if model is not None:
@@ -103,20 +95,21 @@ def unpack(
         parts = step(model, raw)
         if not isinstance(parts, tuple | list) or len(parts) not in (2, 3):
             raise TypeError(
-                f"step must return (logits, labels) or (logits, labels, weights), but returned {_form(parts)}."
+                f"step must return (logits, labels) or (logits, labels, weights), but returned {form_of(parts)}."
             )
         if isinstance(raw, Mapping) and isinstance(parts[0], Tensor):
             refuse_unshifted(raw.get("input_ids"), parts[1], parts[0], _SHIFT_HINT)
     else:
-        parts = _stored_parts(raw) if model is None else _run(model, raw, needs_labels)
+        parts = _stored_parts(raw) if model is None else _run(model, raw, needs_labels, output)
     outputs, labels, weights = (*parts, None, None)[:3]
     if labels is None and needs_labels:
         raise ValueError(
             f"Each batch must be a pair, or a dict with one of the keys {LABEL_KEYS}, but {name} is "
-            f"{_form(raw)}. For a list of rows, pass the labels as the second argument. {_STEP_HINT}"
+            f"{form_of(raw)}. For a list of rows, pass the labels as the second argument. {_STEP_HINT}"
         )
-    found = named_logits(outputs)
-    outputs, labels, weights = masks_as_weights(outputs if found is None else found, indices(labels), weights)
+    found = named_logits(outputs, output)
+    labels = indices(labels_for(labels, output))
+    outputs, labels, weights = masks_as_weights(outputs if found is None else found, labels, weights)
     return Batch(
         to_tensor("The outputs", outputs),
         None if labels is None else to_tensor("labels", labels),
@@ -129,36 +122,42 @@ def unpack(
 def _stored_parts(raw: Any) -> tuple[Any, ...]:
     if isinstance(raw, Mapping):
         if (key := only_key(raw, SCORE_KEYS)) is None:
-            raise ValueError(f"With no model, a dict batch needs a 'logits' key, but is {_form(raw)}.")
-        return raw[key], raw.get(only_key(raw, LABEL_KEYS)), raw.get("weights")
+            raise ValueError(f"With no model, a dict batch needs a 'logits' key, but is {form_of(raw)}.")
+        labels: Any = raw.get(only_key(raw, LABEL_KEYS))
+        weights, mask = raw.get("weights"), raw.get("attention_mask")
+        if mask is not None and getattr(labels, "ndim", 0) == 2 and mask.shape == labels.shape == raw[key].shape[:2]:
+            counted = to_tensor("attention_mask", mask) != 0
+            weights = counted if weights is None else to_tensor("weights", weights).reshape(len(counted), -1) * counted
+        return raw[key], labels, weights
     if not isinstance(raw, tuple | list):
         return (raw,)
     if not 1 <= len(raw) <= 3 or isinstance(raw[0], int | float):
         raise ValueError(
-            f"With no model, a batch must be (logits, labels) or (logits, labels, weights), but is {_form(raw)}. "
+            f"With no model, a batch must be (logits, labels) or (logits, labels, weights), but is {form_of(raw)}. "
             "For a list of rows, pass the labels as the second argument."
         )
     return tuple(raw)
 
 
-def _run(model: nn.Module, raw: Any, needs_labels: bool) -> tuple[Any, ...]:
+def _run(model: nn.Module, raw: Any, needs_labels: bool, output: Output) -> tuple[Any, ...]:
     if isinstance(raw, Mapping):
-        label_key = only_key(raw, LABEL_KEYS)
+        # In question answering, start_logits go with start_positions.
+        label_key = only_key(raw, LABEL_KEYS) or only_key(raw, (str(output).replace("_logits", "_positions"),))
         inputs, labels = None, raw.get(label_key)
     elif isinstance(raw, tuple | list) and len(raw) not in (1, 2):
-        raise ValueError(f"A tuple batch must be (inputs, labels), but is {_form(raw)}. {_STEP_HINT}")
+        raise ValueError(f"A tuple batch must be (inputs, labels), but is {form_of(raw)}. {_STEP_HINT}")
     else:
         inputs, labels = (*raw, None)[:2] if isinstance(raw, tuple | list) else (raw, None)
     if labels is None and needs_labels:
         return (None,)
     if not isinstance(raw, Mapping):
-        logits, tokens = logits_of(_called_on(model, inputs)), [inputs]
+        logits, tokens = logits_of(_called_on(model, inputs), output), [inputs]
     elif getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         # Such a model makes its decoder's inputs from the labels, and without them from the source text.
-        logits, tokens = logits_of(model(**raw)), []
+        logits, tokens = logits_of(model(**raw), output), []
     else:
         rest = {key: value for key, value in raw.items() if key != label_key}
-        logits, tokens = logits_of(model(**rest)), list(rest.values())
+        logits, tokens = logits_of(model(**rest), output), list(rest.values())
     for token_ids in tokens:
         refuse_unshifted(token_ids, labels, logits, _SHIFT_HINT)
     # An encoder-decoder's mask is of the source text, and no tokens were noted for it.
@@ -173,12 +172,5 @@ def _called_on(model: nn.Module, inputs: Any) -> Any:
         return model(inputs)
     except Exception as error:
         if not isinstance(inputs, Tensor):
-            error.add_note(f"A tuple batch calls model(batch[0]), here on {_form(inputs)}. {_STEP_HINT}")
+            error.add_note(f"A tuple batch calls model(batch[0]), here on {form_of(inputs)}. {_STEP_HINT}")
         raise
-
-
-def _form(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return f"a dict with the keys {list(value)}"
-    length = f" of {len(value)}" if isinstance(value, tuple | list) else ""
-    return f"a {type(value).__name__}{length}"

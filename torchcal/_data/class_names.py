@@ -37,11 +37,13 @@ class ClassNames:
     def indices(self, labels: Any) -> Tensor:
         """With `IGNORED` for ignore_index."""
         array = np.asanyarray(labels.detach().cpu() if isinstance(labels, Tensor) else labels)
-        flat = array.ravel().tolist()
+        flat = array.compressed().tolist() if isinstance(array, np.ma.MaskedArray) else array.ravel().tolist()
         known = {name: index for index, name in enumerate(self.names or ())}
         codes = {label: self._index(label, known) for label in dict.fromkeys(flat)}
         self._seen |= dict.fromkeys(codes)
-        return torch.from_numpy(np.fromiter(map(codes.__getitem__, flat), np.int64).reshape(array.shape))
+        indices = np.full(array.shape, IGNORED, np.int64)
+        indices[~np.ma.getmaskarray(array)] = np.fromiter(map(codes.__getitem__, flat), np.int64)
+        return torch.from_numpy(indices)
 
     def check(self, layout: Layout) -> None:
         """Once all rows have been read."""

@@ -79,19 +79,19 @@ class Collector:
         self.batches_kept = 0
         self.overflowed = False
         self._spill, self._as_logits, self._samples = spill, as_logits, samples
-        self._held = 0
+        self.held = 0
         self._kept: list[Block] = []
         self._small: BatchBuffer[Block] | None = None
         self._census = Counter()
         self._sample: _RowSample | None = None
-        self._device: torch.device | None = None
+        self.device: torch.device | None = None
         self._short_of_room = self._counts_late = False
         self._n_counted = 0
 
     def add(self, batch: Batch, blocks: list[Block]) -> None:
         if blocks:
             # Kept rows are counted once they have been joined, unless that loses their stated probabilities.
-            self._device, self._counts_late = blocks[0].scores.device, not blocks[0].probs
+            self.device, self._counts_late = blocks[0].scores.device, not blocks[0].probs
         is_kept = not self.overflowed and self._keep(batch, blocks)
         for block in () if is_kept and self._counts_late else blocks:
             self._census.add(block)
@@ -142,7 +142,7 @@ class Collector:
             mode = "one_pass"
         kept = self.release()
         spread_out = kept if self._sample is None else self._sample.blocks()
-        return Source(widest, census, self._device, kept, spread_out, evidence, mode=mode, ranks=ranks, ragged=ragged)
+        return Source(widest, census, self.device, kept, spread_out, evidence, mode=mode, ranks=ranks, ragged=ragged)
 
     def _keep(self, batch: Batch, blocks: list[Block]) -> bool:
         if not blocks:
@@ -161,7 +161,7 @@ class Collector:
             per_row = work_dtype(block.scores.dtype).itemsize * (not block.soft)  # For what a pass finds of each.
             return block.nbytes - is_view * block.scores.nbytes + per_row * len(block)
 
-        needed = self._held + sum(map(size, blocks))
+        needed = self.held + sum(map(size, blocks))
         if self.budget is None and needed > _ALWAYS_FREE:
             self.budget = default_budget(device)
             if batch.from_file and device.type == "cpu" and self._spill is None:
@@ -175,9 +175,9 @@ class Collector:
             if (device.type != "cuda" or self._short_of_room) and any(block.weights is not None for block in blocks):
                 counted = [block.without_ignored_rows() for block in blocks]
                 owned = [ours or len(new) < len(old) for ours, new, old in zip(owned, counted, blocks, strict=True)]
-                blocks, needed = counted, self._held + sum(map(size, counted))
-        self._held = needed
-        if self._held > budget:
+                blocks, needed = counted, self.held + sum(map(size, counted))
+        self.held = needed
+        if self.held > budget:
             return False
         for block, ours in zip(blocks, owned, strict=True):
             if len(block):
@@ -196,7 +196,7 @@ class Collector:
             for index, block in enumerate(self._kept):
                 self._kept[index] = block.without_ignored_rows()
             self._kept = list(filter(len, self._kept))
-            self._held, self._n_counted = sum(block.nbytes for block in self._kept), len(self._kept)
+            self.held, self._n_counted = sum(block.nbytes for block in self._kept), len(self._kept)
 
 
 def _form(block: Block) -> tuple[object, ...]:

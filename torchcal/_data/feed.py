@@ -22,6 +22,7 @@ from torchcal._data.checks import RowError
 from torchcal._data.class_names import IGNORED, ClassNames
 from torchcal._data.evidence import Evidence
 from torchcal._data.model import save_random_state
+from torchcal._data.outputs import Output, labels_for, named_logits
 from torchcal._data.pages import as_one_page, column_array, is_stored, pages_of, stored_shards
 from torchcal._data.reader import Batch, Reader
 from torchcal._data.transfer import on_device, usable_device
@@ -52,8 +53,9 @@ class Feed:
         evidence: Evidence | None = None,
         classes: Sequence[Any] | None = None,
         positive: Any = None,
+        output: Output = None,
     ) -> None:
-        self.reader, self._whole_samples = reader, whole_samples
+        self.reader, self._whole_samples, self._output = reader, whole_samples, output
         self.evidence = evidence
         """With it, rows are numbered."""
         self.names = self._unread_names = None
@@ -65,7 +67,11 @@ class Feed:
         # DistributedDataParallel's forward is a collective, which ranks with uneven data would not all reach.
         self._model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
         if hasattr(data, "label_ids") and hasattr(data, "predictions"):  # What a Hugging Face Trainer predicts.
-            data, labels = _only_output(data.predictions), data.label_ids if labels is None else labels
+            labels = data.label_ids if labels is None else labels
+            data = data.predictions if isinstance(output, int) else _only_output(data.predictions)
+        if output is not None and labels is not None:
+            found = named_logits(data, output) if model is None else None
+            data, labels = found if getattr(found, "ndim", 0) else data, labels_for(labels, output)
         if self.names is not None and labels is not None and not isinstance(labels, str | os.PathLike | Array):
             labels, self._unread_names = self._indices(labels), None
         if evidence is not None:
@@ -171,7 +177,9 @@ class Feed:
     def _unpacked(self, start: int) -> Iterator[Batch]:
         raws = self._split_inputs() if self._arrays else ((raw, None) for raw in self._iterate())
         for number, (raw, weights) in itertools.islice(enumerate(raws), start, None):
-            batch = unpack(raw, self._model, self._step, self.reader.needs_labels, f"batch {number}", self._indices)
+            batch = unpack(
+                raw, self._model, self._step, self.reader.needs_labels, f"batch {number}", self._indices, self._output
+            )
             if weights is not None:
                 if batch.weights is not None:
                     raise ValueError("weights were both passed and returned by step. Give them only once.")
@@ -216,7 +224,7 @@ def _only_output(predictions: Any) -> Any:
     if isinstance(predictions, tuple) and len(predictions) != 1:
         raise ValueError(
             f"The predictions hold {len(predictions)} outputs, and which are the logits is unclear. Pass them and the "
-            "labels apart, such as (output.predictions[0], output.label_ids)."
+            "labels apart, such as (output.predictions[0], output.label_ids), or give a calibrator output=0."
         )
     return predictions[0] if isinstance(predictions, tuple) else predictions
 

@@ -42,10 +42,9 @@ def columns_of(block: Block) -> Columns:
     return Columns(scores, targets, weights)
 
 
-def bytes_to_keep(source: Source) -> int:
+def bytes_to_keep(layout: Layout, n_rows: int) -> int:
     """About what `each_column` holds, with the arrays that sorting one column takes."""
-    rows = source.n_scores // source.layout.n_classes
-    return rows * (20 * n_columns(source.layout) + 48)
+    return n_rows * (20 * n_columns(layout) + 48)
 
 
 def each_column(source: Source) -> Iterator[Columns]:

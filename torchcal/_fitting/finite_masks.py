@@ -18,7 +18,7 @@ from torchcal._fitting.fit_statistics import summed
 from torchcal._fitting.outliers import rows_named
 
 LEAST_DEPTH = 500.0
-_HEADROOM = 16
+_HEADROOM = 4
 """New logits may lie so many times deeper than any that the fit saw, and still be real."""
 _OCTAVES = 130
 _MOST_TRUE_SHARE, _LEAST_REAL_SHARE = 0.01, 0.05

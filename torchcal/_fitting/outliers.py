@@ -20,6 +20,7 @@ from torchcal._fitting.temperature import fit_temperature
 _FAR = 10
 """An outlying gap is so many times the median margin."""
 _LEAST_SHARE, _LEAST_CHANGE = 0.1, 1.2
+_A_HANDFUL, _MOST_SHARE = 5, 0.05
 _MARGIN_ROWS, _MARGIN_SCORES, _LEAST_ROWS = 1024, 2**18, 10
 
 
@@ -65,6 +66,13 @@ def find_outliers(source: Source) -> Outliers | None:
         return gaps_of(block.as_logits()) > limit
 
     others = source.changed(lambda block: replace(block, weights=block.all_weights().masked_fill(is_far(block), 0)))
+    # Many such rows, or most of one class, are a bias of the model.
+    n_far, left = (
+        source.census.n_samples - others.census.n_samples,
+        others.census.by_class[:2] / source.census.by_class[:2],
+    )
+    if n_far > _A_HANDFUL and (n_far > _MOST_SHARE * source.census.n_samples or bool((left < 0.5).any())):
+        return None
     with_them, without = (fit_temperature(rows, baseline=False).temperature for rows in (source, others))
     if with_them < _LEAST_CHANGE * without:
         return None

@@ -20,6 +20,8 @@ from torchcal._fitting.outliers import find_outliers, gaps_of
 from torchcal._fitting.temperature import WORSE_THAN_CHANCE, TemperatureFit, fit_temperature
 from torchcal._kernels.torch_ops.linear import subtract_targets
 
+BIAS_LEFT = "A temperature cannot fix this model"
+
 _GLANCE_SCORES, _GLANCE_SHARE, _LEAST_ROWS = 2**15, 64, 128
 _TRIAL_SCORES = 2**21
 _LARGE_GAIN = 0.03
@@ -131,7 +133,7 @@ def _bias_caveat(source: Source) -> str | None:
         return None
     what, remedy = ("some classes", "VectorScaler") if source.layout.n_classes > 1 else ("one outcome", "PlattScaler")
     return (
-        f"A temperature cannot fix this model: it favours {what}. {remedy} would lower the NLL by another "
+        f"{BIAS_LEFT}: it favours {what}. {remedy} would lower the NLL by another "
         f"{gain / trial.nll_temperature:.0%}, from {trial.nll_temperature:.4g} to {trial.nll_vector:.4g}"
         f"{'' if trial.is_whole else ' on a sample of the rows'}. torchcal.report says where the bias is."
     )

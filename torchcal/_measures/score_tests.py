@@ -51,6 +51,8 @@ def score_tests(
         unseen = torch.full_like(score, census.row_weight)
         unseen[:, :width] = torch.where(score[:, :width] < 0, census.outcome_weights[0], census.outcome_weights[1])
         effect = weight_effect(sums.variance, sums.seen, sums.scatter, unseen)
+        # A segment that happens to lack the heavy rows has both a large score and too small a scatter.
+        effect = effect.maximum(sums.scatter.sum(0) / sums.seen.sum(0).clamp(min=1e-300))
     if is_grouped:
         effect = effect * group_effect(sums.totals, sums.scatter)
     # The step is linear, so its second order is allowed for.

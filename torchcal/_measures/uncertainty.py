@@ -67,6 +67,8 @@ def interval_of(table: BinSums, noise: BinNoise, level: float = 0.95, seed: int 
         deviations *= stdtrit(max(noise.n_groups - 1, 1), tail) / ndtri(tail)
     low = 0.0 if p_value > tail else max(estimate - _largest_excess(gaps, deviations, draws, tail), 0.0)
     high = 1.0 if centred is not None and noise.n_groups < 1.5 else _highest_error(estimate, deviations, draws, tail)
+    # Rows that were all right show no variance, yet rule out only so much (Clopper and Pearson).
+    high = max(high, 1 - tail ** (1 / float((count / effect).sum())))
     return ErrorInterval(estimate, low, min(high, 1.0), float(null_errors.mean()), float(p_value))
 
 

@@ -1,23 +1,28 @@
 """One pass over a loader: takes each step's rows, and at the end scores them together with the other ranks."""
 
+import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from torchcal._calibrators.base import Calibrator
 from torchcal._core.block import Block
 from torchcal._core.errors import NLLOverflowError
+from torchcal._core.memory import default_budget, format_bytes
+from torchcal._core.precision import HOST
 from torchcal._core.ranks import Ranks
 from torchcal._data.accumulator import Accumulator
 from torchcal._data.checks import NotFiniteError
 from torchcal._data.collector import Collector, NoRowsError
 from torchcal._data.evidence import Evidence
-from torchcal._data.layout import Layout
+from torchcal._data.layout import Contract, Layout
 from torchcal._data.reader import BINARY_EVIDENCE, Batch, Reader
 from torchcal._data.source import Source
 from torchcal._fitting.grid import fit_on_grid
-from torchcal._fitting.screening import temperature_caveats
+from torchcal._fitting.screening import BIAS_LEFT, temperature_caveats
 from torchcal._fitting.temperature import fit_temperature
 from torchcal._kernels.interface import sums_per_scale
 from torchcal._measures.forecasts import kind_for
@@ -50,6 +55,14 @@ class Scored:
     layout: Layout
     problem: str | None = None
     caveats: tuple[str, ...] = ()
+    calibrator: Calibrator | None = None
+    """If there is one, `after` is its scorecard."""
+    bias: str | None = None
+    """What a temperature leaves, if that is much."""
+
+    def warnings(self) -> list[str]:
+        """A calibrator has issued its own."""
+        return [] if self.calibrator is not None else [*filter(None, (self.problem, *self.caveats))]
 
     def scores(self) -> dict[str, float]:
         values = (self.before.ece, self.after.ece, min(self.before.nll, WORST_NLL), min(self.after.nll, WORST_NLL))
@@ -57,12 +70,19 @@ class Scored:
 
 
 class Epoch:
-    """Keeps no rows, and scores them at a given T."""
+    """Keeps no rows, and scores them at a given T, or after a fitted calibrator."""
 
     _derived = False
 
-    def __init__(self, ranks: Ranks, n_bins: int, temperature: float, max_memory: int | None = 0) -> None:
-        self.ranks = ranks
+    def __init__(
+        self,
+        ranks: Ranks,
+        n_bins: int,
+        temperature: float,
+        max_memory: int | None = 0,
+        calibrator: Calibrator | None = None,
+    ) -> None:
+        self.ranks, self.calibrator, self._max_memory = ranks, calibrator, max_memory
         self.error: Exception | None = None
         """Held back until all ranks can raise it."""
         self.obstacle: str | None = None
@@ -78,14 +98,16 @@ class Epoch:
         self._spilled = Accumulator(self._sums)
         self._collector = Collector(max_memory, self._spilled)
 
-    def add(self, logits: Tensor, labels: Tensor, origin: Origin, name: str) -> None:
+    def add(self, logits: Tensor, labels: Tensor, origin: Origin, name: str, lent: bool = False) -> None:
         """On a GPU, an error may come from a later batch or from `finish`. It still names its own batch."""
-        reader = self._reader = self._reader or Reader(origin.contract, any_width=True)
+        reader = self._reader = self._reader or Reader(origin.contract, any_width=self.calibrator is None)
         self._declared_by_loss = origin.watches_loss
         if self.obstacle is not None:
             return
         # A loss's arguments were copied already.
-        batch = Batch(logits, labels, name=name, memory="ours" if origin.watches_loss else "volatile")
+        batch = Batch(
+            logits, labels, name=name, memory="lent" if lent else "ours" if origin.watches_loss else "volatile"
+        )
         blocks = reader.take(batch, poll=True)
         self._layout, self._n_values = reader.layout, self._n_values + logits.numel()
         self._heed(reader)
@@ -133,7 +155,20 @@ class Epoch:
 
     def _sums(self, block: Block) -> Tensor:
         assert self._layout is not None
-        return scorecard_sums(block, kind_for(self._layout, None), self._n_bins, self._scales, self._derived)
+        sums = scorecard_sums(block, kind_for(self._layout, None), self._n_bins, self._scales, self._derived)
+        if self.calibrator is not None and not self._derived:
+            sums[1] = self._sums_after(self.calibrator, block)
+        return sums
+
+    def _sums_after(self, calibrator: Calibrator, block: Block) -> Tensor:
+        assert self._layout is not None
+        kind, sums = (
+            kind_for(self._layout, None),
+            Accumulator(lambda tile: scorecard_sums(tile, kind, self._n_bins, (1.0,))[0]),
+        )
+        for tile in calibrator._calibrated(block):
+            sums.add(tile)
+        return cast(Tensor, sums.result())
 
     def _totals(self, source: Source) -> Tensor:
         """A row for each scale: of what was spilled, and of what ranks with room still hold."""
@@ -146,11 +181,51 @@ class Epoch:
 
 
 class FittingEpoch(Epoch):
-    """Fits T, starting from the given one. Past `max_memory` it keeps sums on a grid of temperatures."""
+    """Fits T, starting from the given one. Past `max_memory` it keeps sums on a grid of temperatures.
+
+    It also fits a copy of the calibrator, if one is given. That needs the rows.
+    """
 
     _derived = True
+    checks_bias = False
+
+    def require_room(self, n_batches: float) -> None:
+        """After the first batch, raise if so many like it would be too much for the calibrator."""
+        if self.calibrator is None or self._layout is None or n_batches == math.inf:
+            return
+        self.calibrator._admit(self._layout, self._max_memory, self.ranks, int(self._evidence.rows.n_rows * n_batches))
+        require_room(
+            self.calibrator, self._collector.held * n_batches, self._max_memory, self._collector.device or HOST
+        )
 
     def _score(self, source: Source) -> Scored:
+        scored = self._score_temperature(source)
+        if self.calibrator is None:
+            return scored
+        if source.mode == "one_pass":
+            too_much = (
+                f"The validation's logits exceed max_memory, so a temperature stands in for "
+                f"{type(self.calibrator).__name__} this time. Raise max_memory, or validate on fewer rows."
+            )
+            return replace(scored, problem=too_much)
+        calibrator, size = self._fitted(self.calibrator, source), sums_per_scale(self._n_bins)
+        after = Scorecard.from_sums(source.total(lambda block: self._sums_after(calibrator, block), size))
+        problem = None if calibrator.result.converged else calibrator.result.reason
+        return Scored(scored.temperature, scored.before, after, source.layout, problem, calibrator=calibrator)
+
+    def _fitted(self, template: Calibrator, source: Source) -> Calibrator:
+        """It warns for itself."""
+        calibrator, options = copy.deepcopy(template), dict[str, Any](max_memory=self._max_memory, progress=False)
+        inputs = next(filter(None, self.ranks.gather(None if self._reader is None else self._reader.contract.inputs)))
+        calibrator._expect(Contract(source.layout.task, inputs, None, None), None)
+        if any(self.ranks.gather(self._evidence.is_grouped)):
+            groups = [self._evidence.groups_of(block) for block in source.kept] or [torch.zeros(0, dtype=torch.int64)]
+            options["groups"] = torch.cat(groups) + 2**40 * self.ranks.rank
+        batches = [(block.scores, block.labels, block.weights) for block in source.kept]
+        with torch.inference_mode(False):
+            return calibrator.fit_logits(batches, process_group=self.ranks.group, **options)
+
+    def _score_temperature(self, source: Source) -> Scored:
         if source.mode == "one_pass":
             totals = self._totals(source)
             fit = fit_on_grid(grid_of(totals), source.census.weight)
@@ -164,10 +239,22 @@ class FittingEpoch(Epoch):
             before, after = scorecards_of(source, kind_for(source.layout, None), self._n_bins, 1.0, fit.scale)
             if not before.nll < math.inf:  # A stated probability of 0, which the fit takes as tiny.
                 before = before._replace(nll=fit_temperature(source, fit.temperature).nll_before)
-            caveats = temperature_caveats(source, fit, check_bias=False)
+            caveats = () if self.calibrator is not None else temperature_caveats(source, fit, self.checks_bias)
         # The NLL is convex, so at an optimum any excess over the unscaled one is rounding.
         after = after._replace(nll=fit.nll_after if fit.problem else min(fit.nll_after, before.nll))
+        if caveats and caveats[0].startswith(BIAS_LEFT):
+            bias = f"{caveats[0]} To fit that calibrator at each validation, pass it as calibrator=."
+            return Scored(fit.temperature, before, after, source.layout, fit.problem, bias=bias)
         return Scored(fit.temperature, before, after, source.layout, fit.problem, caveats)
+
+
+def require_room(calibrator: Calibrator, needed: float, max_memory: int | None, device: torch.device) -> None:
+    if needed > (allowed := default_budget(device) if max_memory is None else max_memory):
+        raise ValueError(
+            f"{type(calibrator).__name__} needs all of a validation's logits, {format_bytes(needed)} or so, but "
+            f"max_memory allows {format_bytes(allowed)}. Raise it, or validate on fewer rows. Only a temperature "
+            "works in any memory."
+        )
 
 
 def _outliers_in_bins(totals: Tensor, temperature: float, ece: float) -> tuple[str, ...]:

@@ -1,13 +1,25 @@
 """What the callback remembers: every fit and the weights that it was made on, stored as plain values."""
 
+import copy
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from torchcal._data.layout import Inputs, Layout
+import torch
+
+from torchcal._calibrators.base import Calibrator
+from torchcal._calibrators.loading import restored
+from torchcal._calibrators.temperature import TemperatureScaler
+from torchcal._core.errors import warn
+from torchcal._core.ranks import Ranks
+from torchcal._data.layout import Contract, Inputs, Layout
+from torchcal._data.outputs import Output
+from torchcal._training.capture.logit_source import Origin
+from torchcal._training.capture.module_outputs import Shapes
+from torchcal._training.epochs import WORST_SCORES, Epoch, Scored
 
 FORMAT = "torchcal.CalibrationCallback"
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -18,6 +30,8 @@ class Fit:
     """The fingerprint of the parameters; None where they are sharded over ranks."""
     scored: bool
     """If not, the entry only carries the previous T along."""
+    method: str = "temperature"
+    """Of the entry's "after" figures."""
 
     @property
     def temperature(self) -> float:
@@ -34,6 +48,8 @@ class Subject:
     layout: Layout
     module: str | None
     forward_differs: bool
+    output: Output = None
+    example: Shapes | None = None
 
 
 @dataclass
@@ -43,6 +59,77 @@ class Ledger:
     latest: Fit | None = None
     """The last of the history, unless a stand-alone validation came since."""
     subject: Subject | None = None
+    map: dict[str, Any] | None = None
+    """The description and tensors of the last calibrator that was no temperature, and the fit that it belongs to."""
+    output: Output = None
+    """Where the user said that the logits lie."""
+
+    def record(
+        self, scored: Scored | None, origin: Origin, weights: str | None, when: dict[str, Any], training: bool
+    ) -> dict[str, Any]:
+        """Remember a validation, and give its entry. `when` holds its epoch and step."""
+        entry = {
+            **when,
+            **self.entry_for(None if scored is None else scored.temperature, training),
+            **(WORST_SCORES if scored is None else scored.scores()),
+            "converged": scored is not None and scored.problem is None,
+        }
+        self.latest = Fit(entry, weights, scored is not None)
+        if scored is not None:
+            contract, layout = origin.contract, origin.layout or scored.layout
+            found = origin.module, origin.forward_differs, origin.output, origin.example
+            self.subject = Subject(origin.description, contract.inputs, contract.ignore_index, layout, *found)
+            if (calibrator := scored.calibrator) is not None:
+                self.latest = replace(self.latest, method=calibrator._kind)
+                tensors = {name: values.cpu() for name, values in calibrator._fitted_values().items()}
+                self.map = {"description": calibrator._description(), "tensors": tensors, "fit": asdict(self.latest)}
+        if training or not self.history:
+            self.history.append(self.latest)
+        return entry
+
+    def usable_fit(self, weights: str | None) -> Fit | None:
+        """The scored fit on these weights, if its calibrator is still held."""
+        own = self.fit_on(weights)
+        if own is None or not own.scored:
+            return None
+        is_held = own.method == "temperature" or (self.map is not None and self.map["fit"]["entry"] == own.entry)
+        return own if is_held else None
+
+    def fit_to_apply(self, weights: str | None, remedy: str) -> Fit | None:
+        """That of these weights, or else the last, with a warning. None if there is none."""
+        if (own := self.usable_fit(weights)) is not None:
+            self.latest = own
+            return own
+        if (last := self.last_scored()) is not None:
+            what = "temperature" if last.method == "temperature" else "calibrator"
+            warn(
+                f"The {what} is stale: it was fitted at step {last.entry['step']}, on other weights than those "
+                f"now in use. {remedy}"
+            )
+        return last
+
+    def test_epoch(self, fit: Fit | None, ranks: Ranks, n_bins: int) -> Epoch:
+        """One that applies a fit, or with None T = 1."""
+        if fit is None or fit.method == "temperature":
+            return Epoch(ranks, n_bins, 1.0 if fit is None else fit.temperature)
+        return Epoch(ranks, n_bins, fit.temperature, calibrator=self.calibrator_of(fit))
+
+    def calibrator_of(self, fit: Fit) -> Calibrator:
+        """A new, bare one that takes the logits in the shape in which the module gives them."""
+        assert self.subject is not None
+        layout = self.subject.layout
+        with torch.inference_mode(False):
+            if fit.method == "temperature" or self.map is None:
+                calibrator: Calibrator = TemperatureScaler(temperature=fit.temperature)
+            else:
+                calibrator = restored(self.map["description"], self.map["tensors"])
+        if calibrator._layout is not None and calibrator._layout.n_classes < layout.n_classes:
+            layout = Layout("binary", 1)  # The step flattened its labels, so one map serves them all.
+        # The class count shows the class axis where the step flattened its logits.
+        contract = Contract(layout.task, self.subject.inputs, layout.class_dim, self.subject.ignore_index)
+        calibrator._expect(contract, layout)
+        calibrator.output = self.subject.output if self.output is None else self.output
+        return calibrator
 
     def fits(self) -> list[Fit]:
         """The latest first."""
@@ -74,20 +161,61 @@ class Ledger:
     def from_state(state: Mapping[str, Any]) -> "Ledger":
         if state.get("format") != FORMAT:
             raise ValueError(f"This is not the state of a CalibrationCallback: its keys are {list(state)}.")
-        if state.get("version") != _VERSION:
+        if state.get("version") not in (1, _VERSION):
             raise ValueError(
-                f"The callback's state has format version {state.get('version')!r}, but this torchcal reads version "
-                f"{_VERSION}. Upgrade torchcal."
+                f"The callback's state has format version {state.get('version')!r}, but this torchcal reads versions "
+                f"up to {_VERSION}. Upgrade torchcal."
             )
 
         def fit(stored: Mapping[str, Any]) -> Fit:
-            return Fit(dict(stored["entry"]), stored["weights"], stored["scored"])
+            return Fit(dict(stored["entry"]), stored["weights"], stored["scored"], stored.get("method", "temperature"))
 
         try:
             subject = state["subject"] and Subject(
                 **{**state["subject"], "layout": Layout(**state["subject"]["layout"])}
             )
             latest = state["latest"] and fit(state["latest"])
-            return Ledger(state["prefix"], list(map(fit, state["history"])), latest, subject)
+            return Ledger(
+                state["prefix"],
+                list(map(fit, state["history"])),
+                latest,
+                subject,
+                state.get("map"),
+                state.get("output"),
+            )
         except (KeyError, TypeError) as error:
             raise ValueError(f"The callback's state is damaged: {error!r}.") from error
+
+
+def split_template(calibrator: Calibrator | None, contract: Contract) -> tuple[Calibrator | None, Contract, Output]:
+    """A copy of what is to be fitted beside the temperature, the contract that both declare, and its `output`."""
+    if calibrator is None:
+        return None, contract, None
+    if not isinstance(calibrator, Calibrator):
+        raise TypeError(f"calibrator must be an instance such as torchcal.VectorScaler(), but is {calibrator!r}.")
+    if calibrator.model is not None:
+        raise ValueError("calibrator must wrap no model, since it is given the logits of each validation.")
+    for name, value in asdict(calibrator._contract).items():
+        if value != getattr(Contract, name):
+            if getattr(contract, name) not in (value, getattr(Contract, name)):
+                raise ValueError(f"{name} is {getattr(contract, name)!r} here, but {value!r} in the calibrator.")
+            contract = replace(contract, **{name: value})
+    return None if isinstance(calibrator, TemperatureScaler) else copy.deepcopy(calibrator), contract, calibrator.output
+
+
+class BiasNotice:
+    """Says once that a temperature is not enough. An early validation alone does not show that."""
+
+    def __init__(self) -> None:
+        self.is_said = False
+        self._last: str | None = None
+
+    def note(self, scored: Scored | None, is_final: bool) -> None:
+        again, self._last = self._last is not None, None if scored is None else scored.bias
+        if again or is_final:
+            self.say()
+
+    def say(self) -> None:
+        if self._last is not None and not self.is_said:
+            self.is_said = True
+            warn(self._last)

@@ -36,7 +36,7 @@ class Finding(NamedTuple):
     """One fault that the data show."""
 
     kind: str
-    """"temperature", "class_bias", "label", "curve" or "segment"."""
+    """"temperature", "class_bias", "label", "curve", "segment" or "outliers"."""
     where: tuple[Any, ...]
     """The classes, labels or segment, worst first."""
     message: str
@@ -52,6 +52,8 @@ class Finding(NamedTuple):
 
     def __str__(self) -> str:
         gain = f"a negligible gain ({self.gain:.1g})" if self.negligible else f"would gain about {self.gain:.2g}"
+        if self.kind == "outliers":
+            return self.message
         return f"{self.message}\n  repair: {self.repair}\n  {gain} in NLL; p = {self.p_value:.2g}"
 
 
@@ -94,6 +96,7 @@ class Diagnosis:
     segment_table: BinSums | None
     class_names: Sequence[Any]
     top_label: bool
+    outliers: str | None
     call: Callable[[str | None, str], str]
     """The text of a repair, from a method's name and an index into the rows."""
 
@@ -135,6 +138,14 @@ class Diagnosis:
         if min(p_temperature, self.before.p_value) >= self._alpha and not has_bias and not has_segment:
             return NO_EVIDENCE, ()
 
+        if self.outliers is not None:  # They decide every test, so nothing else can be told.
+            message = f"{self.outliers} Report again without them."
+            return BEYOND_TEMPERATURE, (
+                self._finding("outliers", (), message, p_temperature, 0.0, None)._replace(negligible=False),
+            )
+        if self._is_multilabel and not has_segment and (shared := self._shared_bias(effect, has_bias)) is not None:
+            return BEYOND_TEMPERATURE, (shared,)
+
         remains, found = error_remains(self.before, self.after, self._alpha), []
         only_the_curve = not (has_bias or has_segment or remains)
         is_scaled = (p_temperature < self._alpha or only_the_curve) and not (
@@ -151,7 +162,11 @@ class Diagnosis:
         elif self.after.p_value < self._alpha and (is_scaled or self.before.p_value < self._alpha):
             found.append(self._curve())
         if has_segment:
-            found += self._segments(apart_from_all=bool(found))
+            segments = self._segments(apart_from_all=bool(found))
+            if segments and self._other_segments_are_sound():
+                self._class_p = self._class_p_values(self._overall)
+                return BEYOND_TEMPERATURE, tuple(segments)
+            found += segments
 
         if not is_scaled or fit.problem == WORSE_THAN_CHANCE or remains:
             return BEYOND_TEMPERATURE, tuple(found)
@@ -183,6 +198,37 @@ class Diagnosis:
         share = 1 if self.source.layout.independent else 1 - 1 / width
         slope = float(tests.score[0, width:].sum() ** 2 / tests.variance[0, width:].sum()) / slope_effect
         return share * (float(biases.sum()) - 2 * width) > slope - 2
+
+    def _shared_bias(self, slope_effect: float, has_bias: bool) -> Finding | None:
+        """Where all labels are rare, one bias of them all passes for a temperature, and no label alone shows it."""
+        tests, width, census = self._overall, self._width, self.source.census
+        biases, slopes = slice(width), slice(width, None)
+        effect = (
+            self.stated.residuals.pooled().dependence(biases, added=True) if len(self.stated.residuals.totals) else 1
+        )
+        score, variance = float(tests.score[0, biases].sum()), float(tests.variance[0, biases].sum())
+        deviance = score**2 / max(float((tests.variance * tests.effect)[0, biases].sum()), variance * effect)
+        slope = float(tests.score[0, slopes].sum() ** 2 / tests.variance[0, slopes].sum()) / slope_effect
+        if (
+            deviance <= slope
+            or p_value_of(deviance) >= self._alpha
+            or (has_bias and self._bias_is_likelier(slope_effect))
+        ):
+            return None
+        message = (
+            f"The model {'overstates' if score < 0 else 'understates'} positives across its labels, by "
+            f"{100 * abs(score) / census.weight:.2g} points. A temperature cannot fix that."
+        )
+        trial = try_vector_scaling(self.source)
+        return self._finding("label", (), message, p_value_of(deviance), trial.nll_before - trial.nll_vector, "vector")
+
+    def _other_segments_are_sound(self) -> bool:
+        """Then what seemed wrong overall comes from the segments that were named."""
+        tests, others = self._by_segment, self._segment_p >= self._alpha
+        if 2 * tests.variance[others].sum() < tests.variance.sum():
+            return False
+        deviance = tests.score[others].sum(0).square() / (tests.variance * tests.effect)[others].sum(0)
+        return p_value_of(float(deviance.max())) * len(deviance) >= self._alpha
 
     def _finding(
         self, kind: str, where: Sequence[Any], message: str, p: float, gain: float, method: str | None, index: str = ""
@@ -256,7 +302,10 @@ class Diagnosis:
             name, stated = ids.names[segment], self._by_segment
             column, row = int(tests.deviance[segment].argmax()), rows[name]
             fault = self._fault(stated, segment, column, row.weight / (self._width if self._is_multilabel else 1))
-            message = f"In segment {name!r} the model {fault}: {row.stated:.1%} stated, {row.observed:.1%} observed."
+            stated_as, seen_as = ("stated", "observed") if self.source.layout.independent else ("confident", "accurate")
+            message = (
+                f"In segment {name!r} the model {fault}: {row.stated:.1%} {stated_as}, {row.observed:.1%} {seen_as}."
+            )
             method = "temperature" if column >= self._width else "platt" if self._width == 1 else "vector"
             method = "vector" if self._is_multilabel else method
             gain, p_value = float(stated.gains()[segment, column]) / row.weight, float(p_values[segment])

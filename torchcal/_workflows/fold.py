@@ -1,4 +1,4 @@
-"""Folds a scaler into a network's last linear layer, so that calibration costs nothing at inference."""
+"""Folds a scaler into a network's last layer, so that calibration costs nothing at inference."""
 
 import copy
 import itertools
@@ -7,24 +7,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import interpolate
 
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.matrix import MatrixScaler
 from torchcal._calibrators.temperature import TemperatureScaler
 from torchcal._calibrators.vector import VectorScaler
 from torchcal._core.precision import is_masked, without_autocast
-from torchcal._data.batches import logits_of
-from torchcal._data.model import undisturbed
+from torchcal._data.model import batch_on, device_of, undisturbed
+from torchcal._data.outputs import Output, logits_of
 
 _Scaler = TemperatureScaler | VectorScaler | MatrixScaler
 
+_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_RESIZINGS = {3: ("linear",), 4: ("bilinear", "bicubic"), 5: ("trilinear",)}
 _KEEP_WRAPPER = "Keep the calibrator round the model instead."
 _TOLERANCE = 1e-3
 """Of the largest logit. It allows for TF32 products; a layer that is not the last misses by far more."""
 
 
 def fold_into_linear(calibrator: Calibrator, example: Any = None, *, model: nn.Module | None = None) -> nn.Module:
-    """A copy of the model whose last `nn.Linear` gives calibrated logits. Raises where that would not be exact.
+    """A copy of the model whose last linear layer or convolution gives calibrated logits. Raises if not exact.
 
     Args:
         calibrator: A fitted `TemperatureScaler`, `VectorScaler` or `MatrixScaler` on logits.
@@ -44,15 +47,16 @@ def fold_into_linear(calibrator: Calibrator, example: Any = None, *, model: nn.M
     # Outside inference mode tensors count their in-place changes, and the copy can be trained or traced.
     with torch.inference_mode(False):
         for name, layer in model.named_modules():
-            if isinstance(layer, nn.Linear) and isinstance(layer.weight, nn.UninitializedParameter):
+            if isinstance(layer, _LAYERS) and isinstance(layer.weight, nn.UninitializedParameter):
                 raise ValueError(f"The layer {name!r} has no weights yet. Run the model once first.")
-        name, logits = (_last_in_sequence(model), None) if example is None else _traced_layer(model, example)
+        output = scaler.output
+        name, logits = (_last_in_sequence(model), None) if example is None else _traced_layer(model, example, output)
         _check_layer(model, name)
         _check_classes(scaler, model.get_submodule(name), logits)
         folded = copy.deepcopy(model)
         _rewrite(folded.get_submodule(name), scaler)
         if logits is not None:
-            _check_agreement(_run(folded, example), scaler.calibrate(logits), logits)
+            _check_agreement(_run(folded, example, output), scaler.calibrate(logits), logits)
     return folded
 
 
@@ -71,13 +75,14 @@ def _checked_scaler(calibrator: Calibrator) -> _Scaler:
     return calibrator
 
 
-def _run(model: nn.Module, example: Any) -> Tensor:
+def _run(model: nn.Module, example: Any, output: Output) -> Tensor:
     # Copied, since a model may work in place on its input.
     example = example.detach().clone() if isinstance(example, Tensor) else copy.deepcopy(example)
+    example = batch_on(example, device_of(model))
     with undisturbed(model), without_autocast(next(model.parameters(), torch.empty(0)).device):
         if isinstance(example, Mapping):
-            return logits_of(model(**example))
-        return logits_of(model(*example) if isinstance(example, tuple) else model(example))
+            return logits_of(model(**example), output)
+        return logits_of(model(*example) if isinstance(example, tuple) else model(example), output)
 
 
 def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
@@ -90,7 +95,7 @@ def _last_in_sequence(model: nn.Module) -> str:
     while _is_plain(module, nn.Sequential) and module._modules:
         path.append(next(reversed(module._modules)))
         module = module.get_submodule(path[-1])
-    if not isinstance(module, nn.Linear):
+    if not isinstance(module, _LAYERS):
         raise ValueError(
             f"The model's output comes from a {type(module).__name__}, so which nn.Linear gives it, if any, shows "
             "only when it runs. Pass a batch of its inputs as example=."
@@ -98,9 +103,9 @@ def _last_in_sequence(model: nn.Module) -> str:
     return ".".join(path)
 
 
-def _traced_layer(model: nn.Module, example: Any) -> tuple[str, Tensor]:
+def _traced_layer(model: nn.Module, example: Any, which: Output) -> tuple[str, Tensor]:
     """The layer whose very output the model returns, and that output. Equal values would not prove it."""
-    names = {layer: name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
+    names = {layer: name for name, layer in model.named_modules() if isinstance(layer, _LAYERS)}
     calls: list[tuple[str, Tensor, int]] = []
 
     def record(layer: Any, _: Any, output: Any) -> None:
@@ -109,7 +114,7 @@ def _traced_layer(model: nn.Module, example: Any) -> tuple[str, Tensor]:
 
     handles = [layer.register_forward_hook(record) for layer in names]
     try:
-        logits = _run(model, example)
+        logits = _run(model, example, which)
     finally:
         for handle in handles:
             handle.remove()
@@ -118,20 +123,36 @@ def _traced_layer(model: nn.Module, example: Any) -> tuple[str, Tensor]:
     if calls:  # Before the search, since a cast after a half-precision layer would hide this cause.
         _check_precision(calls[-1][0], calls[-1][1].dtype)
     for name, output, version in calls:
-        if _is_reshaped(logits, output) and output._version == version:
+        passes_on = _is_resized if isinstance(model.get_submodule(name), nn.modules.conv._ConvNd) else _is_picked
+        if (_is_reshaped(logits, output) or passes_on(logits, output)) and output._version == version:
             _check_precision(name, output.dtype)
             if sum(called == name for called, _, _ in calls) > 1:
                 raise ValueError(f"The layer {name!r} runs more than once in a forward pass. {_KEEP_WRAPPER}")
             return name, logits
     raise ValueError(
-        "The model's output is not the untouched output of an nn.Linear: something follows its last one, such as "
-        f"an activation, a scale, a mask or a transpose, or it has none. {_KEEP_WRAPPER}"
+        "The model's output is not the untouched output of an nn.Linear or a convolution: something follows it, "
+        f"such as an activation, a scale, a mask or a transpose, or it has none. {_KEEP_WRAPPER}"
     )
 
 
 def _is_reshaped(logits: Tensor, output: Tensor) -> bool:
     same_memory = logits.data_ptr() == output.data_ptr() and logits.numel() == output.numel()
     return logits is output or (same_memory and logits.is_contiguous() and output.is_contiguous())
+
+
+def _is_resized(logits: Tensor, output: Tensor) -> bool:
+    """Interpolation takes weighted means, which commute with an affine map of the classes."""
+    if logits.shape == output.shape or logits.shape[:2] != output.shape[:2] or logits.ndim != output.ndim:
+        return False
+    ways: list[dict[str, Any]] = [{"mode": "nearest"}, {"mode": "nearest-exact"}]
+    ways += [{"mode": mode, "align_corners": on} for mode in _RESIZINGS.get(output.ndim, ()) for on in (False, True)]
+    return any(torch.allclose(logits, interpolate(output, logits.shape[2:], **way), 1e-6, 1e-7) for way in ways)
+
+
+def _is_picked(logits: Tensor, output: Tensor) -> bool:
+    """One position of each sequence, as a decoder's classifier takes its last token."""
+    fits = output.ndim == 3 and logits.shape == output.shape[::2]
+    return fits and bool((output == logits[:, None]).all(2).any(1).all())
 
 
 def _check_precision(name: str, dtype: torch.dtype) -> None:
@@ -144,10 +165,11 @@ def _check_precision(name: str, dtype: torch.dtype) -> None:
 
 def _check_layer(model: nn.Module, name: str) -> None:
     layer = model.get_submodule(name)
-    if not _is_plain(layer, nn.Linear) or not {"weight", "bias"} <= set(layer._parameters):
+    kind = next(kind for kind in _LAYERS if isinstance(layer, kind))
+    if not _is_plain(layer, kind) or not {"weight", "bias"} <= set(layer._parameters):
         raise ValueError(
-            f"The layer {name!r} is not a plain nn.Linear: it has its own forward, a hook or a parametrisation. "
-            "Merge or remove that first."
+            f"The layer {name!r} is not a plain nn.{kind.__name__}: it has its own forward, a hook or a "
+            "parametrisation. Merge or remove that first."
         )
     own = list(layer.parameters(recurse=False))
     _check_precision(name, own[0].dtype)
@@ -162,7 +184,8 @@ def _check_layer(model: nn.Module, name: str) -> None:
         if other.rpartition(".")[0] != name and dense and tensor.untyped_storage().data_ptr() in storages:
             raise ValueError(
                 f"The layer {name!r} is tied to {other!r}, which folding would change too. "
-                "Give the layer its own copy of the weights, or keep the calibrator round the model."
+                "Give the layer its own copy of the weights (in Hugging Face, also set config.tie_word_embeddings "
+                "to False), or keep the calibrator round the model. To sample text, use generate(temperature=T)."
             )
 
 
@@ -170,8 +193,14 @@ def _check_classes(scaler: _Scaler, layer: Any, logits: Tensor | None) -> None:
     layout = scaler._layout
     if isinstance(scaler, TemperatureScaler) or layout is None or layout.n_classes == 1:
         return  # One map serves every value, wherever it lies.
-    if layer.out_features != layout.n_classes:
-        raise ValueError(f"The scaler has {layout.n_classes} classes, but the layer has {layer.out_features} outputs.")
+    is_linear = isinstance(layer, nn.Linear)
+    if (width := layer.out_features if is_linear else layer.out_channels) != layout.n_classes:
+        raise ValueError(f"The scaler has {layout.n_classes} classes, but the layer has {width} outputs.")
+    if not is_linear:
+        axis = layout.class_dim or 1 if logits is None else scaler._locate(logits)[1]
+        if axis != 1 or (logits is not None and logits.shape[1] != width):
+            raise ValueError(f"The scaler acts along axis {axis}, but a convolution along axis 1. {_KEEP_WRAPPER}")
+        return
     on_last_axis = layout.class_dim in (None, -1) if logits is None else scaler._locate(logits)[1] == logits.ndim - 1
     if not on_last_axis:
         raise ValueError(
@@ -181,10 +210,13 @@ def _check_classes(scaler: _Scaler, layer: Any, logits: Tensor | None) -> None:
 
 
 def _rewrite(layer: Any, scaler: _Scaler) -> None:
-    old = layer.weight
-    bias = old.new_zeros(len(old)) if layer.bias is None else layer.bias
+    if getattr(layer, "groups", 1) > 1:
+        raise ValueError(f"The last convolution has groups, so its outputs do not share inputs. {_KEEP_WRAPPER}")
+    old, class_axis = layer.weight, int(getattr(layer, "transposed", False))
+    by_class = old.detach().transpose(0, class_axis)
+    bias = old.new_zeros(len(by_class)) if layer.bias is None else layer.bias
     # With the bias as one more column, every column goes through the linear part of the map.
-    columns = torch.cat([old.detach().cpu(), bias.detach().cpu()[:, None]], 1).double()
+    columns = torch.cat([by_class.cpu().flatten(1), bias.detach().cpu()[:, None]], 1).double()
     values = {name: value.cpu().double() for name, value in scaler._fitted_values().items()}
     if isinstance(scaler, TemperatureScaler):
         columns /= values["divisor"]
@@ -197,7 +229,8 @@ def _rewrite(layer: Any, scaler: _Scaler) -> None:
     columns = columns.to(old.dtype).to(old.device)
     if is_masked(bias).any() or not columns.isfinite().all():
         raise ValueError(f"The layer's bias masks a class, or its folded weights overflow. {_KEEP_WRAPPER}")
-    layer.weight = nn.Parameter(columns[:, :-1].clone(memory_format=torch.contiguous_format), old.requires_grad)
+    new = columns[:, :-1].reshape(by_class.shape).transpose(0, class_axis)
+    layer.weight = nn.Parameter(new.clone(memory_format=torch.contiguous_format), old.requires_grad)
     if layer.bias is not None or not isinstance(scaler, TemperatureScaler):
         trained = (old if layer.bias is None else layer.bias).requires_grad
         layer.bias = nn.Parameter(columns[:, -1].clone(memory_format=torch.contiguous_format), trained)

@@ -223,14 +223,15 @@ def report(
             name: text for (name, text), value in zip(passed_on.items(), given, strict=True) if value is not None
         }
         names = (feed.names and feed.names.names) or ([1] if layout.n_classes == 1 else range(layout.n_classes))
+        caveats = temperature_caveats(source, fit, check_bias=False)
         diagnosis = Diagnosis(
             *(source, fit, stated, scaled, interval, after, sums.segment_table()),
             class_names=names[-layout.n_classes :] if positive is None or layout.n_classes > 1 else [positive],
             top_label=top_label,
+            outliers=next((caveat for caveat in caveats if caveat not in fit.caveats), None),
             call=partial(repair_call, arguments=settings, fitting=fitting),
         )
         verdict = diagnosis.verdict
-        caveats = temperature_caveats(source, fit, check_bias=False)
 
     reader.warn_if_probabilities()
     if count := census.impossible_outcomes:

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchcal._data.batches import named_logits, only_key, refuse_unshifted
+from torchcal._data.batches import only_key, refuse_unshifted
 from torchcal._data.layout import Contract, Layout
+from torchcal._data.outputs import Output, named_logits
 from torchcal._data.reader import Batch, Reader
 from torchcal._storage.arrays import to_tensor
 from torchcal._storage.shards import LABEL_KEYS
 from torchcal._training.capture.containers import Place, parts_of, spelled, tensors_in
-from torchcal._training.capture.loss_hooks import LossCall, ModuleOutput
+from torchcal._training.capture.loss_hooks import LossCall
+from torchcal._training.capture.module_outputs import OutputWatch, Producer, Shapes, is_copy
 from torchcal._training.capture.provenance import independent_layout, is_telling, layout_within, origins_of_target
 
 Extract = Callable[[Any, Any], tuple[Any, Any]]
@@ -28,7 +30,7 @@ class Step(NamedTuple):
     outputs: Any
     batch: Any
     calls: list[LossCall]
-    module_outputs: list[ModuleOutput]
+    modules: OutputWatch
 
     def refusal(self, why: str) -> ValueError:
         return ValueError(
@@ -43,7 +45,7 @@ class Origin:
     description: str
     contract: Contract
     """How to read the pair."""
-    pair: Callable[[Step], tuple[Any, Any]]
+    pair: Callable[[Step], tuple[Any, Any]] = lambda step: step.outputs
     watches_loss: bool = False
     certain: bool = True
     """False if the first batch could not show whether the loss is on a module's output."""
@@ -53,14 +55,19 @@ class Origin:
     """Of that module's output."""
     forward_differs: bool = False
     """The root was called, and returned something else."""
+    output: Output = None
+    """Where the logits lie in what that module returned."""
+    example: Shapes | None = None
+    """If the root was not called, what it would probably take."""
 
 
-def choose_origin(step: Step, contract: Contract, extract: Extract | None) -> Origin:
+def choose_origin(step: Step, contract: Contract, extract: Extract | None, by_label: bool = False) -> Origin:
+    """`by_label` keeps the columns of a multilabel loss apart, which a temperature has no need of."""
     if extract is not None:
         return _extracted(contract, extract)
     if named_logits(step.outputs) is not None:
         return _returned(step, contract)
-    return _watched(step, contract)
+    return _watched(step, contract, by_label)
 
 
 def _extracted(contract: Contract, extract: Extract) -> Origin:
@@ -106,16 +113,21 @@ def _returned(first: Step, contract: Contract) -> Origin:
         if _contradicts(call, labels):
             raise first.refusal(f"it returns `logits`, but gives its loss other labels than {where}")
         _refuse_unreduced(first, call, [labels])
-    origin = Origin(f"the `logits` that {first.name} returns, with {where} as labels", contract, pair)
-    for module, values in first.module_outputs:
-        if _is_copy(values, logits):
-            return _from_module(origin, module, first)
-    return origin
+    return Origin(f"the `logits` that {first.name} returns, with {where} as labels", contract, pair)
 
 
-def _from_module(origin: Origin, module: str, step: Step) -> Origin:
-    root_was_called = any(output.module == "" for output in step.module_outputs)
-    return replace(origin, module=module, forward_differs=root_was_called and module != "")
+def with_producer(origin: Origin, producer: Producer | None, modules: OutputWatch) -> Origin:
+    if producer is None:
+        return origin
+    root_was_called = "" in modules.called
+    return replace(
+        origin,
+        module=producer.module,
+        layout=producer.layout,
+        output=producer.output,
+        forward_differs=root_was_called and producer.module != "",
+        example=None if root_was_called else modules.example,
+    )
 
 
 def _place_of_labels(step: Step, logits: Tensor, contract: Contract, call: LossCall | None) -> Place:
@@ -125,7 +137,7 @@ def _place_of_labels(step: Step, logits: Tensor, contract: Contract, call: LossC
     if len(places) != 1:
         places = [place for place in places or tensors if _same_rows(tensors[place], logits)]
     if len(places) > 1:  # Stored outputs that the module passes on are not their own labels.
-        places = [place for place in places if not _is_copy(tensors[place], logits)] or places
+        places = [place for place in places if not is_copy(tensors[place], logits)] or places
     if len(places) > 1 and call is not None:
         places = [place for place in places if _same_values(tensors[place], call.target)] or places
     if len(places) > 1:
@@ -136,11 +148,6 @@ def _place_of_labels(step: Step, logits: Tensor, contract: Contract, call: LossC
         found = " and ".join(map(spelled, places)) or "nothing in the batch"
         raise step.refusal(f"it returns `logits` of shape {tuple(logits.shape)}, and {found} could be their labels")
     return places[0]
-
-
-def _is_copy(values: Tensor, logits: Tensor) -> bool:
-    comparable = values.is_floating_point() and values.numel() == logits.numel()
-    return comparable and values.to(logits).flatten().equal(logits.flatten())
 
 
 def _same_rows(labels: Tensor, logits: Tensor) -> bool:
@@ -176,13 +183,17 @@ def _contradicts(call: LossCall, labels: Tensor) -> bool:
     return not _same_values(labels, call.target)
 
 
-def _watched(first: Step, contract: Contract) -> Origin:
+def _watched(first: Step, contract: Contract, by_label: bool) -> Origin:
     if contract.inputs == "probs":
         raise first.refusal('with inputs="probs" the loss is not consulted, and nothing named `logits` is returned')
     call = _only_call(first)
     _refuse_masks(first, call)
+    producer = first.modules.producer_of_loss() if is_telling(call) else None
+    own_layout = independent_layout(call.logits)
+    by_label &= contract.task != "binary" and own_layout.task == "multilabel"
+    by_label &= producer is None or producer.layout == own_layout
     if call.independent:
-        contract = replace(contract, task="binary", class_dim=None)
+        contract = replace(contract, task="multilabel" if by_label else "binary", class_dim=None)
     else:
         contract = replace(_with_ignore_index(contract, call), task=contract.task or "multiclass", class_dim=1)
     name = call.name  # `pair` outlives the batch, so it must not hold the call's tensors.
@@ -191,16 +202,15 @@ def _watched(first: Step, contract: Contract) -> Origin:
         later = _only_call(step)
         if later.name != name:
             raise step.refusal(f"it called {name} on the first batch, and {later.name} on a later one")
-        if later.independent:
+        if later.independent and not by_label:
             return later.logits.flatten(), later.target.flatten()
         return (later.logits, later.target) if later.logits.ndim > 1 else (later.logits[None], later.target[None])
 
     origin = Origin(f"the {call.name} call in {first.name}", contract, pair, watches_loss=True)
     if not is_telling(call):
         return replace(origin, certain=False, layout=independent_layout(call.logits) if call.independent else None)
-    for module, values in first.module_outputs:
-        if (layout := layout_within(call, values)) is not None:
-            return _from_module(replace(origin, layout=layout), module, first)
+    if producer is not None:
+        return with_producer(origin, producer, first.modules)
     raise first.refusal(
         f"the input of its {call.name} call, of shape {tuple(call.logits.shape)}, is not the output of a module "
         "(it may be scaled, averaged, resized or given a margin)"

@@ -9,14 +9,20 @@ from torch import Tensor, nn
 from torchcal._data.layout import Contract
 from torchcal._storage.arrays import to_tensor
 from torchcal._training.capture.containers import BatchMemo
-from torchcal._training.capture.logit_source import Extract, Origin, Step, choose_origin
-from torchcal._training.capture.loss_hooks import LossWatch, OutputWatch
+from torchcal._training.capture.logit_source import Extract, Origin, Step, choose_origin, with_producer
+from torchcal._training.capture.loss_hooks import LossWatch, unwatched
+from torchcal._training.capture.module_outputs import OutputWatch
+from torchcal._training.capture.patching import outside_fused, wrapped
+
+_UNWATCHED = OutputWatch()
 
 
 class Tap:
-    def __init__(self, step_name: str, contract: Contract, extract: Extract | None) -> None:
+    def __init__(self, step_name: str, contract: Contract, extract: Extract | None, by_label: bool) -> None:
         self.origin: Origin | None = None
         self._step_name, self._contract, self._extract = step_name, contract, extract
+        self._by_label = by_label
+        self._fused: list[nn.Module] | None = None
         # One watch for all batches, or torch.compile would trace the step anew for each.
         self._losses = LossWatch()
         self._outputs: OutputWatch | None = None
@@ -24,28 +30,35 @@ class Tap:
         self._watching = contextlib.ExitStack()
 
     def begin_epoch(self) -> None:
+        self._fused = None
         if self.origin is not None and not self.origin.certain:
             self.origin = None
 
     def before_step(self, module: nn.Module, batch: Any) -> None:
         self._memo = BatchMemo(batch)
-        if self.origin is None and self._extract is None:
+        if self.origin is None:
             self._outputs = OutputWatch(self._losses)
             self._watching.enter_context(self._outputs.attached(module))
-        if self._outputs is not None or (self.origin is not None and self.origin.watches_loss):
+        if self._extract is None and (self.origin is None or self.origin.watches_loss):
+            if self._fused is None:
+                self._fused = outside_fused(module)[1]
+            for fused in self._fused:
+                self._watching.enter_context(wrapped(fused, "forward", unwatched))
             self._watching.enter_context(self._losses)
 
     def after_step(self, outputs: Any, batch: Any) -> tuple[Tensor, Tensor, Any]:
         """The logits, the labels, and the batch with anything that the step popped."""
         self._watching.close()
-        module_outputs = [] if self._outputs is None else self._outputs.outputs()
-        step = Step(self._step_name, outputs, self._memo.restored(batch), self._losses.take(), module_outputs)
+        modules, is_first = self._outputs or _UNWATCHED, self.origin is None
+        step = Step(self._step_name, outputs, self._memo.restored(batch), self._losses.take(), modules)
         self.close()
-        if self.origin is None:
-            self.origin = choose_origin(step, self._contract, self._extract)
-        logits, labels = self.origin.pair(step)
+        origin = self.origin or choose_origin(step, self._contract, self._extract, self._by_label)
+        logits, labels = origin.pair(step)
         # `squeeze()` leaves a batch of one binary score with no axis at all.
         logits, labels = torch.atleast_1d(to_tensor("The logits", logits), to_tensor("labels", labels))
+        if is_first and not origin.watches_loss:
+            origin = with_producer(origin, modules.producer_of(logits), modules)
+        self.origin = origin
         return logits, labels, step.batch
 
     def close(self) -> None:

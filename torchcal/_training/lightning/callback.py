@@ -1,5 +1,6 @@
 """The callback: connects Lightning's hooks to the parts that find, score and remember the logits."""
 
+import contextlib
 import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,20 +9,28 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch.utilities import rank_zero_info
 
+from torchcal._calibrators.base import Calibrator
 from torchcal._core.bins import check_bins
 from torchcal._core.errors import NotFittedError, check_choice, check_integer, warn
 from torchcal._core.memory import parse_bytes
+from torchcal._core.precision import HOST
 from torchcal._data.layout import Contract, Inputs, Task
+from torchcal._data.outputs import Output
 from torchcal._training.capture.containers import tensors_in
+from torchcal._training.capture.logit_source import Origin
+from torchcal._training.capture.patching import wrapped
 from torchcal._training.capture.step_capture import Tap
-from torchcal._training.epochs import WORST_SCORES, Epoch, FittingEpoch, Scored
-from torchcal._training.history import Fit, Ledger, Subject
+from torchcal._training.epochs import WORST_SCORES, Epoch, FittingEpoch, Scored, require_room
+from torchcal._training.history import BiasNotice, Fit, Ledger, split_template
 from torchcal._training.lightning import compat, trainers
 from torchcal._training.lightning.namespaces import Callback
 from torchcal._training.padding import UNKNOWN_ROWS, Padding, find_padding, real_rows
+from torchcal._training.predictions import CalibratedStep
 
 _IN_PROGRESS_BAR = ("temperature", "ece_before", "ece_after")
 _REFIT = "Run trainer.validate on these weights first."
+_OR_LOAD = "Or pass ckpt_path=, a full checkpoint of a run with this callback."
+_LEAST_ROW_BYTES = 8
 
 
 @dataclass
@@ -42,6 +51,9 @@ class CalibrationCallback(Callback):
     or else from the one cross-entropy call that the step makes. `trainer.test` applies T, and never fits.
 
     Args:
+        calibrator: Fit a copy of this bare calibrator too. The "after" figures are then its own. Its `output` says
+            where the logits lie in what the module and `predict_step` return.
+        calibrate_predictions: `trainer.predict` returns calibrated logits, in the step's own structure.
         prefix: Of the logged keys, as in `cal_temperature`. Each instance of a Trainer needs its own.
         extract: `extract(outputs, batch)` turns what the step returned into `(logits, labels)`.
         n_bins: Equal-width bins of the ECE.
@@ -53,9 +65,16 @@ class CalibrationCallback(Callback):
     `task`, `inputs`, `class_dim` and `ignore_index` are `Calibrator`'s.
     """
 
+    # For older pickles.
+    _template: Calibrator | None = None
+    _output: Output = None
+    _calibrate_predictions = False
+
     def __init__(
         self,
         *,
+        calibrator: Calibrator | None = None,
+        calibrate_predictions: bool = False,
         prefix: str = "cal",
         extract: Callable[[Any, Any], tuple[Any, Any]] | None = None,
         task: Task | None = None,
@@ -75,24 +94,28 @@ class CalibrationCallback(Callback):
         if log_figures:
             importlib.import_module("torchcal.plot")  # A missing matplotlib should not surface an epoch later.
         self._prefix, self._extract, self._log_figures = prefix, extract, log_figures
-        self._contract = Contract(task, inputs, class_dim, ignore_index)
+        check_choice("calibrate_predictions", calibrate_predictions, (True, False))
+        self._calibrate_predictions = calibrate_predictions
+        contract = Contract(task, inputs, class_dim, ignore_index)
+        self._template, self._contract, self._output = split_template(calibrator, contract)
         self._n_bins = check_bins(n_bins)
         self._dataloader_idx = check_integer("dataloader_idx", dataloader_idx, 0)
         self._max_memory = None if max_memory is None else parse_bytes("max_memory", max_memory)
-        self._ledger = Ledger(prefix)
+        self._ledger = Ledger(prefix, output=self._output)
         self._announced: set[str] = set()
         self._tap: Tap | None = None
         self._run: _Run | None = None
+        self._bias, self._predicting = BiasNotice(), contextlib.ExitStack()
 
     @property
     def temperature(self) -> float:
         """The latest T."""
-        if self._ledger.latest is None:
-            raise NotFittedError(
-                "This CalibrationCallback has seen no validation. After ddp_spawn its state stays in the child "
-                f'processes: read trainer.callback_metrics["{self._prefix}_temperature"], or a checkpoint.'
-            )
-        return self._ledger.latest.temperature
+        return self._existing(self._ledger.latest).temperature
+
+    @property
+    def calibrator(self) -> Calibrator:
+        """The latest fit, as a bare layer: a `TemperatureScaler` unless another was chosen."""
+        return self._ledger.calibrator_of(self._existing(self._ledger.last_scored()))
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -110,14 +133,38 @@ class CalibrationCallback(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._ledger = Ledger.from_state(state_dict)
         self._ledger.prefix = self._prefix
+        self._ledger.output = self._ledger.output if self._output is None else self._output
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_tap": None, "_run": None}
+        return {**self.__dict__, "_tap": None, "_run": None, "_predicting": contextlib.ExitStack()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_bias": BiasNotice(), "_predicting": contextlib.ExitStack()} | state)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._tap = None
         if stage != "predict":
             trainers.warn_of_settings(trainer)
+        if self._template is not None and stage in ("fit", "validate"):
+            self._template._admit(None, self._max_memory, trainers.ranks_of(trainer))
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """With no sanity check, only the number of rows is known so far."""
+        if self._template is not None and (n_rows := trainers.validation_rows(trainer, self._dataloader_idx)):
+            require_room(self._template, _LEAST_ROW_BYTES * n_rows, self._max_memory, HOST)
+
+    def on_predict_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if not self._calibrate_predictions:
+            return
+        fit, subject = self._fit_to_apply(trainer), self._ledger.subject
+        if fit is None or subject is None:
+            raise NotFittedError(f"calibrate_predictions=True, but nothing has been fitted. {_REFIT} {_OR_LOAD}")
+        calibrator = self._ledger.calibrator_of(fit).to(pl_module.device)
+        step = CalibratedStep(calibrator, subject, pl_module, self._ledger.output)
+        self._predicting.enter_context(wrapped(pl_module, "predict_step", step))
+
+    def on_predict_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._predicting.close()
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._close()
@@ -126,6 +173,7 @@ class CalibrationCallback(Callback):
         self._close()
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._bias.say()
         latest = self._ledger.latest
         if latest and latest.entry["step"] == trainer.global_step and latest.weights != trainers.weights_of(trainer):
             warn(
@@ -135,10 +183,17 @@ class CalibrationCallback(Callback):
 
     def on_validation_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         start = self._ledger.entry_for(None, trainers.is_training(trainer))["temperature"]
-        self._begin(trainer, FittingEpoch(trainers.ranks_of(trainer), self._n_bins, start, self._max_memory))
+        epoch = FittingEpoch(trainers.ranks_of(trainer), self._n_bins, start, self._max_memory, self._template)
+        epoch.checks_bias = not self._bias.is_said
+        self._begin(trainer, epoch)
 
     def on_test_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._begin(trainer, Epoch(trainers.ranks_of(trainer), self._n_bins, self._temperature_to_test(trainer)))
+        if (fit := self._fit_to_apply(trainer)) is None:
+            warn(
+                'No temperature has been fitted, so the test\'s "after" figures are those of T = 1. '
+                f"{_REFIT} {_OR_LOAD}"
+            )
+        self._begin(trainer, self._ledger.test_epoch(fit, trainers.ranks_of(trainer), self._n_bins))
 
     def on_validation_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -160,6 +215,8 @@ class CalibrationCallback(Callback):
             return
         try:
             self._take(run, outputs, batch)
+            if run.n_batches == 0 and isinstance(run.epoch, FittingEpoch) and not self._ledger.history:
+                run.epoch.require_room(trainer.num_val_batches[self._dataloader_idx])
         except Exception as error:
             if run.epoch.ranks.group is None:
                 raise
@@ -184,16 +241,12 @@ class CalibrationCallback(Callback):
         if run.resumed and run.n_batches < trainers.batch_counts(trainer)[self._dataloader_idx]:
             run.epoch.obstacle = "It was resumed half-way, so Lightning ran only some of its batches."
         scored, messages = self._finish(run, f"The validation at step {trainer.global_step}")
-        entry = {
-            "epoch": trainer.current_epoch,
-            "step": trainer.global_step,
-            **self._ledger.entry_for(None if scored is None else scored.temperature, training),
-            **(WORST_SCORES if scored is None else scored.scores()),
-            "converged": scored is not None and scored.problem is None,
-        }
-        self._record(Fit(entry, weights, scored is not None), scored, training)
+        origin = (self._tap and self._tap.origin) or Origin("", self._contract)
+        when = {"epoch": trainer.current_epoch, "step": trainer.global_step}
+        entry = self._ledger.record(scored, origin, weights, when, training)
         self._log(pl_module, self._prefix, entry)
         self._report(trainer, self._prefix, scored, messages)
+        self._bias.note(scored, is_final=not training)
 
     def on_test_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._run is not None:
@@ -210,7 +263,8 @@ class CalibrationCallback(Callback):
             warn(f"{message} Nothing is logged under {self._prefix!r}.")
             return
         if self._tap is None:
-            self._tap = Tap("test_step" if trainer.testing else "validation_step", self._contract, self._extract)
+            step_name = "test_step" if trainer.testing else "validation_step"
+            self._tap = Tap(step_name, self._contract, self._extract, by_label=epoch.calibrator is not None)
         self._tap.begin_epoch()
         padding = find_padding(compat.loaders_behind(trainer, self._dataloader_idx), epoch.ranks)
         epoch.caveats.extend(filter(None, [padding.caveat]))
@@ -243,7 +297,7 @@ class CalibrationCallback(Callback):
         if scored is None:
             messages.append(f"{name} cannot be scored, and logs the worst ECE and NLL. {run.epoch.obstacle}")
         else:
-            messages.extend(filter(None, (scored.problem, *scored.caveats)))
+            messages.extend(scored.warnings())
         messages.extend(run.epoch.caveats)
         self._end()
         return scored, messages
@@ -257,40 +311,20 @@ class CalibrationCallback(Callback):
         if self._tap is not None:
             self._tap.close()
         self._tap = None
+        self._predicting.close()
         self._end()
 
-    def _record(self, fit: Fit, scored: Scored | None, training: bool) -> None:
-        if training or not self._ledger.history:
-            self._ledger.history.append(fit)
-        self._ledger.latest = fit
-        origin = None if self._tap is None else self._tap.origin
-        if scored is not None:
-            self._ledger.subject = Subject(
-                source="" if origin is None else origin.description,
-                inputs=self._contract.inputs,
-                ignore_index=(self._contract if origin is None else origin.contract).ignore_index,
-                layout=(origin and origin.layout) or scored.layout,
-                module=None if origin is None else origin.module,
-                forward_differs=origin is not None and origin.forward_differs,
+    def _existing(self, fit: Fit | None) -> Fit:
+        if fit is None:
+            raise NotFittedError(
+                "This CalibrationCallback has seen no validation. After ddp_spawn its state stays in the child "
+                f'processes: read trainer.callback_metrics["{self._prefix}_temperature"], or a checkpoint.'
             )
+        return fit
 
-    def _temperature_to_test(self, trainer: pl.Trainer) -> float:
-        """The T that was fitted on the loaded weights, which a weights-only checkpoint does not restore."""
-        own = self._ledger.fit_on(trainers.ranks_of(trainer).from_first(trainers.weights_of(trainer)))
-        if own is not None and own.scored:
-            self._ledger.latest = own
-            return own.temperature
-        if (last := self._ledger.last_scored()) is None:
-            warn(
-                'No temperature has been fitted, so the test\'s "after" figures are those of T = 1. '
-                f"{_REFIT} Or pass ckpt_path=, a full checkpoint of a run with this callback."
-            )
-            return 1.0
-        warn(
-            f"The temperature is stale: it was fitted at step {last.entry['step']}, on other weights than those "
-            f"being tested. {_REFIT}"
-        )
-        return last.temperature
+    def _fit_to_apply(self, trainer: pl.Trainer) -> Fit | None:
+        """That of the loaded weights, which a weights-only checkpoint does not restore."""
+        return self._ledger.fit_to_apply(trainers.ranks_of(trainer).from_first(trainers.weights_of(trainer)), _REFIT)
 
     def _log(self, pl_module: pl.LightningModule, prefix: str, entry: Mapping[str, Any]) -> None:
         for key, value in entry.items():

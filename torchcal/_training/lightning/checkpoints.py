@@ -10,14 +10,16 @@ import torch
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from torch import nn
 
-from torchcal._calibrators.temperature import TemperatureScaler
+from torchcal._calibrators.base import Calibrator
+from torchcal._calibrators.loading import wrapping
 from torchcal._core.errors import warn
+from torchcal._data.outputs import Output
 from torchcal._storage.atomic import PathLike
 from torchcal._training.fingerprint import fingerprint
-from torchcal._training.history import FORMAT, Fit, Ledger, Subject
+from torchcal._training.history import FORMAT, Fit, Ledger
+from torchcal._training.serving import module_to_wrap
 
 _REFIT = "Load the model, and fit a TemperatureScaler on the validation data."
-_PAST_THE_LOGITS = {"softmax", "sigmoid", "argmax"}
 
 
 def load_calibrated(
@@ -25,16 +27,18 @@ def load_calibrated(
     checkpoint_path: PathLike,
     *,
     prefix: str | None = None,
+    output: Output = None,
     weights_only: bool = True,
     **kwargs: Any,
-) -> TemperatureScaler:
-    """The checkpoint's model in a `TemperatureScaler`, in eval mode, with the T that was fitted on its weights.
+) -> Calibrator:
+    """The checkpoint's model in eval mode, in the calibrator that was fitted on its weights: by default a temperature.
 
     It raises if the checkpoint holds no T, and warns if its T was fitted on other weights or did not converge.
 
     Args:
         module_or_class: A LightningModule class, or an instance to load the weights into.
         prefix: Which callback's T to use, if the run had several.
+        output: Where the logits lie in what `forward` returns, if the validation did not show that.
         weights_only: As for `torch.load`. False can run code from the file.
         kwargs: With a class, passed to its `load_from_checkpoint`.
     """
@@ -43,6 +47,8 @@ def load_calibrated(
         raise TypeError(f"module_or_class must be a LightningModule or its class, but is {module_or_class!r}.")
     if kwargs and not is_class:
         raise TypeError(f"{list(kwargs)} can be passed only with a class, but module_or_class is an instance.")
+    if is_class and output is not None and "output" in inspect.signature(module_or_class).parameters:
+        kwargs, output = kwargs | {"output": output}, None  # It is the class's own argument.
     path = os.fspath(checkpoint_path)
     checkpoint = _read(path, weights_only)
     ledger = _ledger_in(checkpoint, path, prefix)
@@ -56,19 +62,11 @@ def load_calibrated(
     weights = fingerprint(stored.get(name, values) for name, values in module.named_parameters())
     fit = _fit_for(ledger, weights, checkpoint.get("global_step"), path)
 
-    subject, layout = ledger.subject, ledger.subject.layout
-    scaler = TemperatureScaler(
-        _returning_logits(module, subject),
-        temperature=fit.temperature,
-        task=layout.task,
-        inputs=subject.inputs,
-        class_dim=layout.class_dim,
-        ignore_index=subject.ignore_index,
-    )
-    # The class count shows the class axis where the step flattened its logits.
-    scaler._expect(scaler._contract, layout, screen=subject.inputs == "logits")
-    module.eval()
-    return scaler.eval()
+    scaler = ledger.calibrator_of(fit)
+    inner, found = module_to_wrap(module.eval(), ledger.subject)
+    scaler.output = next((choice for choice in (output, ledger.output, found) if choice is not None), None)
+    scaler._expect(scaler._contract, scaler._layout, screen=ledger.subject.inputs == "logits")
+    return wrapping(scaler, inner).eval()
 
 
 def _read(path: str, weights_only: bool) -> dict[str, Any]:
@@ -116,6 +114,7 @@ def _loaded(
 
 def _fit_for(ledger: Ledger, weights: str, step: int | None, path: str) -> Fit:
     own = ledger.fit_on(weights)
+    own = ledger.usable_fit(weights) if own is not None and own.scored else own
     fit = own or ledger.last_scored()
     if fit is None or not fit.scored:
         raise ValueError(f"{path} holds no temperature for its weights: their validation could not be scored. {_REFIT}")
@@ -126,19 +125,3 @@ def _fit_for(ledger: Ledger, weights: str, step: int | None, path: str) -> Fit:
     if not fit.entry["converged"]:
         warn(f"The fit of the temperature in {path} did not converge, so T = {fit.temperature:.4g} is no optimum.")
     return fit
-
-
-def _returning_logits(module: nn.Module, subject: Subject) -> nn.Module:
-    """The module, or if it has no `forward` of its own, the part of it that the loss was computed on."""
-    forward = type(module).forward
-    if subject.module and forward.__qualname__ == "LightningModule.forward":
-        return module.get_submodule(subject.module)
-    # Where the step went round `forward`, its code is the only evidence of what it returns.
-    names = getattr(getattr(inspect.unwrap(forward), "__code__", None), "co_names", ())
-    suspect = subject.module and subject.inputs == "logits" and _PAST_THE_LOGITS.intersection(names)
-    if subject.forward_differs or suspect:
-        warn(
-            f"T was fitted on the output of {subject.module!r}, which {type(module).__name__}.forward does not seem to "
-            "return, so calling the scaler would scale the wrong tensor. Use its .calibrate(logits) or .temperature."
-        )
-    return module

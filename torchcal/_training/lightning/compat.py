@@ -12,6 +12,12 @@ def loaders_behind(trainer: pl.Trainer, dataloader_idx: int) -> list[Any]:
     return [combined.flattened[dataloader_idx]] if combined._mode == "sequential" else combined.flattened
 
 
+def validation_loaders(trainer: pl.Trainer) -> list[Any]:
+    """Those of a running `fit`."""
+    combined: Any = trainer.fit_loop.epoch_loop.val_loop._combined_loader
+    return list(combined.flattened)
+
+
 def resumes_validation(trainer: pl.Trainer) -> bool:
     """Whether Lightning counts some batches of the validation that is starting as done before a checkpoint."""
     return trainer.state.fn == "fit" and trainer.fit_loop.epoch_loop.val_loop.batch_progress.current.ready > 0

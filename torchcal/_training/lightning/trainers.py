@@ -1,11 +1,14 @@
 """What the callback needs to know of a Trainer."""
 
+import math
+
 import lightning.pytorch as pl
 import torch.distributed as dist
 
 from torchcal._core.errors import warn
 from torchcal._core.ranks import Ranks
 from torchcal._training.fingerprint import fingerprint
+from torchcal._training.lightning import compat
 
 _SHARDING = ("FSDP", "DeepSpeed", "ModelParallel")
 
@@ -30,6 +33,15 @@ def batch_counts(trainer: pl.Trainer) -> list[int | float]:
     if trainer.testing:
         return trainer.num_test_batches
     return trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+
+
+def validation_rows(trainer: pl.Trainer, dataloader_idx: int) -> float:
+    """About how many samples this rank validates on; 0 if that is not known."""
+    counts = trainer.num_val_batches
+    if dataloader_idx >= len(counts) or counts[dataloader_idx] == math.inf:
+        return 0
+    loader = compat.validation_loaders(trainer)[dataloader_idx]
+    return max(counts[dataloader_idx] - 1, 0) * (getattr(loader, "batch_size", None) or 1)
 
 
 def weights_of(trainer: pl.Trainer) -> str | None:

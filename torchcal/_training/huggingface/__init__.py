@@ -1,0 +1,1 @@
+"""What `torchcal.hf` exports."""

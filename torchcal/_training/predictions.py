@@ -1,0 +1,66 @@
+"""Calibrates what a prediction step returns."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchcal._calibrators.base import Calibrator, screened
+from torchcal._data.outputs import Output, form_of, named_logits, with_logits
+from torchcal._data.reader import Reader
+from torchcal._training.capture.containers import parts_of
+from torchcal._training.capture.module_outputs import OutputWatch
+from torchcal._training.history import Subject
+
+
+class CalibratedStep:
+    """Called with a step and its arguments. On the first call it checks that the step runs what was validated."""
+
+    def __init__(self, calibrator: Calibrator, subject: Subject, root: nn.Module, output: Output) -> None:
+        self._calibrator, self._validated, self._root, self._output = calibrator, subject.module, root, output
+        self._is_first = True
+        self._screen = Reader(calibrator._contract, False, calibrator._layout) if subject.inputs == "logits" else None
+
+    def __call__(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        structure = self._first_call(step, args, kwargs) if self._is_first else step(*args, **kwargs)
+        logits = structure if isinstance(structure, Tensor) else named_logits(structure, self._output)
+        if not isinstance(logits, Tensor) or not logits.is_floating_point():
+            found = f"a tensor of {logits.dtype}" if isinstance(logits, Tensor) else form_of(structure)
+            raise ValueError(
+                f"calibrate_predictions cannot be sure which of {found} from predict_step are the logits. Return them "
+                "bare or under the name `logits`, or name them, as in calibrator=TemperatureScaler(output=0)."
+            )
+        if self._screen is not None:
+            self._screen = screened(self._screen, logits, "predict_step")
+        return with_logits(structure, self._calibrator.calibrate(logits), self._output)
+
+    def _first_call(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        modules, self._is_first = OutputWatch(), False
+        with modules.attached(self._root):
+            structure = step(*args, **kwargs)
+        if self._validated and modules.called - {""} and not modules.ran(self._validated):
+            raise ValueError(
+                f"The calibrator was fitted on the output of {self._validated!r}, which predict_step does not run. "
+                "Predict with the module that the validation step uses."
+            )
+        if self._output is None and not isinstance(structure, Tensor) and named_logits(structure) is None:
+            self._output = self._place_of_logits(structure, modules)
+        return structure
+
+    def _place_of_logits(self, structure: Any, modules: OutputWatch) -> Output:
+        """The only part that the validated module returned there; never a guess from its position."""
+        wanted = self._calibrator.output
+        if isinstance(wanted, str) and isinstance(named_logits(structure, wanted), Tensor):
+            return wanted
+
+        def is_validated(module: str) -> bool:
+            return not self._validated or module == self._validated
+
+        parts = {key: part for key, part in parts_of(structure).items() if isinstance(part, Tensor)}
+        producers = {key: modules.producer_of(part, is_validated) for key, part in parts.items() if self._fits(part)}
+        places = [key for key, producer in producers.items() if producer is not None and producer.output == wanted]
+        return places[0] if len(places) == 1 else None
+
+    def _fits(self, values: Tensor) -> bool:
+        layout = self._calibrator._layout
+        return values.is_floating_point() and layout is not None and layout.n_classes in (1, *values.shape[1:])
