@@ -10,6 +10,7 @@ native = Extension(
     depends=sorted(glob("torchcal/_kernels/native/*.h")),
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     extra_compile_args=["-O3", "-g0", "-fvisibility=hidden"],
+    libraries=["m"],
     py_limited_api=True,
     optional=True,
 )

@@ -5,7 +5,19 @@ import importlib
 
 from benchmarks.harness import describe_machine
 
-SUITES = ("temperature", "affine", "layer", "metrics", "binary", "callback", "scale", "verdicts")
+SUITES = (
+    "temperature",
+    "affine",
+    "spline",
+    "layer",
+    "metrics",
+    "binary",
+    "callback",
+    "scale",
+    "verdicts",
+    "quality",
+    "monitoring",
+)
 GPU_SUITES = ("bandwidth", "gpu")
 
 

@@ -4,6 +4,8 @@ A forecaster screens refund requests for fraud. Its true belief is drawn from Be
 that belief, and it reports the belief at a temperature. Reviewing an honest request costs 5 and paying a
 fraudulent one 20, so a request is reviewed above a probability of 0.2.
 
+Then the forecaster goes into production, where it drifts. A monitor sees a tenth of the labels, and repairs it.
+
     python examples/refund_queue.py [--quick] [--out DIR]
 """
 
@@ -14,7 +16,7 @@ import numpy as np
 import torch
 from sklearn.metrics import roc_auc_score
 
-from torchcal import TemperatureScaler, decisions, plot
+from torchcal import Monitor, TemperatureScaler, decisions, plot
 from torchcal import functional as F
 
 MISTAKES = {"false_positive": 5, "false_negative": 20}
@@ -22,6 +24,7 @@ COSTS = [[0, MISTAKES["false_positive"]], [MISTAKES["false_negative"], 0]]
 THRESHOLD = decisions.optimal_threshold(**MISTAKES)
 TEMPERATURES = (1.0, 0.5, 2.5)
 REQUESTS, LABELLED = 20_000, 300
+DAYS, DAILY, AUDITED, DRIFT_DAY = 350, 500, 50, 50
 
 
 def draw(rng, n):
@@ -65,6 +68,39 @@ def measure(runs):
     return table
 
 
+def in_production(seed, temperature):
+    """The costs after the drift: with no loop, with it, and of the true odds. Also the first alarm, and the monitor."""
+    rng, monitor, repairs = np.random.default_rng(seed), Monitor(), torch.nn.Sequential()
+    costs, first_alarm = [], None
+    for day in range(DAYS):
+        odds, fraud = draw(rng, DAILY)
+        reported = odds / (temperature if day >= DRIFT_DAY else 1)
+        served = repairs(reported)
+        costs.append([cost(logits, fraud) for logits in (reported, served, odds)])
+        status = monitor.update(served[:AUDITED], fraud[:AUDITED])
+        # A first repair rests on a few hundred labels, so it is refined once there are more.
+        if status.alarm or (first_alarm and status.n_rows - first_alarm.n_rows in (1000, 4000)):
+            first_alarm = first_alarm or status
+            repairs.append(monitor.repair())
+            monitor.reset()
+    return np.mean(costs[DRIFT_DAY:], 0), first_alarm, monitor
+
+
+def show_production(runs, folder):
+    print(
+        f"\n{DAILY} requests a day, {AUDITED} of them audited, and a drift on day {DRIFT_DAY}. Means of {runs} runs:\n"
+    )
+    for temperature in TEMPERATURES[1:]:
+        costs, alarms, monitors = zip(*(in_production(seed, temperature) for seed in range(runs)), strict=True)
+        without, looped, ideal = np.mean(costs, 0)
+        days = np.mean([alarm.n_rows for alarm in alarms]) / AUDITED - DRIFT_DAY
+        print(
+            f"T = {temperature}: {alarms[0].change} after {days:.0f} days. Cost {without:.3f} without the loop and "
+            f"{looped:.3f} with it, which recovers {(without - looped) / (without - ideal):.0%} of the excess."
+        )
+    plot.evidence_history(monitors[0]).figure.savefig(folder / "refund_queue_monitor.png")
+
+
 def show(table, names):
     print(f"{'reported at':<12}" + "".join(f"{name:>12}" for name in names))
     for temperature, row in table.items():
@@ -96,7 +132,8 @@ def main():
     ax = plot.cost_curve(reported[LABELLED:], fraud[LABELLED:], after=scaler(reported[LABELLED:]), **MISTAKES)
     args.out.mkdir(parents=True, exist_ok=True)
     ax.figure.savefig(args.out / "refund_queue.png")
-    print(f"Wrote {args.out / 'refund_queue.png'}")
+    show_production(max(runs // 10, 1), args.out)
+    print(f"Wrote two figures to {args.out}")
 
 
 if __name__ == "__main__":

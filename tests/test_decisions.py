@@ -170,9 +170,9 @@ def test_the_default_thresholds_reach_a_tiny_optimum():
     assert curve.cost[curve.threshold == optimal_threshold(1, 1000)].tolist() == [0]
 
 
-def test_a_cost_is_one_number():
-    with pytest.raises(TypeError, match=r"false_negative must be one number, but has shape \(3,\)"):
-        optimal_threshold(5, np.ones(3))
+def test_a_cost_is_a_number_or_one_for_each_sample():
+    with pytest.raises(ValueError, match="false_negative must be a number, or one finite"):
+        optimal_threshold(5, np.ones((3, 2)))
 
 
 def test_raw_thresholds_of_priors_that_were_never_fitted():

@@ -24,11 +24,13 @@ _HOMES = {
     "HistogramCalibrator": "_calibrators.histogram",
     "IsotonicCalibrator": "_calibrators.isotonic",
     "MatrixScaler": "_calibrators.matrix",
+    "Monitor": "_workflows.monitor",
     "NotFittedError": "_core.errors",
     "PlattScaler": "_calibrators.platt",
     "PriorShift": "_calibrators.prior_shift",
     "Report": "_workflows.report",
     "Shards": "_storage.shards",
+    "SplineScaler": "_calibrators.spline",
     "TemperatureScaler": "_calibrators.temperature",
     "VectorScaler": "_calibrators.vector",
     "apply_to_shards": "_workflows.shard_jobs",
@@ -52,11 +54,13 @@ __all__ = [
     "HistogramCalibrator",
     "IsotonicCalibrator",
     "MatrixScaler",
+    "Monitor",
     "NotFittedError",
     "PlattScaler",
     "PriorShift",
     "Report",
     "Shards",
+    "SplineScaler",
     "TemperatureScaler",
     "VectorScaler",
     "apply_to_shards",
@@ -86,6 +90,7 @@ if TYPE_CHECKING:
     from torchcal._calibrators.matrix import MatrixScaler
     from torchcal._calibrators.platt import PlattScaler
     from torchcal._calibrators.prior_shift import PriorShift
+    from torchcal._calibrators.spline import SplineScaler
     from torchcal._calibrators.temperature import TemperatureScaler
     from torchcal._calibrators.vector import VectorScaler
     from torchcal._core.errors import CalibrationWarning, NotFittedError
@@ -97,6 +102,7 @@ if TYPE_CHECKING:
     from torchcal._training.lightning.checkpoints import load_calibrated
     from torchcal._workflows.compare import Comparison, compare
     from torchcal._workflows.fold import fold_into_linear
+    from torchcal._workflows.monitor import Monitor
     from torchcal._workflows.report import Report, report
     from torchcal._workflows.shard_jobs import apply_to_shards, write_shards
 else:

@@ -2,13 +2,14 @@
 
 A cost matrix has a row for each true class and a column for each action: `costs[true, action]`. For a binary or
 multilabel task its rows are negative and positive, so `[[0, 5], [20, 0]]` charges 5 for a false positive and 20
-for a false negative.
+for a false negative. Any cost may be an array with a value for each sample, as in `[[0, 5], [amount, 0]]`.
 """
 
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Unpack
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,9 +28,21 @@ from torchcal._measures.binned import BinSums, bin_sums
 from torchcal._measures.forecasts import forecasts
 from torchcal._measures.tallies import Tally, tally_of
 from torchcal._storage.arrays import to_tensor
+from torchcal._workflows.guarantees import PredictionSets, RiskCoverage, risk_coverage, threshold_for_risk
 from torchcal.functional import Options
 
-__all__ = ["CostCurve", "cost_curve", "decide", "expected_cost", "optimal_threshold", "raw_threshold"]
+__all__ = [
+    "CostCurve",
+    "PredictionSets",
+    "RiskCoverage",
+    "cost_curve",
+    "decide",
+    "expected_cost",
+    "optimal_threshold",
+    "raw_threshold",
+    "risk_coverage",
+    "threshold_for_risk",
+]
 
 
 class CostCurve(NamedTuple):
@@ -38,21 +51,24 @@ class CostCurve(NamedTuple):
     """The mean cost of calling positive each probability above the threshold."""
 
 
-def optimal_threshold(false_positive: float, false_negative: float) -> float:
+def optimal_threshold(false_positive: Any, false_negative: Any) -> Any:
     """The calibrated probability above which "positive" is the cheaper call, given what each mistake costs.
+
+    It is false_positive / (false_positive + false_negative): a float, or for costs that vary a tensor.
 
     >>> optimal_threshold(false_positive=5, false_negative=20)
     0.2
     """
-    alarm, miss = check_number("false_positive", false_positive), check_number("false_negative", false_negative)
-    return alarm / (alarm + miss)
+    alarm, miss = _two_costs(false_positive, false_negative)
+    threshold = (alarm / (alarm + miss)).nan_to_num(1)
+    return float(threshold) if threshold.ndim == 0 else threshold
 
 
 def decide(
     preds: Any,
     costs: Any,
     *,
-    abstain: float | None = None,
+    abstain: Any = None,
     inputs: Inputs = "logits",
     task: Task | None = None,
     class_dim: int | None = None,
@@ -63,7 +79,7 @@ def decide(
 
     Args:
         preds: Calibrated outputs, as a tensor or an array.
-        costs: `costs[true, action]`. There may be more or fewer actions than classes.
+        costs: `costs[true, action]`, or `costs[sample, true, action]`. There may be more or fewer actions than classes.
         abstain: The cost of one more action, whatever the truth. Its index is the number of columns of `costs`.
 
     >>> decide(torch.tensor([0.01, 0.2, 0.9]), [[0, 5], [20, 0]], abstain=1, inputs="probs")
@@ -73,12 +89,17 @@ def decide(
     reader = Reader(Contract(task, inputs, class_dim, None), needs_labels=False)
     layout = reader.settle(tuple(outputs.shape), None)
     n_outcomes = 2 if layout.independent else layout.n_classes
-    if len(table) != n_outcomes:
+    if table.shape[1] != n_outcomes:
         raise ValueError(
-            f"costs must have a row for each of the {n_outcomes} true outcomes, but has {len(table)}. "
+            f"costs must have a row for each of the {n_outcomes} true outcomes, but has {table.shape[1]}. "
             "Its rows are the truth and its columns the actions."
         )
-    actions = [_cheapest(tile, table) for block in reader.read(Batch(outputs, None)) for tile in block.tiles()]
+    _check_samples("costs", table, outputs)
+    blocks, actions, done = reader.read(Batch(outputs, None)), [], 0
+    rows_each = sum(map(len, blocks)) // len(table)
+    for tile in (tile for block in blocks for tile in block.tiles(1 if len(table) == 1 else table.shape[2])):
+        samples = torch.arange(done, done := done + len(tile), device=HOST) // rows_each
+        actions.append(_cheapest(tile, table if len(table) == 1 else table[samples]))
     reader.warn_if_probabilities(BINARY_EVIDENCE)
     flat = torch.cat(actions).to(outputs.device) if actions else outputs.new_empty(0, dtype=torch.int64)
     axis = layout.axis_in(outputs.shape)
@@ -93,7 +114,7 @@ def expected_cost(
     target: Any,
     costs: Any,
     *,
-    abstain: float | None = None,
+    abstain: Any = None,
     weights: Any = None,
     ignore_index: int | None = -100,
 ) -> Tensor:
@@ -115,19 +136,21 @@ def expected_cost(
     truth = _matched("target", to_tensor("target", target), chosen, per_sample=False)
     amounts = None if weights is None else _matched("weights", _values("weights", weights), chosen, per_sample=True)
     # The labels are held to the same rules as everywhere, beside logits that break none.
-    blank = torch.zeros((), device=chosen.device).expand(len(truth), len(table))
+    blank = torch.zeros((), device=chosen.device).expand(len(truth), table.shape[1])
     rows = checked_block(blank, truth, amounts, False, Contract(ignore_index=ignore_index), Checks())
     counted = wide(rows.all_weights())
     taken = chosen.flatten().long().to(counted.device).masked_fill(counted == 0, 0)
-    unknown = (taken < 0) | (taken >= table.shape[1])
+    unknown = (taken < 0) | (taken >= table.shape[2])
     if unknown.any():
         raise ValueError(
-            f"actions must lie in 0..{table.shape[1] - 1}, the columns of costs, but has {int(taken[unknown][0])}. "
+            f"actions must lie in 0..{table.shape[2] - 1}, the columns of costs, but has {int(taken[unknown][0])}. "
             "Pass the same costs and abstain as to decide."
         )
     if counted.sum() == 0:
         raise NoRowsError
-    return (table.to(counted.device)[rows.labels.to(counted.device), taken] * counted).sum() / counted.sum()
+    _check_samples("costs", table, chosen)
+    samples = torch.arange(len(taken), device=counted.device) // (len(taken) // len(table))
+    return (table.to(counted.device)[samples, rows.labels.to(counted.device), taken] * counted).sum() / counted.sum()
 
 
 @naming_unknown_keywords(Options)
@@ -135,8 +158,8 @@ def cost_curve(
     preds: Any,
     target: Any = None,
     *,
-    false_positive: float,
-    false_negative: float,
+    false_positive: Any,
+    false_negative: Any,
     thresholds: Any = None,
     **options: Unpack[Options],
 ) -> CostCurve:
@@ -151,17 +174,34 @@ def cost_curve(
     >>> cost_curve(probs, labels, false_positive=5, false_negative=20, thresholds=[0.2, 0.5], inputs="probs").cost
     tensor([1.2500, 6.2500], dtype=torch.float64)
     """
-    alarm, miss = check_number("false_positive", false_positive), check_number("false_negative", false_negative)
-    asked = _values("thresholds", _grid(alarm, miss) if thresholds is None else thresholds).cpu().double().flatten()
+    alarm, miss = _two_costs(false_positive, false_negative)
+    asked = (
+        _values("thresholds", _grid(float(alarm.mean()), float(miss.mean())) if thresholds is None else thresholds)
+        .cpu()
+        .double()
+        .flatten()
+    )
     outside = ~((asked >= 0) & (asked <= 1))
     if outside.any():
         raise ValueError(f"thresholds must be probabilities in [0, 1], but has {float(asked[outside][0]):g}.")
     ordered, places = asked.unique(return_inverse=True)
-    sums, _ = tally_of(_ThresholdTally(torch.nn.functional.pad(ordered, (1, 1))[None]), preds, target, **options)
-    table = BinSums(*sums[:, 0].cpu())
-    positives, negatives = table.outcome, table.weight - table.outcome
-    missed, alarms = positives.cumsum(0)[:-1], negatives.flip(0).cumsum(0).flip(0)[1:]
-    return CostCurve(asked, ((miss * missed + alarm * alarms) / (positives + negatives).sum())[places])
+    tally = _ThresholdTally(torch.nn.functional.pad(ordered, (1, 1))[None])
+    plain = BinSums(*tally_of(tally, preds, target, **options)[0][:, 0].cpu())
+
+    def costed(cost: Tensor) -> BinSums:
+        """A cost that varies is a weight."""
+        if cost.ndim == 0 or not cost.any():
+            return BinSums(*(sums * cost.max() for sums in plain))
+        if not hasattr(preds, "__len__") or target is None:
+            raise ValueError("Costs that vary need preds and target as arrays, with a row for each cost.")
+        _check_samples("The costs", cost, to_tensor("target", target))
+        given = _values("weights", 1 if options.get("weights") is None else options["weights"]).cpu()
+        weights = cost.view(-1, *[1] * (given.ndim - 1)) * given
+        return BinSums(*tally_of(tally, preds, target, **(options | {"weights": weights}))[0][:, 0].cpu())
+
+    misses, alarms = costed(miss), costed(alarm)
+    total = misses.outcome.cumsum(0)[:-1] + (alarms.weight - alarms.outcome).flip(0).cumsum(0).flip(0)[1:]
+    return CostCurve(asked, (total / plain.weight.sum())[places])
 
 
 def raw_threshold(calibrator: Calibrator, threshold: float, dtype: torch.dtype | None = None) -> float | Tensor:
@@ -204,18 +244,54 @@ def _values(name: str, values: Any) -> Tensor:
     return tensor.double() if isinstance(values, list | tuple | int) else tensor
 
 
-def _cost_table(costs: Any, abstain: float | None) -> Tensor:
-    table = to_tensor("costs", costs).cpu().double()
-    if table.ndim != 2 or len(table) < 2 or table.shape[1] < 1:
+def _cost(name: str, value: Any, allow_zero: bool = False) -> Tensor:
+    """One number, or one for each sample, which may be 0."""
+    if np.ndim(value.cpu() if isinstance(value, Tensor) else value) == 0 or len(value) == 1:
+        value = value[0] if isinstance(value, list | tuple) else value
+        return torch.tensor(check_number(name, value, allow_zero=allow_zero), dtype=torch.float64, device=HOST)
+    costs = to_tensor(name, value).cpu().double()
+    if costs.ndim != 1 or not ((costs >= 0) & costs.isfinite()).all():
+        raise ValueError(f"{name} must be a number, or one finite and non-negative number for each sample.")
+    return costs
+
+
+def _two_costs(false_positive: Any, false_negative: Any) -> tuple[Tensor, Tensor]:
+    alarm, miss = _cost("false_positive", false_positive), _cost("false_negative", false_negative)
+    if alarm.ndim == miss.ndim == 1 and len(alarm) != len(miss):
+        raise ValueError(f"The two costs must be of the same samples, but have {len(alarm)} and {len(miss)} values.")
+    return alarm, miss
+
+
+def _check_samples(name: str, costs: Tensor, values: Tensor) -> None:
+    if len(costs) != 1 and costs.shape[:1] != values.shape[:1]:
+        raise ValueError(f"{name} must be given for each sample of {tuple(values.shape)}, but are for {len(costs)}.")
+
+
+def _cost_table(costs: Any, abstain: Any) -> Tensor:
+    """(samples or 1, true, action)."""
+    is_nested = isinstance(costs, list | tuple) and all(isinstance(row, list | tuple) for row in costs)
+    if is_nested and any(getattr(cell, "ndim", 0) == 1 for row in costs for cell in row):
+        cells = [to_tensor("costs", cell).cpu().double() for row in costs for cell in row]
+        if len({len(row) for row in costs}) > 1 or len({cell.shape for cell in cells if cell.ndim}) > 1:
+            raise ValueError("costs must have rows of one length, and its arrays a value for each sample.")
+        table: Tensor = torch.stack(torch.broadcast_tensors(*cells), 1).unflatten(1, (len(costs), -1))
+    else:
+        table = to_tensor("costs", costs).cpu().double()
+    if table.ndim not in (2, 3) or table.shape[-2] < 2 or table.shape[-1] < 1:
         raise ValueError(
             f"costs must be a matrix with a row for each true class and a column for each action, but has shape "
             f"{tuple(table.shape)}. For two costs, pass [[0, false_positive], [false_negative, 0]]."
         )
     if not table.isfinite().all():
         raise ValueError(f"costs must be finite, but has {float(table[~table.isfinite()][0])}. Use a large number.")
+    table = table.reshape(-1, *table.shape[-2:])
     if abstain is None:
         return table
-    return torch.nn.functional.pad(table, (0, 1), value=check_number("abstain", abstain, allow_zero=True))
+    passing = _cost("abstain", abstain, allow_zero=True).view(-1, 1, 1)
+    if len(table) > 1:
+        _check_samples("abstain's costs", passing, table)
+    count = max(len(table), len(passing))
+    return torch.cat([table.expand(count, -1, -1), passing.expand(count, table.shape[1], 1)], 2)
 
 
 def _cheapest(block: Block, table: Tensor) -> Tensor:
@@ -226,7 +302,8 @@ def _cheapest(block: Block, table: Tensor) -> Tensor:
         probs = scores if block.probs else scores.softmax(1)
     table = table.to(probs.device)
     # Regrets, so that a cost which all actions share does not widen what counts as a tie.
-    risks = probs @ (table - table.amin(1, keepdim=True))
+    risks = probs.reshape(len(table), -1, table.shape[1]) @ (table - table.amin(2, keepdim=True))
+    risks = risks.view(*probs.shape[:-1], -1)
     # A stated 0.2 lies on the threshold 0.2 in float32 as in float64.
     slack = 1 + 2 * torch.finfo(work_dtype(block.scores.dtype)).eps
     return (risks <= slack * risks.amin(-1, keepdim=True)).to(torch.uint8).argmax(-1)

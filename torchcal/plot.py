@@ -23,7 +23,14 @@ except ImportError as error:
         'Plots need matplotlib, the "plot" extra: pip install matplotlib, or pip install ".[plot]" in a clone.'
     ) from error
 
-__all__ = ["cost_curve", "draw_reliability", "reliability_diagram", "temperature_history"]
+__all__ = [
+    "cost_curve",
+    "draw_reliability",
+    "evidence_history",
+    "reliability_diagram",
+    "risk_coverage",
+    "temperature_history",
+]
 
 _Curve = TypeVar("_Curve")
 
@@ -126,8 +133,8 @@ def cost_curve(
     preds: Any,
     target: Any = None,
     *,
-    false_positive: float,
-    false_negative: float,
+    false_positive: Any,
+    false_negative: Any,
     after: Any = None,
     ax: Axes | None = None,
     **options: Unpack[functional.Options],
@@ -144,12 +151,57 @@ def cost_curve(
     costs: dict[str, Any] = {"false_positive": false_positive, "false_negative": false_negative}
     curves = _before_and_after(lambda values: decisions.cost_curve(values, target, **costs, **options), preds, after)
     for (name, curve), colour in zip(curves.items(), _COLOURS, strict=False):
-        cost = float(curve.cost[curve.threshold == threshold])
-        label = f"{name}: {cost:.4g} at {threshold:.3g}".removeprefix(": ")
+        # Where costs vary, no one threshold follows from them.
+        at = int((curve.threshold - threshold).abs().argmin() if isinstance(threshold, float) else curve.cost.argmin())
+        label = f"{name}: {curve.cost[at]:.4g} at {curve.threshold[at]:.3g}".removeprefix(": ")
         ax.plot(curve.threshold.numpy(), curve.cost.numpy(), color=colour, label=label)
-    ax.axvline(threshold, label="threshold from the costs", **_GUIDE)
+    if isinstance(threshold, float):
+        ax.axvline(threshold, label="threshold from the costs", **_GUIDE)
     ax.set(xlim=(0, 1), xlabel="threshold on the stated probability", ylabel="mean cost")
     ax.legend(frameon=False)
+    return ax
+
+
+@naming_unknown_keywords(functional.Options)
+def risk_coverage(
+    preds: Any,
+    target: Any = None,
+    *,
+    risk: float | None = None,
+    confidence: float = 0.95,
+    ax: Axes | None = None,
+    **options: Unpack[functional.Options],
+) -> Axes:
+    """The error rate of the most confident predictions against their share.
+
+    Args:
+        risk: Also mark this target, and the point that `decisions.threshold_for_risk` chooses for it.
+    """
+    curve, ax = decisions.risk_coverage(preds, target, **options), ax or _new_axes(5.5, 4)
+    ax.plot(100 * curve.coverage.numpy(), 100 * curve.risk.numpy(), color=_COLOURS[1])
+    if risk is not None:
+        ax.axhline(100 * risk, label="target", **_GUIDE)
+        threshold = decisions.threshold_for_risk(preds, target, risk=risk, confidence=confidence, **options)
+        for at in (curve.threshold == threshold).nonzero()[:, 0]:
+            label = f"above {threshold:.3g}: {curve.coverage[at]:.0%} accepted"
+            ax.plot(100 * curve.coverage[at], 100 * curve.risk[at], "o", color=_COLOURS[0], label=label)
+        ax.legend(frameon=False)
+    ax.set(xlim=(0, 100), ylim=(0, None), xlabel="predictions accepted (%)", ylabel="error rate among them (%)")
+    return ax
+
+
+def evidence_history(monitor: Any, *, ax: Axes | None = None) -> Axes:
+    """A `Monitor`'s evidence against the labelled rows that it has seen, with the level that raises the alarm."""
+    if not monitor.history:
+        raise ValueError("The monitor has seen no rows yet.")
+    (rows, evidence), ax, status = np.array(monitor.history).T, ax or _new_axes(6.5, 3.5), monitor.status
+    ax.plot(rows, evidence.clip(1e-6, 1e6 / monitor.alpha), color=_COLOURS[1], marker="." if len(rows) < 60 else "")
+    ax.axhline(1 / monitor.alpha, label="alarm level", **_GUIDE)
+    if status.alarm:
+        ax.axvspan(status.since, status.n_rows, color=_COLOURS[0], alpha=0.15, linewidth=0, label=status.change)
+    ax.set(yscale="log", xlim=(0, None), xlabel="labelled rows", ylabel="evidence of miscalibration")
+    ax.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    ax.legend(frameon=False, loc="upper left")
     return ax
 
 

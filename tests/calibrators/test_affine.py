@@ -178,7 +178,7 @@ def test_lbfgs_finds_what_torchs_finds():
     solver = torch.optim.LBFGS([theirs], max_iter=500, tolerance_change=1e-16, line_search_fn="strong_wolfe")
     solver.step(lambda: (solver.zero_grad(), (value := loss(theirs)).backward(), value.detach())[-1])
     start = torch.zeros(36, dtype=torch.float64)
-    ours = next(point for point, gain in descend(objective, objective(start), torch.ones_like(start)) if gain < 1e-16)
+    ours = next(point for point, gain in descend(objective, objective(start), torch.clone) if gain < 1e-16)
     torch.testing.assert_close(ours.x, theirs.detach(), atol=1e-5, rtol=0)
 
 

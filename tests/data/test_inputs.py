@@ -196,12 +196,12 @@ def test_probabilities_are_declared_and_never_guessed():
     )
 
 
-def test_exact_zeros_are_data_and_warn_only_on_a_true_class():
-    probs, labels = torch.tensor([[0.9, 0.1, 0]] * 4), torch.tensor([0, 0, 0, 1])
-    assert temperature(probs, labels, inputs="probs") == pytest.approx(2, rel=1e-3)
+def test_exact_zeros_warn_on_a_true_class_where_no_floor_can_be_learnt():
+    probs = torch.tensor([[0.9, 0.1, 1e-30, 0]] * 4)
+    assert temperature(probs, torch.tensor([0, 0, 0, 1]), inputs="probs") == pytest.approx(2, rel=1e-3)
     for scores, truth in (
-        (probs, torch.tensor([0, 0, 0, 2])),
-        (torch.tensor([0.0, 0, 1, 1]), torch.tensor([0, 0, 1, 0])),
+        (probs, torch.tensor([0, 0, 0, 3])),
+        (torch.tensor([1e-30, 0, 1 - 1e-13, 1], dtype=torch.float64), torch.tensor([0, 0, 1, 0])),
     ):
         with pytest.warns(CalibrationWarning, match="1 of the true outcomes were given a probability of 0"):
             assert TemperatureScaler(inputs="probs").fit(scores, truth)(scores).isfinite().all()

@@ -13,7 +13,14 @@ import torchcal
 from tests.support import D4_TEMPERATURE, d, simulated
 from torchcal import MatrixScaler, TemperatureScaler, VectorScaler, functional, metrics
 
-SCALERS = (TemperatureScaler, VectorScaler, MatrixScaler, torchcal.PlattScaler, torchcal.HistogramCalibrator)
+SCALERS = (
+    TemperatureScaler,
+    VectorScaler,
+    MatrixScaler,
+    torchcal.PlattScaler,
+    torchcal.HistogramCalibrator,
+    torchcal.SplineScaler,
+)
 METRIC_OPTIONS = ({}, {"kind": "classwise"}, {"binning": "mass"})
 
 

@@ -10,6 +10,7 @@ import sys
 import torch
 
 from torchcal._core.block import Block
+from torchcal._fitting.spline_objective import Shape, _Tile
 from torchcal._kernels.torch_ops import backend as reference
 
 ROWS, CLASSES = (1, 7, 17), (2, 3, 15, 17, 48, 49, 67, 1031)
@@ -40,6 +41,15 @@ def maps(backend, z):
         torch.testing.assert_close(mapped, ((z - z.mean(1, keepdim=True)) * wave + wave).float())
 
 
+def spline(backend, block):
+    if block.width >= 48:
+        wave, shape = torch.arange(block.width).cos(), Shape(False, False, block.width)
+        curve, weight = 1 - torch.arange(11) / 7, torch.stack([wave, wave / 9], 1)
+        expected = _Tile(block, shape, 3.0, wave, None).gradient_sums(curve, weight, 0.01)
+        found = backend.spline_sums(block, torch.cat([torch.tensor([3.0, 0.01]), curve, wave, *weight.T]))
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=5e-3)
+
+
 def main(library):
     spec = importlib.util.spec_from_file_location("torchcal._kernels.native._compiled", library)
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -57,5 +67,6 @@ def main(library):
                 backend.INSTRUCTION_SETS = available[: last + 1]
                 torch.testing.assert_close(results(backend, block), expected, rtol=1e-4, atol=5e-3)
                 maps(backend, block.scores)
+                spline(backend, block)
                 count += len(expected)
     print(count)

@@ -340,3 +340,15 @@ def test_forward_does_not_synchronise():
 def test_a_device_that_is_not_the_current_one():
     expected = TemperatureScaler().fit(LOGITS, LABELS).temperature
     assert TemperatureScaler().fit(LOGITS.to("cuda:1"), LABELS).temperature == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("k", [5, 300])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_monitor_takes_rows_on_the_gpu(k, grouped):
+    (logits, labels), monitor = simulated(600, k), torchcal.Monitor()
+    groups = torch.arange(600) // 2 if grouped else None
+    found = monitor.update(logits.cuda(), labels.cuda(), groups=groups)
+    with on_the_cpu():
+        expected = torchcal.Monitor().update(logits, labels, groups=groups)
+        assert monitor.repair().is_fitted
+    assert math.log(found.evidence) == pytest.approx(math.log(expected.evidence), rel=1e-3)

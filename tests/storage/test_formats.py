@@ -46,15 +46,22 @@ def rewritten(path, source, **changes):
 
 
 def test_every_calibrator_has_a_fixture():
-    assert set(EXPECTED) == {method.class_name for method in METHODS.values()}
+    assert set(json.loads((FIXTURES.with_name("calibrators_v2") / "expected.json").read_text())) == {
+        method.class_name for method in METHODS.values()
+    }
 
 
-@pytest.mark.parametrize("name", EXPECTED)
-def test_the_files_of_format_1_go_on_opening(name):
-    inputs, probs = (torch.tensor(EXPECTED[name][key], dtype=torch.float64) for key in ("inputs", "probs"))
+@pytest.mark.parametrize(
+    "path",
+    sorted(FIXTURES.parent.glob("calibrators_v*/*.safetensors")),
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
+)
+def test_the_files_of_every_format_go_on_opening(path):
+    name, expected = path.stem, json.loads(path.with_name("expected.json").read_text())
+    inputs, probs = (torch.tensor(expected[name][key], dtype=torch.float64) for key in ("inputs", "probs"))
     from_state = getattr(torchcal, name)()
-    from_state.load_state_dict(torch.load(FIXTURES / f"{name}.pt", weights_only=True))
-    for calibrator in (torchcal.load(FIXTURES / f"{name}.safetensors"), from_state):
+    from_state.load_state_dict(torch.load(path.with_suffix(".pt"), weights_only=True))
+    for calibrator in (torchcal.load(path), from_state):
         assert type(calibrator).__name__ == name
         assert calibrator.result.converged
         torch.testing.assert_close(calibrator.predict_proba(inputs), probs, rtol=0, atol=1e-12)
@@ -106,10 +113,10 @@ def test_it_loads_round_a_model_on_the_models_device(device):
 def test_newer_and_foreign_files_get_a_clear_error(tmp_path):
     source, path = FIXTURES / "VectorScaler.safetensors", tmp_path / "saved"
     assert torchcal.load(rewritten(path, source, note="unknown keys are passed over")).is_fitted
-    with pytest.raises(ValueError, match="saved: its format version 2 is newer than 1; upgrade torchcal"):
-        torchcal.load(rewritten(path, source, version=2))
-    with pytest.raises(ValueError, match="unknown kind 'spline'; upgrade"):
-        torchcal.load(rewritten(path, source, kind="spline"))
+    with pytest.raises(ValueError, match="saved: its format version 3 is newer than 2; upgrade torchcal"):
+        torchcal.load(rewritten(path, source, version=3))
+    with pytest.raises(ValueError, match="unknown kind 'oracle'; upgrade"):
+        torchcal.load(rewritten(path, source, kind="oracle"))
     for changes in ({"kind": "temperature"}, {"contract": {"task": "regression"}}, {"version": "one"}):
         with pytest.raises(ValueError, match="damaged"):
             torchcal.load(rewritten(path, source, **changes))

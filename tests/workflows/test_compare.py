@@ -32,7 +32,7 @@ def test_cifar100_gets_a_good_method():
 
 def test_agnews_gets_a_bias():
     found = compare(*shared_outputs("agnews_gpt2"))
-    assert found.method in ("vector", "matrix")
+    assert found.method in ("vector", "matrix", "spline")
     assert found.rows[found.method].accuracy_change > 0.25
 
 

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from torchcal._calibrators.state import FittedMap
-from torchcal._core.block import PROBABILITY_FLOOR, Block, log_odds, log_probabilities, true_scores_of
+from torchcal._core.block import PROBABILITY_FLOOR, Block, true_scores_of
 from torchcal._core.errors import first_few, is_heard, warn
 from torchcal._core.precision import finite_masks, is_free_to_read, upcast, work_dtype
 from torchcal._core.ranks import Ranks
+from torchcal._core.zero_floor import Floor
 from torchcal._data.batches import Step
 from torchcal._data.checks import Checks
 from torchcal._data.collector import collect
@@ -276,7 +277,7 @@ class Calibrator(FittedMap):
     def _as_logits(self, outputs: Tensor, layout: Layout) -> Tensor:
         if self._contract.inputs == "logits":
             return upcast(outputs)
-        return log_odds(outputs) if layout.independent else log_probabilities(outputs, -1)
+        return Floor(*self._floor).logits(outputs, layout.independent)
 
     def _locate(self, outputs: Tensor) -> tuple[Layout, int | None]:
         shape = tuple(outputs.shape)
@@ -349,6 +350,7 @@ class Calibrator(FittedMap):
         self._adopt(solution.parameters, device)
         dtype = None if reader.dtype is None else str(reader.dtype).removeprefix("torch.")
         vars(self).update(_layout=source.layout, _result=result, _mask_depth=solution.mask_depth, _dtype=dtype)
+        self._floor = tuple(source.floor)
         return self
 
 
@@ -360,7 +362,7 @@ def missing_classes(source: Source, contract: Contract) -> list[int]:
 
 def _floor_caveat(source: Source) -> str | None:
     count = source.census.impossible_outcomes
-    if count == 0:
+    if count == 0 or any(source.floor):
         return None
     return (
         f"{count} of the true outcomes were given a probability of 0. It was raised to {PROBABILITY_FLOOR:g} "

@@ -8,11 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from torchcal._calibrators.base import Calibrator, Parameters, like
+from torchcal._core.block import Block
 from torchcal._core.precision import HOST, upcast
 from torchcal._core.ranks import Ranks
 from torchcal._data.checks import SUM_SLACK
+from torchcal._data.collector import collect
+from torchcal._data.feed import Feed
 from torchcal._data.layout import Inputs, Layout, Task
 from torchcal._data.outputs import Output
+from torchcal._data.progress import Progress
 from torchcal._data.source import Source
 from torchcal._fitting.columns import in_columns
 from torchcal._fitting.fit_statistics import effect_of
@@ -105,6 +109,12 @@ class PriorShift(Calibrator):
     def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
         logits = self._as_logits(outputs, layout)
         return logits + like(parameters["shift"], logits)
+
+    def _collect_and_solve(self, feed: Feed, ranks: Ranks, progress: Progress) -> tuple[Source, Solution]:
+        """Its input is taken to be calibrated, so a probability of 0 means 0, and gets no floor."""
+        source = collect(feed, ranks, progress, admit=lambda found: self._admit(found, None, ranks))
+        stated = source.changed(Block.as_logits) if self._contract.inputs == "probs" else source
+        return source, self._solve(stated)
 
     def _admit(self, layout: Layout | None, max_memory: int | None, ranks: Ranks, n_rows: int = 0) -> None:
         for name, prior in self._given_priors().items():

@@ -31,6 +31,7 @@ METHODS = {
     "beta": Method("BetaCalibrator", most_scores=2e7),
     "vector": Method("VectorScaler", most_scores=2e8),
     "matrix": Method("MatrixScaler"),
+    "spline": Method("SplineScaler", most_scores=2e7),
     "histogram": Method("HistogramCalibrator", most_scores=2e8, smoothing="smooth", takes_bins=True),
     "isotonic": Method("IsotonicCalibrator", most_scores=2e7, smoothing="smooth"),
     "prior_shift": Method("PriorShift", fits_labels=False),

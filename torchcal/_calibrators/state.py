@@ -28,6 +28,8 @@ class FittedMap(nn.Module):
     """Constructor arguments beyond the contract, kept as attributes of plain values."""
     _mask_depth: float | None = None
     """A logit that lies farther below its row's top is a mask. None while a state without it is being loaded."""
+    _floor: tuple[float, ...] = (0.0, 0.0)
+    """Of exact zeros and ones: see `zero_floor`."""
     output: str | int | None = None
     _dtype: str | None = None
     """Of the outputs that it was fitted on."""
@@ -142,6 +144,7 @@ class FittedMap(nn.Module):
             "mask_depth": None if self._mask_depth == math.inf else self._mask_depth,
             "dtype": self._dtype,
             "output": self.output,
+            "floor": list(self._floor),
         }
 
     def _restore(self, description: Mapping[str, Any]) -> None:
@@ -155,6 +158,7 @@ class FittedMap(nn.Module):
         self.__dict__.update(settings, _contract=contract, _layout=layout, _result=result)
         self._mask_depth = (description["mask_depth"] or math.inf) if "mask_depth" in description else None
         self._dtype = description.get("dtype")
+        self._floor = tuple(map(float, description.get("floor", (0, 0))))
         self.output = self.output if description.get("output") is None else description["output"]
 
     def get_extra_state(self) -> Tensor:

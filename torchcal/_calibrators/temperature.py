@@ -91,7 +91,7 @@ class TemperatureScaler(Calibrator):
         # Half-precision logits lie too far apart for float32's rounding to merge them.
         if layout.independent or (given_logits and outputs.dtype != scaled.dtype):
             return scaled
-        return _keep_winner(outputs.detach(), scaled)
+        return keep_winner(outputs.detach(), scaled)
 
     def _collect_and_solve(self, feed: Feed, ranks: Ranks, progress: Progress) -> tuple[Source, Solution]:
         def work() -> tuple[Source, Solution]:
@@ -114,7 +114,7 @@ class TemperatureScaler(Calibrator):
         return super()._missing_class_caveat(source) if surprising else None
 
 
-def _keep_winner(outputs: Tensor, scaled: Tensor) -> Tensor:
+def keep_winner(outputs: Tensor, scaled: Tensor) -> Tensor:
     """Rounding can merge a runner-up with the top class; such a one is put back just below it."""
     values = scaled.detach()
     top = values.amax(-1, keepdim=True)

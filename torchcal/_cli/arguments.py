@@ -84,6 +84,17 @@ def parse(argv: list[str]) -> argparse.Namespace:
         "--no-smooth", dest="smooth", action="store_false", help="the textbook isotonic and histogram fits"
     )
 
+    monitor = command("monitor", "add labelled predictions to a monitor; exit with 3 on an alarm")
+    _add_labelled_data(monitor, audited=True)
+    add = monitor.add_argument
+    add("--state", type=_path, required=True, help="the monitor's file, which the first run makes")
+    add("--tolerance", type=float, metavar="NATS", help="the loss a row that is not worth a repair (default: 0.002)")
+    add("--alpha", type=float, help="the chance of ever raising a false alarm (default: 0.05)")
+    add("--repair", type=_path, metavar="OUT", help="on an alarm, save a calibrator to put after what was served")
+    add("--reset", action="store_true", help="forget the evidence first, as after a repair")
+    add("--plot", type=_path, metavar="IMAGE", help="draw the evidence over time: .png, .svg or .pdf")
+    monitor.set_defaults(weighting=None, max_memory=None, calibrator=None)
+
     if not argv or argv[0] not in commands.choices:
         return parser.parse_args(argv)
     # Parsed apart, since argparse otherwise refuses a LABELS that follows a flag.
@@ -106,14 +117,19 @@ def _add_common(parser: argparse.ArgumentParser) -> Any:
     return tables
 
 
-def _add_labelled_data(parser: argparse.ArgumentParser) -> None:
+def _add_labelled_data(parser: argparse.ArgumentParser, audited: bool = False) -> None:
     add = parser.add_argument
     add("file", type=_path, metavar="FILE", help=_FILE)
     add("labels", type=_path, nargs="?", metavar="LABELS", help="a file of labels, if FILE has none")
     add("--label", type=_names, metavar="COLUMN", help="the column (several for multilabel) or array of labels")
     tables = _add_common(parser)
-    add("--weights", type=_name, metavar="COLUMN", help="a column, array or array file: how much each row counts")
-    add("--weighting", choices=("frequency", "sampling"), help="default: frequency if all weights are whole")
+    if audited:
+        add("--inclusion", dest="weights", type=_name, metavar="COLUMN", help="each row's chance of being audited")
+    else:
+        add("--weights", type=_name, metavar="COLUMN", help="a column, array or array file: how much each row counts")
+        add("--weighting", choices=("frequency", "sampling"), help="default: frequency if all weights are whole")
+        add("--bins", type=_positive, default=15, metavar="N", help="for the ECE and histogram binning (default: 15)")
+        add("--max-memory", metavar="SIZE", help="the most to keep, such as 2GB (default: half of what is free)")
     grouping = parser.add_mutually_exclusive_group()
     grouping.add_argument(
         "--groups",
@@ -122,9 +138,7 @@ def _add_labelled_data(parser: argparse.ArgumentParser) -> None:
         help="ids, found as --weights: rows that depend on each other share one",
     )
     grouping.add_argument("--no-groups", action="store_true", help="the pixels of an image are independent too")
-    add("--bins", type=_positive, default=15, metavar="N", help="for the ECE and histogram binning (default: 15)")
     add("--ignore-index", type=int, default=-100, metavar="LABEL", help="rows that do not count (default: -100)")
-    add("--max-memory", metavar="SIZE", help="the most to keep, such as 2GB (default: half of what is free)")
     tables.add_argument("--classes", type=_names, metavar="NAMES", help="the class of each score column, in order")
     tables.add_argument("--positive", type=_name, metavar="NAME", help="the class that a single score forecasts")
     tables.add_argument(

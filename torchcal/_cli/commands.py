@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torchcal
@@ -27,9 +28,9 @@ _TOP_LABEL_NOTE = "read as the confidence in a predicted class; a T or a fit app
 
 
 def report(args: Namespace) -> Outcome:
-    axes = None if args.plot is None else _new_axes(args)
+    axes = None if args.plot is None else new_axes(args)
     calibrator = None if args.calibrator is None else saved_calibrator(args)
-    found = _read(args) if calibrator is None else _read_as_fitted(args, calibrator)
+    found = read_predictions(args) if calibrator is None else _read_as_fitted(args, calibrator)
     contract, running = library_options(args, found)
     names = found.classes or (
         found.columns if contract["task"] == "multilabel" and len(found.columns or ()) > 1 else None
@@ -58,14 +59,13 @@ def report(args: Namespace) -> Outcome:
             curves = {"before": functional.reliability_curve(found.scores, found.labels, **as_given)}
             curves["after"] = functional.reliability_curve(rows, **drawing, **after_contract)
             torchcal.plot.draw_reliability(curves, ax=axes)
-        with atomic_path(args.plot) as temporary:
-            axes.figure.savefig(temporary, format=args.plot.suffix[1:].lower(), dpi=150)
-    return _with_reading(fields, text, found, contract)
+        save_figure(axes, args.plot)
+    return with_reading(fields, text, found, contract)
 
 
 def fit(args: Namespace) -> Outcome:
     check_output(args.output, [args.file, args.labels, args.weights, args.groups])
-    found = _read(args)
+    found = read_predictions(args)
     contract, running = library_options(args, found)
     comparison = None
     with found.naming_lines():
@@ -104,18 +104,18 @@ def fit(args: Namespace) -> Outcome:
         text += "\nmost of the calibration error remains: --method auto tries the other methods"
     if comparison is not None:
         fields["comparison"], text = comparison.to_dict(), f"{comparison}\n\n{text}"
-    return _with_reading(fields, text, found, contract)
+    return with_reading(fields, text, found, contract)
 
 
 def compare(args: Namespace) -> Outcome:
-    found = _read(args)
+    found = read_predictions(args)
     contract, running = library_options(args, found)
     with found.naming_lines():
         comparison = _comparison(args, found, contract, running)
-    return _with_reading(comparison.to_dict(), str(comparison), found, contract)
+    return with_reading(comparison.to_dict(), str(comparison), found, contract)
 
 
-def _read(args: Namespace) -> Predictions:
+def read_predictions(args: Namespace) -> Predictions:
     return labelled_table(args) if is_table(args.file) else labelled_arrays(args)
 
 
@@ -130,10 +130,10 @@ def _read_as_fitted(args: Namespace, calibrator: Calibrator) -> Predictions:
         )
     args.task, args.class_dim = args.task or contract.task, args.class_dim or (layout and layout.class_dim)
     args.inputs = args.inputs or (contract.inputs if contract.inputs == "probs" else None)
-    found = _read(args)
+    found = read_predictions(args)
     if columns and found.columns != columns and set(found.columns or ()) == set(columns):
         args.scores = columns  # The same columns in another order are still the same classes.
-        return _read(args)
+        return read_predictions(args)
     return found
 
 
@@ -164,14 +164,19 @@ def _calibrated(
     return rows, contract | {"inputs": "logits", "class_dim": class_dim}
 
 
-def _new_axes(args: Namespace) -> Any:
+def new_axes(args: Namespace) -> Any:
     """Made first, so that a bad name or a missing matplotlib is found before the long work."""
     if args.plot.suffix.lower() not in _IMAGE_SUFFIXES:
         raise ValueError(f"--plot must end in one of {', '.join(_IMAGE_SUFFIXES)}, but is {args.plot}.")
     check_output(args.plot, [args.file, args.labels, args.weights, args.calibrator])
     from torchcal.plot import Figure  # type: ignore[attr-defined]
 
-    return Figure(figsize=(5, 6), layout="constrained").add_subplot()
+    return Figure(figsize=(7, 4) if args.command == "monitor" else (5, 6), layout="constrained").add_subplot()
+
+
+def save_figure(axes: Any, path: Path) -> None:
+    with atomic_path(path) as temporary:
+        axes.figure.savefig(temporary, format=path.suffix[1:].lower(), dpi=150)
 
 
 def _comparison(
@@ -195,7 +200,7 @@ def _errors(
     return [before, after]
 
 
-def _with_reading(fields: dict[str, Any], text: str, found: Predictions, contract: dict[str, Any]) -> Outcome:
+def with_reading(fields: dict[str, Any], text: str, found: Predictions, contract: dict[str, Any]) -> Outcome:
     """Add how the file was read, so that no choice made for the user goes unseen."""
     reading = {"inputs": contract["inputs"], "top_label": found.top_label}
     reading |= {"classes": found.classes, "rows_skipped": found.rows_skipped}

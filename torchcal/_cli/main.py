@@ -15,7 +15,7 @@ from typing import Any, TextIO
 from torchcal._cli.arguments import parse, with_flags
 from torchcal._core.errors import CalibrationWarning
 
-_BAD_INPUT = 2
+_BAD_INPUT, _ALARM = 2, 3
 _SIGNALLED = 128
 
 
@@ -29,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         for message in messages:
             _print(f"torchcal: warning: {message}", sys.stderr)
         _print(json.dumps(_finite(fields | {"warnings": messages}), indent=2) if args.json else text, sys.stdout)
+        return _ALARM if fields.get("alarm") else 0
     except SystemExit as stop:  # --help, --version or SIGTERM.
         return stop.code if isinstance(stop.code, int) else 0
     except KeyboardInterrupt:
@@ -45,10 +46,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     # Imported only now, since they import torch.
-    from torchcal._cli import apply, commands
+    from torchcal._cli import apply, commands, monitor
 
     runners = {"report": commands.report, "fit": commands.fit, "compare": commands.compare, "apply": apply.apply}
-    return runners[args.command](args)
+    return (runners | {"monitor": monitor.monitor})[args.command](args)
 
 
 @contextlib.contextmanager

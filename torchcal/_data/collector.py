@@ -11,6 +11,7 @@ from torchcal._core.block import Block, every_nth_row, join
 from torchcal._core.memory import default_budget, format_bytes
 from torchcal._core.precision import work_dtype
 from torchcal._core.ranks import Ranks
+from torchcal._core.zero_floor import Floor, FloorSurvey, floor_from
 from torchcal._data.accumulator import Accumulator
 from torchcal._data.census import Counter
 from torchcal._data.evidence import Evidence
@@ -40,9 +41,10 @@ class _Summary(NamedTuple):
     overflowed: bool
     spilled: bool
     ragged: bool
+    least: torch.Tensor | None
 
 
-class _RowSample:
+class RowSample:
     """Copies of evenly spaced rows of a stream of any length."""
 
     def __init__(self, most_scores: int) -> None:
@@ -83,12 +85,16 @@ class Collector:
         self._kept: list[Block] = []
         self._small: BatchBuffer[Block] | None = None
         self._census = Counter()
-        self._sample: _RowSample | None = None
+        self._sample: RowSample | None = None
         self.device: torch.device | None = None
         self._short_of_room = self._counts_late = False
         self._n_counted = 0
+        self._survey, self._floor = FloorSurvey(), Floor()
 
     def add(self, batch: Batch, blocks: list[Block]) -> None:
+        for block in blocks if self._as_logits and not (self.overflowed and self._spill is not None) else ():
+            if block.probs:
+                self._survey.add(block)
         if blocks:
             # Kept rows are counted once they have been joined, unless that loses their stated probabilities.
             self.device, self._counts_late = blocks[0].scores.device, not blocks[0].probs
@@ -100,7 +106,12 @@ class Collector:
             return
         if not self.overflowed and self.budget and self._samples:
             self._count_kept()
-            self._sample = _RowSample(min(max(self.budget // 16, _LEAST_SAMPLE), _MOST_SAMPLE))
+            self._sample = RowSample(min(max(self.budget // 16, _LEAST_SAMPLE), _MOST_SAMPLE))
+        if self._spill is not None and self._as_logits:
+            if not self.overflowed:  # Rows that come once must do with the floor that the first ones show.
+                self._floor = floor_from([self._survey.least()])
+                self._raise_kept(self._floor)
+            blocks = [self._floor.block_of_logits(block) if block.probs else block for block in blocks]
         if self._sample is not None:
             for block in blocks if self.overflowed else [*self._kept, *blocks]:
                 self._sample.add(block.as_logits() if self._as_logits else block)
@@ -126,7 +137,9 @@ class Collector:
         ranks.raise_together(error)
         self._count_kept()
         spilled = self.overflowed and self._spill is not None
-        summaries = ranks.gather(_Summary(layout, self.overflowed, spilled, len(self._census.widths) > 1))
+        summaries = ranks.gather(
+            _Summary(layout, self.overflowed, spilled, len(self._census.widths) > 1, self._survey.least())
+        )
         layouts = [summary.layout for summary in summaries if summary.layout is not None]
         if not layouts:
             raise NoRowsError
@@ -140,9 +153,19 @@ class Collector:
         mode = "streamed" if any(summary.overflowed for summary in summaries) else "resident"
         if any(summary.spilled for summary in summaries):
             mode = "one_pass"
+        floor = floor_from([summary.least for summary in summaries])
+        self._raise_kept(floor)
         kept = self.release()
         spread_out = kept if self._sample is None else self._sample.blocks()
-        return Source(widest, census, self.device, kept, spread_out, evidence, mode=mode, ranks=ranks, ragged=ragged)
+        spread_out = list(map(floor.raised, spread_out)) if any(floor) and self._sample is not None else spread_out
+        return Source(
+            widest, census, self.device, kept, spread_out, evidence, mode=mode, ranks=ranks, ragged=ragged, floor=floor
+        )
+
+    def _raise_kept(self, floor: Floor) -> None:
+        self._count_kept()
+        for index, block in enumerate(self._kept if any(floor) else ()):
+            self._kept[index] = floor.raised(block)
 
     def _keep(self, batch: Batch, blocks: list[Block]) -> bool:
         if not blocks:
@@ -243,7 +266,7 @@ def collect(
         source.kept = source.kept if feed.can_resume else []
 
         def read_rest() -> Iterator[Block]:
-            return (block.as_logits() if as_logits else block for block in feed.blocks(start))
+            return (source.floor.block_of_logits(b) if as_logits and b.probs else b for b in feed.blocks(start))
 
         source.read_rest = read_rest
     return source

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchcal._core.block import Block, every_nth_row
 from torchcal._core.precision import HOST, is_masked
 from torchcal._core.ranks import Ranks
+from torchcal._core.zero_floor import Floor
 from torchcal._data.accumulator import Accumulator, Kernel
 from torchcal._data.census import Census, Counter
 from torchcal._data.evidence import Evidence
@@ -44,6 +45,8 @@ class Source:
     progress: Progress = field(default_factory=Progress)
     ragged: bool = False
     """Blocks differ in their number of classes."""
+    floor: Floor = field(default_factory=Floor)
+    """What exact zeros were raised to, where probabilities were turned into logits."""
     passes: float = 0.0
     _whole: "Source | None" = None
 
@@ -115,6 +118,11 @@ class Source:
         """A source on the host of about so many logits, or of all if there are no more."""
         blocks = [block.as_logits().on_host() for block in self.thinned(max(1, n_scores // self.layout.n_classes))]
         return self._recounted(kept=blocks, read_rest=None, spread_out=blocks, mode="resident", device=HOST)
+
+    def thinned_to(self, n_scores: int) -> "Source":
+        """A source of views of about so many logits on each rank."""
+        blocks = self.thinned(max(1, n_scores // self.layout.n_classes))
+        return self._recounted(kept=blocks, read_rest=None, spread_out=blocks, mode="resident")
 
     def _recounted(self, **changes: Any) -> "Source":
         source, counter = replace(self, _whole=self._whole or self, **changes), Counter()

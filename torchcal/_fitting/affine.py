@@ -169,7 +169,7 @@ def _solve(
     curvature = pack(objective.curvature) + ridge + plain_ridge * filled(units)
     inverse_curvature = weight / (curvature + 1e-6 * weight / objective.width)
     history = 10 if len(ridge) > 20_000 else 40
-    steps = descend(evaluate, evaluate(pack(start)), inverse_curvature, history)
+    steps = descend(evaluate, evaluate(pack(start)), inverse_curvature.mul, history)
     problem: str | None = _UNFINISHED
     for point, expected_decrease in itertools.islice(steps, _MOST_ITERATIONS):
         if point.value < _SEPARATED_NLL:

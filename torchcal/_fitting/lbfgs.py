@@ -1,7 +1,7 @@
 """L-BFGS in float64, on the device of its starting point.
 
 torch.optim.LBFGS takes no preconditioner, cannot tell why it stopped, and imports torch._dynamo (1.5 s) on
-first use. Here the caller supplies the diagonal curvature, and decides when to stop.
+first use. Here the caller supplies a rough inverse Hessian, and decides when to stop.
 """
 
 import math
@@ -27,7 +27,7 @@ Objective = Callable[[Tensor], Point]
 
 
 def descend(
-    objective: Objective, point: Point, inverse_curvature: Tensor, history: int = 10
+    objective: Objective, point: Point, precondition: Callable[[Tensor], Tensor], history: int = 10
 ) -> Iterator[tuple[Point, float]]:
     """Yield each iterate, the start included, with the further decrease that the quadratic model expects.
 
@@ -35,7 +35,7 @@ def descend(
     """
     pairs: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=history)
     while True:
-        direction = -_inverse_hessian_times(point.gradient, pairs, inverse_curvature)
+        direction = -_inverse_hessian_times(point.gradient, pairs, precondition)
         slope = float(point.gradient @ direction)
         yield point, -slope / 2
         if not slope < 0:
@@ -50,16 +50,16 @@ def descend(
 
 
 def _inverse_hessian_times(
-    gradient: Tensor, pairs: deque[tuple[Tensor, Tensor, float]], inverse_curvature: Tensor
+    gradient: Tensor, pairs: deque[tuple[Tensor, Tensor, float]], precondition: Callable[[Tensor], Tensor]
 ) -> Tensor:
     result, shares = gradient.clone(), []
     for move, change, curvature in reversed(pairs):
         shares.append(move @ result / curvature)
         result.addcmul_(change, shares[-1], value=-1)
-    result *= inverse_curvature
+    result = precondition(result)
     if pairs:
         _, change, curvature = pairs[-1]
-        result *= curvature / (change @ (change * inverse_curvature))
+        result *= curvature / (change @ precondition(change))
     for (move, change, curvature), share in zip(pairs, reversed(shares), strict=True):
         result.addcmul_(move, share - change @ result / curvature)
     return result

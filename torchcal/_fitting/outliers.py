@@ -44,7 +44,7 @@ def gaps_of(block: Block) -> Tensor:
 
 def find_outliers(source: Source) -> Outliers | None:
     """Rows with far larger gaps than the rest, if the temperature is another without them."""
-    if source.census.impossible_outcomes or source.census.n_samples < _LEAST_ROWS:
+    if (source.census.impossible_outcomes and not any(source.floor)) or source.census.n_samples < _LEAST_ROWS:
         return None  # Stated probabilities of 0 have a warning of their own.
     n_rows = max(_LEAST_ROWS, min(_MARGIN_ROWS, _MARGIN_SCORES // source.layout.n_classes))
     margins = source.gathered(_margins, source.thinned(n_rows))

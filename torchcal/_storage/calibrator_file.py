@@ -1,4 +1,4 @@
-"""The saved calibrator: a safetensors file with a JSON description and a checksum."""
+"""A saved calibrator, monitor or set predictor: a safetensors file with a JSON description and a checksum."""
 
 import hashlib
 import json
@@ -11,7 +11,8 @@ from torch import Tensor
 from torchcal._storage.arrays import naming_damage, write_safetensors
 from torchcal._storage.atomic import PathLike, atomic_path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_OTHERS = {"monitor": "Monitor.load", "set predictor": "PredictionSets.load"}
 
 
 def write_calibrator(path: PathLike, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
@@ -21,6 +22,11 @@ def write_calibrator(path: PathLike, description: Mapping[str, Any], tensors: Ma
 
 
 def read_calibrator(path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    return read_record(path, "calibrator", FORMAT_VERSION)
+
+
+def read_record(path: PathLike, what: str, newest: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """`what` is "calibrator", or a kind of `_OTHERS`, and `newest` the version of its format."""
     from safetensors import safe_open
 
     if not Path(path).is_file():
@@ -28,23 +34,24 @@ def read_calibrator(path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
     with Path(path).open("rb") as stream:
         if stream.read(4) == b"PK\x03\x04":
             raise ValueError(
-                f"{path} is not a saved calibrator, but an archive such as a .npz file or a state dict. "
-                "Name a file that a calibrator's save() or `torchcal fit` wrote."
+                f"{path} is not a saved {what}, but an archive such as a .npz file or a state dict. "
+                "Name a file that its save() or the command line wrote."
             )
     with naming_damage(Path(path)), safe_open(path, "pt") as file:
         metadata = file.metadata() or {}
         if "torchcal" not in metadata:
-            raise ValueError("it is not a saved calibrator")
+            raise ValueError(f"it is not a saved {what}")
         description: dict[str, Any] = json.loads(metadata["torchcal"])
         version = description["version"]
-        if version <= FORMAT_VERSION:
+        found = description["kind"] if description.get("kind") in _OTHERS else "calibrator"
+        if version <= newest and found == what:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
             if metadata.get("sha256") != _checksum(metadata["torchcal"], tensors):
                 raise ValueError("its checksum does not match")
             return description, tensors
-    raise ValueError(
-        f"Cannot read {path}: its format version {version} is newer than {FORMAT_VERSION}; upgrade torchcal."
-    )
+    if found != what:
+        raise ValueError(f"{path} holds a {found}, not a {what}. Open it with {_OTHERS.get(found, 'torchcal.load')}.")
+    raise ValueError(f"Cannot read {path}: its format version {version} is newer than {newest}; upgrade torchcal.")
 
 
 def check_version(version: int) -> None:

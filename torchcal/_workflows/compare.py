@@ -41,6 +41,7 @@ METHODS = ("none", *registry.FITTED_ON_LABELS)
 _MOST_MATRIX_WORK = 2e9
 _BYTES_PER_SCORE = 24
 _FEW_POSITIVES = 10
+_STANDARD_ERRORS, _MOST_EXCESS = 1.5, 0.02
 
 
 class Row(NamedTuple):
@@ -100,7 +101,7 @@ class Comparison:
                 f"{row.fit_seconds:9.3f}{'' if row.converged else '  not converged in some fold'}"
             )
         lines += [f"  {name:<12}skipped: {reason}" for name, reason in self.skipped.items()]
-        verdict = f"best: {self.method}, the simplest within one standard error of the lowest NLL"
+        verdict = f"best: {self.method}, the simplest within 1.5 standard errors and 2% of the lowest NLL"
         sizes = f"{self.n_folds} folds, {self.n_samples:,} samples"
         if self.n_units not in (0, self.n_samples) or self.weighting is not None:
             sizes += f", {self.n_units:,.0f} independent units" + f", {self.weighting} weights" * bool(self.weighting)
@@ -162,9 +163,9 @@ def compare(
 ) -> Comparison:
     """Cross-validate the calibrators and no calibration, and fit the simplest that is as good as the best.
 
-    A method is as good if its held-out NLL is within one standard error of the lowest, on paired differences.
-    From the simplest, they are "none", "temperature", "platt", "beta", "vector", "matrix", "histogram" and
-    "isotonic". All rows are held in memory.
+    A method is as good if its held-out NLL is within 1.5 standard errors of the lowest, on paired differences, and
+    within 2%. From the simplest, they are "none", "temperature", "platt", "beta", "vector", "matrix", "spline",
+    "histogram" and "isotonic". All rows are held in memory.
 
     Args:
         methods: Which to try, whatever they cost. By default, all that apply and are not too costly.
@@ -205,7 +206,7 @@ def compare(
                 skipped[name] = str(error)
 
     rows = _rows_of(trials, data)
-    method = next(name for name, row in rows.items() if row.excess <= row.excess_error + 1e-7 * row.nll)
+    method = next(name for name, row in rows.items() if _is_as_good(row))
     _warn_if_rare(source, data)
     if units.effective_groups is not None and data.groups is None:
         warn("All rows come from one image, text or group, so the folds split it, and may favour a complex method.")
@@ -219,6 +220,11 @@ def compare(
     notes = (few_groups_note(units.effective_groups or 0),) * units.are_too_few
     sizes = source.census.n_samples, int(data.folds.max()) + 1, units.number
     return Comparison(method, best, rows, skipped, *sizes, units.weighting, notes)
+
+
+def _is_as_good(row: Row) -> bool:
+    """A few confident mistakes make a poor method's standard error large, which must not excuse it."""
+    return row.excess <= min(_STANDARD_ERRORS * row.excess_error, _MOST_EXCESS * row.nll) + 1e-7 * row.nll
 
 
 def _method_names(methods: Sequence[str] | None) -> list[str]:

@@ -15,7 +15,7 @@ INSTRUCTION_SETS = _compiled.instruction_sets()
 
 # As in job.h.
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_SOFTMAX_SUMS, _VECTOR_SUMS, _DIVIDE, _VECTOR_MAP = range(4)
+_SOFTMAX_SUMS, _VECTOR_SUMS, _DIVIDE, _VECTOR_MAP, _SPLINE_SUMS = range(5)
 _ORDINARY = (1e-6, 1e6)
 """Between these temperatures, logits that the C finds safe to divide neither overflow nor underflow."""
 
@@ -37,6 +37,14 @@ def vector_sums(block: Block, weight: Tensor, bias: Tensor, center: bool) -> Ten
         return torch_backend.vector_sums(block, weight, bias, center)
     parameters = torch.stack([weight, bias]).to(HOST, torch.float64).view(2 * block.width)
     return _call(_VECTOR_SUMS, (1 + 2 * block.width,), block.scores, block, parameters=parameters, center=center)
+
+
+def spline_sums(block: Block, parameters: Tensor) -> Tensor | None:
+    """As spline.h says; None for a block that it does not take."""
+    if not can_read(block.scores) or block.soft:
+        return None
+    parameters = parameters.to(HOST, torch.float64).contiguous().view(13 + 3 * block.width)
+    return _call(_SPLINE_SUMS, (13 + 2 * block.width,), block.scores, block, parameters=parameters)
 
 
 def row_scores(block: Block, scale: float) -> RowScores:

@@ -4,7 +4,7 @@
 #include <stdint.h>
 
 enum { FLOAT32, BFLOAT16, FLOAT16 };
-enum { SOFTMAX_SUMS, VECTOR_SUMS, DIVIDE, VECTOR_MAP, N_KERNELS };
+enum { SOFTMAX_SUMS, VECTOR_SUMS, DIVIDE, VECTOR_MAP, SPLINE_SUMS, N_KERNELS };
 enum { MOST_SCALES = 32, N_MOMENTS = 5, N_SUMS = 7, N_BIN_SUMS = 6, LONGEST_CHAIN = 6, MOST_LANES = 16 };
 
 /* Scales b, 2b, 4b, ... share one exponential, since exp(2y) = exp(y)^2. */
@@ -27,7 +27,7 @@ typedef struct {
     Chain chains[MOST_SCALES];
 
     float *out; /* NULL, or a map's n x k results, or 3 x n confidence, correctness and NLL at the first scale */
-    const double *parameters; /* the divisor, or k weights, k biases and for VECTOR_MAP the depth of a mask */
+    const double *parameters; /* the divisor, or k weights, k biases and for VECTOR_MAP the depth of a mask; see also spline.h */
     int center;
 } Job;
 

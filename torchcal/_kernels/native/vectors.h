@@ -94,7 +94,7 @@ INLINE void transpose(vf v[W]) {
     }
 }
 
-/* Replaces `count` values of y <= 0 by 2^y = 2^n p(y - n), where n is the nearest integer. NaN stays.
+/* Replaces `count` values of y < 127 by 2^y = 2^n p(y - n), where n is the nearest integer. NaN stays.
    p is a minimax fit with p(0) = 1, good to 9e-8. The values take each step together, so that none waits for itself. */
 INLINE void powers_of_two(vf *y, int count) {
     const float shift = 0x1.8p23f + 127; /* leaves n + 127 in the low bits */
@@ -106,7 +106,7 @@ INLINE void powers_of_two(vf *y, int count) {
     UNROLLED for (int i = 0; i < count; i++) y[i] = p[i] * (vf)((vu)n[i] << 23);
 }
 
-/* ln x for x >= 1. With x = 2^e m and m near 1, ln m = 2 atanh((m - 1) / (m + 1)). NaN stays. */
+/* ln x for normal x > 0. With x = 2^e m and m near 1, ln m = 2 atanh((m - 1) / (m + 1)). NaN stays. */
 INLINE vf logarithm(vf x) {
     vi e = (vi)((vu)x - 0x3f3504f3u) >> 23;
     vf m = (vf)((vu)x - ((vu)e << 23)), s = (m - 1) / (m + 1), q = s * s;

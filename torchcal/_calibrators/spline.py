@@ -1,0 +1,99 @@
+"""Spline scaling."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from torchcal._calibrators.base import Calibrator, Parameters, like
+from torchcal._calibrators.temperature import keep_winner
+from torchcal._core.errors import check_choice
+from torchcal._core.log_odds import FARTHEST, as_outputs, column_scores, log_sigmoid
+from torchcal._core.precision import is_masked, without_autocast
+from torchcal._data.layout import Inputs, Layout, Task
+from torchcal._data.outputs import Output
+from torchcal._data.source import Source
+from torchcal._fitting.solution import Solution
+from torchcal._fitting.spline import fit_spline
+from torchcal._fitting.spline_features import Features
+from torchcal._fitting.spline_objective import Shape, mixed_logs
+
+
+class SplineScaler(Calibrator):
+    """A smooth curve of each class's probability, with class biases and confusions, each shrunk by its evidence.
+
+        logit_k = a l_k + sum_j w_j bump_j(s_k) + b_k + d_k u_k + (M u)_k + (C p)_k
+
+    l is the log-softmax at the best temperature, p = exp(l), u is l less its row mean, and s = log(p / (1 - p)).
+    M and C are for 3 to 32 classes. The result is mixed with the uniform distribution at a weight of 0.5 / (n + 1).
+
+    Args:
+        keep_order: Fit one rising curve f for all classes, logit_k = f(l_k). It never changes a prediction, or the
+            ranking of a binary task's rows.
+
+    The other arguments are `Calibrator`'s.
+
+    >>> probs, labels = torch.tensor([0.0, 0.3, 0.6, 1.0] * 400), torch.tensor([0, 0, 1, 1] * 300 + [1, 1, 0, 0] * 100)
+    >>> calibrated = SplineScaler(inputs="probs").fit(probs, labels).predict_proba(probs[:4])
+    >>> torch.allclose(calibrated, torch.tensor([0.25, 0.25, 0.75, 0.75]), atol=0.02)
+    True
+    """
+
+    _kind = "spline"
+    _parameter_names = ("scale", "offset", "smoothing", "curve", "weight")
+    _setting_names = ("keep_order",)
+    _screens_rows = True
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        *,
+        keep_order: bool = False,
+        task: Task | None = None,
+        inputs: Inputs = "logits",
+        class_dim: int | None = None,
+        ignore_index: int | None = -100,
+        output: Output = None,
+    ) -> None:
+        super().__init__(model, task=task, inputs=inputs, class_dim=class_dim, ignore_index=ignore_index, output=output)
+        check_choice("keep_order", keep_order, (True, False))
+        self.keep_order = bool(keep_order)
+
+    def _may_have_finite_masks(self, layout: Layout) -> bool:
+        # A very low score must keep its rank.
+        return super()._may_have_finite_masks(layout) and not (self.keep_order and layout.independent)
+
+    def _solve(self, source: Source) -> Solution:
+        return fit_spline(source, self.keep_order)
+
+    def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
+        mapped = self._map_logits(self._as_logits(outputs, layout), layout, parameters)
+        return keep_winner(outputs.detach(), mapped) if self.keep_order and not layout.independent else mapped
+
+    def _map_logits(self, logits: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
+        shape, mask = Shape.of(layout, self.keep_order), is_masked(logits)
+        scale, offset, smoothing, curve, weight = (like(parameters[name], logits) for name in self._parameter_names)
+        scores = column_scores(logits, layout.independent, False) if shape.sigmoid else logits
+        features = Features(scores * scale + offset, shape.sigmoid, -1, not shape.sigmoid)
+        stated = None if shape.sigmoid or self.keep_order else features.probabilities()
+        mapped = torch.zeros_like(scores)
+        for index, values in enumerate(features.curve(self.keep_order, stated)):
+            has_own = shape.sigmoid and not self.keep_order
+            mapped = mapped.addcmul(values, curve[index] + weight[:, 1 + index] if has_own else curve[index])
+        if self.keep_order:
+            return (
+                as_outputs(mapped, mask, layout.independent) if shape.sigmoid else mapped.masked_fill(mask, -math.inf)
+            )
+        mapped = mapped + weight[:, 0]
+        if stated is None:
+            yes, no = (mixed_logs(log_sigmoid(odds), smoothing, 2) for odds in (mapped, -mapped))
+            return as_outputs(yes - no, mask, layout.independent)
+        centred = features.centred()
+        mapped = mapped.addcmul(centred, weight[:, 1])
+        if shape.mixes:
+            with without_autocast(logits.device):
+                mapped = mapped + torch.cat([centred, stated], -1) @ weight[:, 2:].T
+        possible = (~mask).to(mapped.dtype).sum(-1, keepdim=True).clamp(min=1)
+        return mixed_logs(mapped.masked_fill(mask, -FARTHEST).log_softmax(-1), smoothing, possible).masked_fill(
+            mask, -math.inf
+        )

@@ -1,0 +1,85 @@
+"""`torchcal monitor`: adds a file's rows to a saved monitor."""
+
+import hashlib
+from argparse import Namespace
+from pathlib import Path
+
+from filelock import FileLock
+
+import torchcal
+from torchcal._cli.commands import new_axes, read_predictions, save_figure, with_reading
+from torchcal._cli.outputs import Outcome, aligned, check_output
+from torchcal._cli.predictions import library_options
+from torchcal._core.errors import warn
+from torchcal._storage.arrays import as_array
+from torchcal._storage.atomic import check_writable
+from torchcal._storage.calibrator_file import write_calibrator
+from torchcal._workflows.monitor import Monitor
+
+_REMEMBERED_FILES = 10_000
+
+
+def monitor(args: Namespace) -> Outcome:
+    axes = None if args.plot is None else new_axes(args)
+    for output, others in ((args.state, ()), (args.repair, (args.state,)), (args.plot, (args.state,))):
+        if output is not None:
+            check_output(output, [args.file, args.labels, args.weights, args.groups, *others])
+    with FileLock(f"{check_writable(args.state)}.lock"):
+        watcher = _resumed(args) if args.state.exists() else None
+        digest, found = _digest(args), read_predictions(args)
+        contract, running = library_options(args, found)
+        if watcher is None:
+            settings = {name: getattr(args, name) for name in ("tolerance", "alpha") if getattr(args, name) is not None}
+            watcher = Monitor(**settings, **contract)
+            watcher._notes = {"files": [], "columns": found.columns, "classes": found.classes}
+        elif set(columns := watcher._notes.get("columns") or ()) == set(found.columns or ()) and columns:
+            args.scores = columns  # The same columns in another order are still the same classes.
+            found = found if found.columns == columns else read_predictions(args)
+        files = watcher._notes.setdefault("files", [])
+        if is_new := digest not in files:
+            if args.reset:
+                watcher.reset()
+            inclusion = (
+                None if found.weights is None or args.weights is None else as_array("inclusion", found.weights).read(())
+            )
+            with found.naming_lines():
+                watcher.update(found.scores, found.labels, inclusion, running["groups"])
+            files[:] = [*files[1 - _REMEMBERED_FILES :], digest]
+            watcher.save(args.state)
+        else:
+            warn(f"The rows of {args.file} were counted before, so they were not added again.")
+    status = watcher.status
+    shown = {"alarm": "yes" if status.alarm else "no", "evidence": status.evidence, "alarm level": 1 / watcher.alpha}
+    text = aligned(shown | {"labelled rows": status.n_rows})
+    if status.alarm:
+        text += f"\n{status.change}, since about row {status.since:,}"
+    if status.alarm and args.repair is not None:
+        repair, names = watcher.repair(), {key: watcher._notes.get(key) for key in ("columns", "classes")}
+        write_calibrator(args.repair, repair._description() | names, repair._fitted_values())
+        text += f"\nsaved a repair to {args.repair}; pass --reset with the first file that it has served"
+    if axes is not None:
+        save_figure(torchcal.plot.evidence_history(watcher, ax=axes), args.plot)
+    return with_reading(status._asdict() | {"added": is_new}, text, found, contract)
+
+
+def _resumed(args: Namespace) -> Monitor:
+    """What the flags leave open is as it was. Refused if they contradict the state."""
+    watcher = Monitor.load(args.state)
+    for name, value in (vars(watcher._contract) | {"tolerance": watcher.tolerance, "alpha": watcher.alpha}).items():
+        given = getattr(args, name)
+        if given not in (None, value) and (name, given) != ("ignore_index", -100):
+            raise ValueError(f"--{name.replace('_', '-')} is {given}, but {args.state} was started with {value}.")
+        setattr(args, name, value)
+    if args.file.is_file() and args.predicted is None and watcher._notes.get("columns"):
+        args.scores, args.classes = args.scores or watcher._notes["columns"], args.classes or watcher._notes["classes"]
+    return watcher
+
+
+def _digest(args: Namespace) -> str:
+    """Of the content, since a retry may have another name, and tomorrow's file the same."""
+    digest = hashlib.sha256()
+    for path in filter(None, (args.file, args.labels)):
+        for file in sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]:
+            with file.open("rb") as stream:
+                digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()[:24]

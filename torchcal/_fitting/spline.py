@@ -1,0 +1,186 @@
+"""Fits a spline: a softmax regression with a Gaussian prior on each group of coefficients, whose width the data set.
+
+It minimises NLL(x) + sum_g ridge_g |x_g|^2 / 2, with the NLL summed over independent rows. Between runs of L-BFGS each
+ridge moves to where the Laplace approximation to the evidence is highest (MacKay, 1992), held near its default
+1 / sigma^2 by h = 0.2 degrees of freedom:
+
+    ridge_g = (gamma_g + h) / (|x_g|^2 + h sigma_g^2),    gamma_g = sum_i 1 - ridge_g [(H + ridges)^-1]_ii
+
+The fit stops once the decrease that L-BFGS still expects is a small part of one nat.
+"""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor
+
+from torchcal._core.precision import HOST
+from torchcal._data.source import Source
+from torchcal._fitting.lbfgs import Point, descend
+from torchcal._fitting.solution import Solution
+from torchcal._fitting.spline_features import N_BUMPS
+from torchcal._fitting.spline_objective import Curvature, Shape, SplineObjective
+from torchcal._fitting.temperature import WORSE_THAN_CHANCE, fit_temperature
+
+_SIGMAS = {
+    "scale": 1.0,
+    "curve": 0.3,
+    "bias": 0.1,
+    "slope": 0.02,
+    "own curve": 0.25,
+    "logits": 0.015,
+    "probabilities": 0.2,
+}
+_HYPERPRIOR = 0.2
+_LONE_BIAS_SIGMA = 3.0
+"""Where a single bias starts. It costs little to free, and from a tight start a large one would not be found."""
+_SMOOTHING = 0.5
+_LARGE_BIAS, _MOST_STARTS = 4.0, 3
+_ROUNDS, _UPDATES = 5, 4
+_ROUGH_NATS, _NATS, _NATS_EACH = 0.02, 0.002, 2e-5
+_MOST_ITERATIONS = 500
+_FALLING = (
+    "The outputs are no better than chance, so the map is flat or falls. The labels may be misaligned with the "
+    "outputs (shuffled, flipped or in another class order)."
+)
+_UNFINISHED = "L-BFGS stopped before it converged. Check the logits for extreme values, or use TemperatureScaler."
+
+
+class _Coefficients:
+    """x holds the scale, the curve's shape, and then each class's own coefficients. At 0 it is a temperature."""
+
+    def __init__(self, shape: Shape) -> None:
+        self._shape = shape
+        k, f = shape.n_columns, shape.n_own
+        self.basis = torch.eye(shape.n_shared, dtype=torch.float64, device=HOST)
+        if shape.keep_order:  # Log-slopes, of which neighbours are alike.
+            steps = torch.arange(shape.n_shared, dtype=torch.float64, device=HOST)
+            self.basis = torch.cat([torch.ones_like(steps)[:, None], (-(steps - steps[:, None]).square() / 2).exp()], 1)
+        elif shape.sigmoid:  # The same curve for yes and for no.
+            self.basis[1:, 1:] -= self.basis[1:, 1:].flip(0).clone()
+        self.n_shared = self.basis.shape[1]
+        own = ["bias", "slope", *(["own curve"] * N_BUMPS if shape.sigmoid else ["logits"] * k + ["probabilities"] * k)]
+        order = list(_SIGMAS)
+        shared, own_groups = (
+            [order.index(name) for name in names] for names in (["scale"] + ["curve"] * (self.n_shared - 1), own[:f])
+        )
+        self.groups = torch.cat(
+            [torch.tensor(shared, device=HOST), torch.tensor(own_groups, dtype=torch.int64, device=HOST).repeat(k)]
+        )
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The curve, the weight, and the curve's Jacobian."""
+        curve, weight = (
+            self.basis @ x[: self.n_shared],
+            x[self.n_shared :].view(self._shape.n_columns, self._shape.n_own),
+        )
+        if self._shape.keep_order:
+            curve = curve.clamp(-10, 10).exp()
+            return curve, weight, curve[:, None] * self.basis
+        curve[0] += 1
+        return curve, weight, self.basis
+
+
+class _Inverse:
+    """Of a `Curvature` plus ridges, through the Schur complement of the classes' own blocks."""
+
+    def __init__(self, curvature: Curvature, ridges: Tensor) -> None:
+        self._n_shared = n = len(curvature.shared)
+        # The sums have float32's rounding, which must not make the matrix indefinite.
+        ridges = ridges + 1e-5 * torch.cat(
+            [curvature.shared.diagonal(), curvature.own.diagonal(dim1=1, dim2=2).flatten()]
+        )
+        self._own = torch.linalg.inv(curvature.own + ridges[n:].view(curvature.own.shape[:2]).diag_embed())
+        self._reach = (self._own @ curvature.cross).flatten(0, 1)
+        self._shared = torch.linalg.inv(
+            curvature.shared + ridges[:n].diag() - curvature.cross.flatten(0, 1).T @ self._reach
+        )
+
+    def __call__(self, vector: Tensor) -> Tensor:
+        shared, own = vector[: self._n_shared], vector[self._n_shared :]
+        shared = self._shared @ (shared - own @ self._reach)
+        own = (self._own * own.view(len(self._own), 1, self._own.shape[1])).sum(2).flatten() - self._reach @ shared
+        return torch.cat([shared, own])
+
+    def diagonal(self) -> Tensor:
+        own = self._own.diagonal(dim1=1, dim2=2).flatten() + (self._reach @ self._shared * self._reach).sum(1)
+        return torch.cat([self._shared.diagonal(), own])
+
+
+def fit_spline(source: Source, keep_order: bool) -> Solution:
+    base, shape, census = fit_temperature(source), Shape.of(source.layout, keep_order), source.census
+    unit, nll = census.row_weight * census.dependence, base.nll_after
+    smoothing = 0.0 if keep_order else _SMOOTHING / (census.weight / unit + 1)
+    coefficients, hides_a_model = _Coefficients(shape), base.problem == WORSE_THAN_CHANCE and not keep_order
+    scale, problem = base.scale * (1e3 if hides_a_model else 1), base.problem
+    offset = torch.zeros(shape.n_columns, dtype=torch.float64, device=HOST)
+    curve, weight, _ = coefficients(zeros := offset.new_zeros(len(coefficients.groups)))
+    for attempt in range(_MOST_STARTS if problem is None or hides_a_model else 0):
+        if attempt > 0 and keep_order:
+            break
+        if attempt > 0:
+            # The curve has its knots near the model's own decision boundaries, so a large bias is taken out first.
+            slope = float(curve[0] + weight[:, 1].mean())
+            if weight[:, 0].abs().max() < _LARGE_BIAS or slope <= 0:
+                break
+            scale, offset = scale * slope, offset * slope + weight[:, 0]
+        objective = SplineObjective(source, shape, scale, offset)
+        x, nll, problem = _maximise_evidence(objective, coefficients, zeros, unit, smoothing)
+        curve, weight, _ = coefficients(x)
+    if hides_a_model and curve[0] + weight[:, 1].mean() <= 0:
+        problem = _FALLING
+    settings = offset.new_tensor([scale, smoothing if problem is not base.problem or problem is None else 0.0])
+    weight = weight.contiguous() if weight.numel() else weight.new_zeros(1)
+    parameters = {"scale": settings[0], "offset": offset, "smoothing": settings[1], "curve": curve, "weight": weight}
+    caveats = base.caveats if nll > 0.99 * base.nll_after else ()
+    return Solution(parameters, base.nll_before, nll, problem, caveats, 0 if keep_order else None)
+
+
+def _maximise_evidence(
+    objective: SplineObjective, coefficients: _Coefficients, x: Tensor, unit: float, smoothing: float
+) -> tuple[Tensor, float, str | None]:
+    """The coefficients, their mean NLL and any problem. `unit` is the weight of one independent row."""
+    n_rows, groups = objective.source.census.weight / unit, coefficients.groups
+    variances = torch.tensor(list(_SIGMAS.values()), dtype=torch.float64, device=HOST).square()
+    ridges, last = (1 / variances)[groups], dict[str, tuple[Tensor, float, Tensor, float]]()
+    if objective.shape.n_columns == 1:
+        ridges[groups == list(_SIGMAS).index("bias")] = _LONE_BIAS_SIGMA**-2
+
+    def likelihood(x: Tensor) -> tuple[float, Tensor]:
+        if not last or last["point"][0] is not x:
+            curve, weight, jacobian = coefficients(x)
+            nll, smoothed, by_curve, by_weight = objective.gradient(curve, weight, smoothing)
+            last["point"] = (
+                x,
+                nll / unit if math.isfinite(nll) else math.inf,
+                torch.cat([by_curve @ jacobian, by_weight.flatten()]) / unit,
+                smoothed / unit,
+            )
+        return last["point"][1:3]
+
+    def evaluate(x: Tensor) -> Point:
+        (nll, gradient), shrink = likelihood(x), ridges * x
+        return Point(x, (nll + float(shrink @ x) / 2) / n_rows, (gradient + shrink) / n_rows)
+
+    for round_number in range(_ROUNDS):
+        curve, weight, jacobian = coefficients(x)
+        if round_number < 2 or not objective.is_large:
+            shared, cross, own = (part / unit for part in objective.curvature(curve, weight))
+        curvature, gradient = Curvature(jacobian.T @ shared @ jacobian, cross @ jacobian, own), likelihood(x)[1]
+        for _ in range(_UPDATES * (round_number > 0)):
+            inverse = _Inverse(curvature, ridges)
+            target, gamma = x - inverse(gradient + ridges * x), 1 - ridges * inverse.diagonal()
+            gamma, size = (groups.bincount(values, len(variances)) for values in (gamma.clamp(min=0), target.square()))
+            ridges = ((gamma + _HYPERPRIOR) / (size + _HYPERPRIOR * variances))[groups]
+        inverse = _Inverse(curvature, ridges)
+        enough = (_NATS if round_number == _ROUNDS - 1 else _ROUGH_NATS) * (1 + len(x) * _NATS_EACH / _NATS)
+        steps = descend(evaluate, evaluate(x), lambda vector: n_rows * inverse(vector), history=20)  # noqa: B023
+        for point, expected_decrease in itertools.islice(steps, _MOST_ITERATIONS):
+            x = point.x
+            if expected_decrease * n_rows <= enough:
+                break
+    # Where rounding ends the descent early, a decrease too small to matter is still convergence.
+    problem = None if expected_decrease <= max(enough / n_rows, 1e-6 * point.value) else _UNFINISHED
+    likelihood(x)
+    return x, last["point"][3] / n_rows, problem
