@@ -13,7 +13,7 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.svm import LinearSVC
+from sklearn.svm import SVC, LinearSVC
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import torchcal
@@ -89,5 +89,7 @@ def test_weights_that_an_estimator_cannot_take_and_unknown_labels_are_named():
     with pytest.warns(torchcal.CalibrationWarning) as heard:
         CalibratedClassifier(KNeighborsClassifier(50)).fit(X, y, sample_weight=np.ones(len(y)))
     assert "takes no sample_weight" in str(heard[0].message)
+    with pytest.raises(ValueError, match="no score for each class"):
+        CalibratedClassifier(SVC(decision_function_shape="ovo")).fit(*data(3))
     with pytest.raises(ValueError, match="but has 'ant'"):
         CalibratedClassifier(FrozenEstimator(GaussianNB().fit(X, y))).fit(*data(3))

@@ -96,7 +96,7 @@ def decide(
         )
     _check_samples("costs", table, outputs)
     blocks, actions, done = reader.read(Batch(outputs, None)), [], 0
-    rows_each = sum(map(len, blocks)) // len(table)
+    rows_each = sum(map(len, blocks)) // max(len(table), 1)
     for tile in (tile for block in blocks for tile in block.tiles(1 if len(table) == 1 else table.shape[2])):
         samples = torch.arange(done, done := done + len(tile), device=HOST) // rows_each
         actions.append(_cheapest(tile, table if len(table) == 1 else table[samples]))
@@ -190,7 +190,7 @@ def cost_curve(
 
     def costed(cost: Tensor) -> BinSums:
         """A cost that varies is a weight."""
-        if cost.ndim == 0 or not cost.any():
+        if cost.numel() == 1 or not cost.any():
             return BinSums(*(sums * cost.max() for sums in plain))
         if not hasattr(preds, "__len__") or target is None:
             raise ValueError("Costs that vary need preds and target as arrays, with a row for each cost.")
@@ -246,8 +246,7 @@ def _values(name: str, values: Any) -> Tensor:
 
 def _cost(name: str, value: Any, allow_zero: bool = False) -> Tensor:
     """One number, or one for each sample, which may be 0."""
-    if np.ndim(value.cpu() if isinstance(value, Tensor) else value) == 0 or len(value) == 1:
-        value = value[0] if isinstance(value, list | tuple) else value
+    if np.ndim(value.cpu() if isinstance(value, Tensor) else value) == 0:
         return torch.tensor(check_number(name, value, allow_zero=allow_zero), dtype=torch.float64, device=HOST)
     costs = to_tensor(name, value).cpu().double()
     if costs.ndim != 1 or not ((costs >= 0) & costs.isfinite()).all():
@@ -284,7 +283,7 @@ def _cost_table(costs: Any, abstain: Any) -> Tensor:
         )
     if not table.isfinite().all():
         raise ValueError(f"costs must be finite, but has {float(table[~table.isfinite()][0])}. Use a large number.")
-    table = table.reshape(-1, *table.shape[-2:])
+    table = table if table.ndim == 3 else table[None]
     if abstain is None:
         return table
     passing = _cost("abstain", abstain, allow_zero=True).view(-1, 1, 1)

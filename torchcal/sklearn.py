@@ -13,6 +13,7 @@ from torchcal._calibrators.temperature import TemperatureScaler
 from torchcal._core.errors import warn
 
 try:
+    from sklearn import config_context
     from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
     from sklearn.frozen import FrozenEstimator
     from sklearn.model_selection import StratifiedGroupKFold, check_cv, cross_val_predict
@@ -33,7 +34,8 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         estimator: Any classifier or pipeline. One in a `FrozenEstimator` is not refitted, and all rows calibrate it.
         calibrator: An unfitted, bare calibrator. By default `PlattScaler` for two classes, else `TemperatureScaler`.
             It is given `decision_function`, or `predict_proba` if there is none or it has `inputs="probs"`.
-        cv: As for `cross_val_predict`. "prefit" takes the estimator as frozen.
+        cv: As for `cross_val_predict`, so its test sets must hold each row once.
+            "prefit" takes the estimator as frozen.
         n_jobs: How many folds are fitted at once.
 
     Attributes:
@@ -53,6 +55,10 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """`sample_weight` goes to the estimator and the calibrator. Folds keep `groups` whole."""
+        with config_context(enable_metadata_routing=False):  # The weights are handed on by name.
+            return self._fit(X, y, sample_weight, groups)
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> Self:
         if y is None:
             raise ValueError("CalibratedClassifier requires y to be passed, but the target y is None.")
         X, y = indexable(X, column_or_1d(y, warn=True))
@@ -75,6 +81,11 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             if groups is not None and isinstance(self.cv, int):
                 splitter = StratifiedGroupKFold(self.cv)
             options = {"groups": groups, "cv": splitter, "method": method, "params": fitting, "n_jobs": self.n_jobs}
+            if method == "decision_function" and (counts := np.unique(y, return_counts=True))[1].min() < 2:
+                raise ValueError(
+                    f"The class {counts[0][counts[1].argmin()]} has one sample, so no fold can score it. "
+                    "Drop or merge it."
+                )
             scores = cross_val_predict(clone(self.estimator), X, y, **options)
         places = {name: place for place, name in enumerate(classes.tolist())}
         if unknown := set(y.tolist()) - places.keys():
@@ -113,8 +124,10 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         if not isinstance(calibrator, Calibrator) or calibrator.model is not None:
             raise TypeError(f"calibrator must be a bare one, such as torchcal.PlattScaler(), but is {calibrator!r}.")
         has_margins = hasattr(estimator, "decision_function") and calibrator._contract.inputs == "logits"
+        if n_classes > 2 and "ovo" in _shapes_of(estimator):
+            has_margins = False  # Those are the margins of pairs of classes.
         if not has_margins and not hasattr(estimator, "predict_proba"):
-            raise ValueError(f"{type(estimator).__name__} gives no scores that this calibrator takes.")
+            raise ValueError(f"{type(estimator).__name__} gives no score for each class that this calibrator takes.")
         calibrator._expect(replace(calibrator._contract, inputs="logits" if has_margins else "probs"), None)
         return calibrator, "decision_function" if has_margins else "predict_proba"
 
@@ -130,11 +143,26 @@ def _as_scores(scores: Any, n_classes: int, method: str) -> torch.Tensor:
     return values[:, 1] if method == "predict_proba" else values.diff()[:, 0]
 
 
+def _shapes_of(estimator: Any) -> list[Any]:
+    inner = (
+        estimator.estimator
+        if isinstance(estimator, FrozenEstimator)
+        else getattr(estimator, "best_estimator_", estimator)
+    )
+    return [value for name, value in inner.get_params().items() if name.endswith("decision_function_shape")]
+
+
 def _weights_for(estimator: Any, weights: Any) -> dict[str, Any]:
     """The argument of `fit` that takes them. In a pipeline they go to the last step."""
     if isinstance(estimator, Pipeline):
         name, last = estimator.steps[-1]
         return {f"{name}__{key}": value for key, value in _weights_for(last, weights).items()}
+    if hasattr(estimator, "refit"):  # A search hands them to its own estimator.
+        return (
+            _weights_for(estimator.estimator, weights)
+            if hasattr(estimator, "estimator")
+            else {"sample_weight": weights}
+        )
     if has_fit_parameter(estimator, "sample_weight"):
         return {"sample_weight": weights}
     warn(f"{type(estimator).__name__} takes no sample_weight, so only the calibrator uses the weights.")

@@ -92,7 +92,9 @@ def test_a_calibrated_model_loses_little(k):
     )
 
 
-@pytest.mark.parametrize("change", [lambda z: z * 3000, lambda z: z / 1000, lambda z: z + 20, lambda z: z - 100])
+@pytest.mark.parametrize(
+    "change", [lambda z: z * 3000, lambda z: z / 1000, lambda z: z + 20, lambda z: z - 100, lambda z: z / 100 - 3]
+)
 def test_the_scale_and_offset_of_scores_do_not_matter(change):
     logits, labels = simulated_binary(6000)
     found = F.nll(SplineScaler().fit(change(logits[:1000]), labels[:1000])(change(logits[1000:])), labels[1000:])

@@ -13,7 +13,7 @@ import torch
 import torchcal
 from tests.cli_support import refusal, result, run
 from torchcal._storage.cells import decimal_mark, number_in, read_numbers
-from torchcal._storage.table import read_table
+from torchcal._storage.table_reader import read_table
 
 HEADER = ["city", "rain prob", "observed"]
 ROWS = [["Zürich", "0.1", "0"], ["Malmö", "0.3", "1"], ["Nîmes", "0.6", "0"], ["Oslo", "0.9", "1"]]
@@ -77,6 +77,13 @@ SAME = {
     "tabs with no quoting": text_of(separator="\t").replace("Malmö", '"Malmö" it is'),
     "tabs with ditto marks": text_of(separator="\t").replace("Malmö", '"').replace("Oslo", '"'),
     "long cell": with_column(0, ["x" * 200_000, "a", "b", "c"]),
+    "a text that is a word for totals": with_column(0, ["a", "b", "c", "average"]),
+    "a quoted line like a row": text_of([[*row[1:], row[0]] for row in (HEADER, *ROWS)]).replace(
+        "Oslo", '"a\n1,2,text"'
+    ),
+    "row names from R": '"city" "rain prob" "observed"\n'
+    + "".join(f'"{k}" "{c}" {p} {y}\n' for k, (c, p, y) in enumerate(ROWS)),
+    "a column twice": text_of([[*row, row[2]] for row in (HEADER, *ROWS)]),
     "number forms": with_column(1, ["1E-01", "+.3", "60%", "\uff10.\uff19"]),
     "label forms": with_column(2, ["0.0", "TRUE", "no", "1e0"]),
 }
@@ -114,7 +121,7 @@ REFUSED = {
     "NUL bytes": CLEAN + "\0\0",
     "a workbook": b"PK\x03\x04rest",
     "looks like JSON": '[{"observed": 1}]',
-    "is not utf-16-le text": CLEAN.encode("utf-16")[:-1],
+    "--encoding": CLEAN.encode("utf-16")[:-1],
 }
 
 
@@ -287,8 +294,8 @@ def test_apply_adds_a_column_and_keeps_every_other_byte(write, tmp_path, halving
     source, out = write(SAME[name]), tmp_path / "out.csv"
     result("apply", halving, source, "--scores", "rain prob", "-o", out)
     before, after = (read_table(path, ["rain prob", "observed"]) for path in (source, out))
-    assert after.encoding == before.encoding
-    for old, new in zip(before.lines, after.lines, strict=True):
+    assert after.text.encoding == before.text.encoding
+    for old, new in zip(before.text.records.to_pylist(), after.text.records.to_pylist(), strict=True):
         assert new.startswith(old.rstrip("\r\n"))
         assert new[len(new.rstrip("\r\n")) :] == old[len(old.rstrip("\r\n")) :]
     column = after.find("calibrated_rain prob")

@@ -75,7 +75,10 @@ def test_a_run_logs_the_scalers_temperature_and_selects_on_it(in_batches, tmp_pa
     assert tested["test_cal_nll_after"] == pytest.approx(
         reference_scores(logits_of(model), labels.flip(0), expected)[1], rel=1e-3
     )
+    assert run.evaluate(other)["eval_cal_nll_after"] == tested["test_cal_nll_after"]
     assert len(metrics.history) == 3
+    run.evaluate(metric_key_prefix="again")
+    assert len(metrics.history) == 4
     model.classifier.weight.data *= 2
     with pytest.warns(CalibrationWarning, match="stale"):
         assert metrics.calibrator.is_fitted

@@ -349,3 +349,53 @@ def test_bad_calibrators_are_refused():
 def test_a_stored_checkpoint_with_a_calibrator_opens():
     net = load_calibrated(Passing(), ROOT / "tests" / "fixtures" / "callback_v2.ckpt")
     torch.testing.assert_close(net(Z), VectorScaler().fit(Z, Y)(Z), atol=1e-3, rtol=0)
+
+
+class Twins(Predicting):
+    def __init__(self, **options):
+        super().__init__(net=nn.Linear(3, 3), **options)
+        self.ema = nn.Linear(3, 3)
+        for layer, scale in ((self.net, 2), (self.ema, 1)):
+            layer.weight.data, layer.bias.data = scale * torch.eye(3), torch.zeros(3)
+
+    def forward(self, x, use_ema=False):
+        return self.ema(x) if use_ema else self.net(x)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda m, b: {"logits": m.ema(b[0]).log_softmax(1)},
+        lambda m, b: F.cross_entropy(m(b[0], use_ema=True), b[1]),
+        lambda m, b: {"logits": m.ema.forward(b[0])},
+        lambda m, b: {"logits": 5 * m(b[0])},
+    ],
+)
+def test_logits_that_forward_does_not_give_are_noticed_on_loading(step, tmp_path):
+    module = Twins(step=step)
+    fitted(module, CalibrationCallback(), loader(*simulated(300, 3)), tmp_path)
+    del module.step
+    with pytest.warns(CalibrationWarning, match="forward"):
+        load_calibrated(module, tmp_path / "last.ckpt")
+
+
+def test_predictions_are_told_apart_by_the_module_that_made_them():
+    (logits, labels), run = simulated(300, 3), trainer(callback := CalibrationCallback(calibrate_predictions=True))
+    module, batches = (
+        Twins(step=lambda m, b: F.cross_entropy(m.ema(b[0]), b[1])),
+        loader(logits, labels, batch_size=300),
+    )
+    run.validate(module, batches, verbose=False)
+    module.predict = lambda m, b: {"logits": m.net(b[0]), "averaged": m.ema(b[0])}
+    torch.testing.assert_close(
+        run.predict(module, batches), [{"logits": 2 * logits, "averaged": logits / callback.temperature}]
+    )
+
+    module.step, module.predict = plain_loss, lambda m, b: m.ema(b[0])
+    run = trainer(*(CalibrationCallback(prefix=name, calibrate_predictions=True) for name in "ab"))
+    run.validate(module, batches, verbose=False)
+    with pytest.raises(ValueError, match="'net', which predict_step does not run"):
+        run.predict(module, batches)
+    module.predict = bare_logits
+    with pytest.raises(ValueError, match="Two callbacks"):
+        run.predict(module, batches)

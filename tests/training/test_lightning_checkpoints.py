@@ -187,11 +187,12 @@ def test_a_missing_or_ambiguous_temperature_is_refused(tmp_path):
         load_calibrated(Learner, trained(tmp_path))
     with pytest.raises(ValueError, match="before any validation"):
         load_calibrated(Learner, trained(tmp_path, CalibrationCallback(), limit_val_batches=0))
-    second = CalibrationCallback(prefix="second", extract=lambda _, batch: (batch[0][:, :3], batch[1]))
+    second = CalibrationCallback(prefix="second", extract=lambda _, batch: (2 * batch[0][:, :3], batch[1]))
     path = trained(tmp_path, CalibrationCallback(), second)
     with pytest.raises(ValueError, match=r"prefix must name one of .*'cal', 'second'"):
         load_calibrated(Learner, path)
-    assert load_calibrated(Learner, path, prefix="second").temperature == second.temperature
+    with pytest.warns(CalibrationWarning, match="may return others"):
+        assert load_calibrated(Learner, path, prefix="second").temperature == second.temperature
 
 
 def test_diverged_and_degenerate_checkpoints(tmp_path):

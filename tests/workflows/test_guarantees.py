@@ -116,3 +116,16 @@ def test_sets_of_single_scores_masks_and_few_rows():
         PredictionSets().fit(pairs, labels, weights=torch.rand(500))
     with pytest.raises(NotFittedError):
         PredictionSets()(pairs)
+
+
+def test_each_labels_positives_are_covered():
+    logits = 2 * torch.randn(200_000, 3) + torch.tensor([-5.0, 0, 3])
+    labels = torch.bernoulli(logits.sigmoid())
+    sets = PredictionSets(per_class=True, task="multilabel").fit(logits[::2], labels[::2])(logits[1::2])
+    assert ((sets[..., 1] * labels[1::2]).sum(0) / labels[1::2].sum(0)).tolist() == pytest.approx([0.9] * 3, abs=0.025)
+
+
+def test_costs_by_row_serve_batches_of_one_row_or_none():
+    assert decisions.optimal_threshold(5, np.array([0.0])).tolist() == [1]
+    assert decisions.decide(torch.zeros(1), [[0, 5], [np.array([6.0]), 0]]).tolist() == [1]
+    assert decisions.decide(torch.zeros(0), [[0, 5], [np.zeros(0), 0]]).tolist() == []

@@ -125,7 +125,6 @@ def test_a_refused_batch_changes_nothing(tmp_path):
         ((logits, logits.softmax(1)), "needs outcomes"),
         (([(logits, labels, torch.rand(600))],), "no weights"),
         ((logits, labels, torch.full((600,), 10.0)), "chance of being audited"),
-        ((logits, labels, torch.rand(600), torch.arange(600) // 2), "same within a group"),
         ((logits, labels, None, torch.arange(599)), "an id for each"),
     ):
         with pytest.raises(ValueError, match=message):
@@ -200,3 +199,33 @@ def test_jobs_at_once_lose_no_update(tmp_path):
     jobs = [subprocess.Popen([*command, day(tmp_path, number)], cwd=ROOT) for number in range(3)]
     assert [job.wait() for job in jobs] == [0] * 3
     assert Monitor.load(tmp_path / "state").status.n_rows == 3000
+
+
+def test_groups_whose_size_depends_on_the_outcome_raise_no_alarm():
+    monitor = Monitor()
+    for seed in range(20):
+        logits, labels = simulated_binary(1000, temperature=1, seed=seed)
+        assert not monitor.update(
+            logits, labels, groups=torch.arange(1000).where(labels == 0, -torch.randint(100, (1000,)))
+        ).alarm
+
+
+def test_a_job_remembers_its_columns_and_keeps_a_repair_that_is_in_use(tmp_path):
+    state, flags = (
+        ("--state", tmp_path / "state"),
+        ("--scores", "z", "--label", "y2", "--positive", "yes", "--inclusion", "pi"),
+    )
+    for number in range(2):
+        logits, labels, audit = monitoring.audited(monitoring.beliefs, np.random.default_rng(number), 3000)
+        rows = zip(logits.tolist(), np.where(labels, "yes", "no"), audit["inclusion"].tolist(), strict=True)
+        (path := tmp_path / "audit.csv").write_text(
+            "z,y2,pi,label\n" + "".join(f"{z},{y},{pi},0\n" for z, y, pi in rows)
+        )
+        assert not result("monitor", path, *state, *flags[: 8 * (number == 0)])["alarm"]
+    assert "was started with yes" in refusal("monitor", path, *state, "--positive", "no")
+
+    job = ("--scores", "a,b,c", "--state", tmp_path / "other", "--repair", tmp_path / "repair")
+    run("monitor", day(tmp_path, 0, temperature=2), *job)
+    first = (tmp_path / "repair").read_bytes()
+    assert "after both" in run("monitor", day(tmp_path, 1, temperature=3), *job, "--reset")[2]
+    assert ((tmp_path / "repair").read_bytes(), torchcal.load(tmp_path / "repair.2").is_fitted) == (first, True)

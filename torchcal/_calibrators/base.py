@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 Parameters = Mapping[str, Tensor]
 
 _FEW_ROWS = 10
+_HARMLESS_FLOOR = 1e-5
 _NO_INPUTS = (
     "The calibrator was called with no inputs, as by a Hugging Face Trainer, which drops the columns that forward does "
     "not name. Give the Trainer the plain model, and call calibrator.calibrate(trainer.predict(data).predictions); or "
@@ -362,11 +363,12 @@ def missing_classes(source: Source, contract: Contract) -> list[int]:
 
 def _floor_caveat(source: Source) -> str | None:
     count = source.census.impossible_outcomes
-    if count == 0 or any(source.floor):
+    floor = min(filter(None, source.floor), default=PROBABILITY_FLOOR)
+    if count == 0 or floor > _HARMLESS_FLOOR:
         return None
     return (
-        f"{count} of the true outcomes were given a probability of 0. It was raised to {PROBABILITY_FLOOR:g} "
-        f"(a loss of {-math.log(PROBABILITY_FLOOR):.0f} each), which can dominate the NLL. Pass the "
+        f"{count} of the true outcomes were given a probability of 0. It was raised to {floor:.2g} "
+        f"(a loss of {-math.log(floor):.0f} each), which can dominate the NLL. Pass the "
         "model's logits if it has them."
     )
 

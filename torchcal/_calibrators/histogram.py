@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torchcal._calibrators.base import Parameters
 from torchcal._calibrators.one_against_rest import ColumnFit
 from torchcal._calibrators.tabulated import CERTAIN, Tabulated, pick
-from torchcal._core.bins import Binning, bin_indices, check_bins, mass_edges, sum_by_bin, width_edges
+from torchcal._core.bins import Binning, bin_indices, check_bins, check_cells, mass_edges, sum_by_bin, width_edges
 from torchcal._core.block import Block
 from torchcal._core.log_odds import FARTHEST
 from torchcal._data.layout import Inputs, Task
@@ -72,6 +72,7 @@ class HistogramCalibrator(Tabulated):
         return bin_indices(scores.sigmoid() if squashed else scores, edges)
 
     def _fit_columns(self, source: Source) -> ColumnFit:
+        check_cells(self.n_bins, n_columns(source.layout))
         edges = width_edges(self.n_bins) if self.binning == "width" else self._mass_edges(source)
 
         def tile_sums(tile: Block) -> Tensor:

@@ -17,14 +17,13 @@ from torchcal._cli.from_arrays import stored_scores
 from torchcal._cli.from_table import complete_rows, open_table, read_scores
 from torchcal._cli.outputs import Outcome, aligned, check_output
 from torchcal._cli.predictions import Predictions, declared_inputs, is_table
-from torchcal._core.errors import warn
 from torchcal._storage.array_writer import write_arrays
 from torchcal._storage.arrays import ARRAY_SUFFIXES
 from torchcal._storage.calibrator_file import read_calibrator
-from torchcal._storage.cells import decimal_mark, number_in
+from torchcal._storage.cells import decimal_mark
 from torchcal._storage.shards import write_folder
-from torchcal._storage.table import TABLE_SUFFIXES, Table, listed, name_key
-from torchcal._storage.table_writer import write_numbers, write_with_columns
+from torchcal._storage.table import TABLE_SUFFIXES, Table, kind_of, listed, name_key
+from torchcal._storage.table_writer import as_arrow, write_tables, write_with_columns
 from torchcal._workflows.shard_jobs import calibrated_batches, named_parts
 
 _SHARD_BYTES = 128 * 10**6
@@ -35,7 +34,7 @@ Part = dict[str, Tensor]
 
 
 def apply(args: Namespace) -> Outcome:
-    suffix = args.output.suffix.lower()
+    suffix = kind_of(args.output)
     if suffix not in (*ARRAY_SUFFIXES, *TABLE_SUFFIXES, "") and not args.output.is_dir():
         raise ValueError(
             f"The output {args.output} must end in one of {', '.join((*ARRAY_SUFFIXES, *TABLE_SUFFIXES))}, "
@@ -52,6 +51,7 @@ def apply(args: Namespace) -> Outcome:
 def saved_calibrator(args: Namespace) -> Calibrator:
     """Refused if the flags contradict it."""
     calibrator = load(args.calibrator)
+    args.log |= args.inputs is None and read_calibrator(args.calibrator)[0].get("log") is True
     if args.class_dim is not None:
         layout = calibrator._layout and replace(calibrator._layout, class_dim=args.class_dim)
         calibrator._expect(replace(calibrator._contract, class_dim=args.class_dim), layout)
@@ -66,6 +66,7 @@ def saved_calibrator(args: Namespace) -> Calibrator:
 def _parts(calibrator: Calibrator, found: Predictions, args: Namespace) -> Iterator[Part]:
     if calibrator._contract.inputs == "logits":
         declared_inputs(args, found, f"{args.calibrator} was fitted on logits: if they are, pass --inputs logits.")
+    found = found.exponentiated() if args.log else found
     reading = {"weights": found.weights, "device": args.device, "whole_samples": True}
     batches = calibrated_batches(calibrator, found.scores, found.labels, probabilities=args.write == "probs", **reading)
     with found.naming_lines():
@@ -97,8 +98,8 @@ def _write(path: Path, name: str, parts: Iterator[Part]) -> None:
             raise ValueError(f"Scores of shape {tuple(first[name].shape)} do not fit in a table. Write a .npy file.")
         width = math.prod(first[name].shape[1:])
         names = [f"{_PREFIX}{k}" for k in range(width)] if width > 1 else [f"{_PREFIX}score"]
-        rows = (row for part in itertools.chain([first], parts) for row in part[name].reshape(-1, width).tolist())
-        write_numbers(path, names, rows)
+        columns = (part[name].reshape(-1, width).T.double().numpy() for part in itertools.chain([first], parts))
+        write_tables(path, (as_arrow(dict(zip(names, values, strict=True))) for values in columns))
 
 
 def _from_table(calibrator: Calibrator, args: Namespace) -> tuple[int, int]:
@@ -110,18 +111,19 @@ def _from_table(calibrator: Calibrator, args: Namespace) -> tuple[int, int]:
     # The same columns in another order are still the same classes.
     as_fitted = [table.find(name) for name in fitted_on]
     if len(columns) == len(as_fitted) and set(columns) == set(as_fitted):
-        columns.sort(key=as_fitted.index)
+        columns = table.select(fitted_on)
     decimal = args.decimal or decimal_mark(table, columns)
-    scores = read_scores(table, columns, decimal)
-    kept = complete_rows(table, [scores], "given no result")
-    lines = table.line_numbers(kept.nonzero()[0])
-    found = Predictions(args.file, torch.from_numpy(scores[kept]), lines=lines)
+    scores, layout = read_scores(table, columns, decimal), calibrator._layout or calibrator._contract
+    by_entry = layout.task == "multilabel" and calibrator._kind != "matrix"
+    kept = complete_rows(table, scores, [], "given no result", by_entry)
+    filled = torch.from_numpy(np.where(np.isnan(scores), -1 if args.log else 0.5, scores)[kept])
+    found = Predictions(args.file, filled, lines=None if table.lines is None else table.lines[kept])
     values = np.full_like(scores, math.nan)
     values[kept] = torch.cat([part[args.write] for part in _parts(calibrator, found, args)]).numpy()
-    if args.output.suffix.lower() in TABLE_SUFFIXES and not args.output.is_dir():
-        rows = (row.tolist() for row in values.reshape(len(values), -1))
-        write_with_columns(args.output, table, _new_names(table, columns), rows, decimal)
-        _warn_of_formulas(table)
+    values[np.isnan(scores)] = math.nan
+    if kind_of(args.output) in TABLE_SUFFIXES and not args.output.is_dir():
+        parts = [values] if len(columns) == 1 else values.T
+        write_with_columns(args.output, table, dict(zip(_new_names(table, columns), parts, strict=True)), decimal)
     else:
         _write(args.output, args.write, iter([{args.write: torch.from_numpy(values)}]))
     return len(values), int((~kept).sum())
@@ -139,15 +141,3 @@ def _new_names(table: Table, columns: list[int]) -> list[str]:
     if taken := [name for name in names if name_key(name) in present]:
         raise ValueError(f"{table.path} already has the column {listed(taken)}. Rename it, or use the original file.")
     return names
-
-
-def _warn_of_formulas(table: Table) -> None:
-    for number, row in enumerate(table.rows):
-        for column, cell in enumerate(row.cells):
-            suspect = cell.startswith(("=", "@")) or (cell.startswith(("+", "-")) and "(" in cell)
-            if suspect and number_in(cell) is None:
-                warn(
-                    f"{table.place(number, column)}: {cell[:40]!r} is a formula to a spreadsheet. Such cells were "
-                    "copied as they are; import their columns as text."
-                )
-                return

@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 
 from torchcal import __version__
 from torchcal._calibrators.registry import FITTED_ON_LABELS
+from torchcal._storage.table import tidied
 
-_FILE = "model outputs: .npy, .npz, .pt, .safetensors, .csv, .tsv, or a folder of shards"
+_FILE = "model outputs: .npy, .npz, .pt, .safetensors, .csv, .tsv, .jsonl, .parquet, or a folder of shards"
 _EXAMPLES = """examples:
   torchcal report val.npz --plot reliability.png
   torchcal report rain.csv --label observed --scores forecast --inputs probs
@@ -90,6 +91,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--state", type=_path, required=True, help="the monitor's file, which the first run makes")
     add("--tolerance", type=float, metavar="NATS", help="the loss a row that is not worth a repair (default: 0.002)")
     add("--alpha", type=float, help="the chance of ever raising a false alarm (default: 0.05)")
+    add("--least-inclusion", type=float, metavar="P", help="the lowest that --inclusion can hold")
     add("--repair", type=_path, metavar="OUT", help="on an alarm, save a calibrator to put after what was served")
     add("--reset", action="store_true", help="forget the evidence first, as after a repair")
     add("--plot", type=_path, metavar="IMAGE", help="draw the evidence over time: .png, .svg or .pdf")
@@ -98,12 +100,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if not argv or argv[0] not in commands.choices:
         return parser.parse_args(argv)
     # Parsed apart, since argparse otherwise refuses a LABELS that follows a flag.
-    return commands.choices[argv[0]].parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0], by=None))
+    args = commands.choices[argv[0]].parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0], by=None))
+    args.log, args.inputs = args.inputs == "log-probs", args.inputs and args.inputs.removeprefix("log-")
+    return args
 
 
 def _add_common(parser: argparse.ArgumentParser) -> Any:
     add = parser.add_argument
-    add("--inputs", choices=("logits", "probs"), help="what the scores are; needed if they look like probabilities")
+    add("--inputs", choices=("logits", "probs", "log-probs"), help="what the scores are; needed for probabilities")
     add("--task", choices=("multiclass", "binary", "multilabel"), help="default: binary for one score a row")
     add("--scores", type=_names, metavar="COLUMNS", help="columns, such as a,b or 'logit_*'; or an array's name")
     add("--class-dim", type=int, metavar="AXIS", help="the class axis of scores with more than two axes")
@@ -113,7 +117,7 @@ def _add_common(parser: argparse.ArgumentParser) -> Any:
     tables = parser.add_argument_group("tables")
     tables.add_argument("--no-header", dest="header", action="store_false", help="columns are named 1, 2, ...")
     tables.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="'.' or ',', where that is unclear")
-    tables.add_argument("--encoding", help="default: by byte-order mark, else UTF-8, else Windows-1252")
+    tables.add_argument("--encoding", help="default: detected among UTF-8, UTF-16, UTF-32 and Windows-1252")
     return tables
 
 
@@ -139,6 +143,9 @@ def _add_labelled_data(parser: argparse.ArgumentParser, audited: bool = False) -
     )
     grouping.add_argument("--no-groups", action="store_true", help="the pixels of an image are independent too")
     add("--ignore-index", type=int, default=-100, metavar="LABEL", help="rows that do not count (default: -100)")
+    tables.add_argument(
+        "--id", type=_name, metavar="COLUMN", help="joins FILE to LABELS (default: such as id, in both)"
+    )
     tables.add_argument("--classes", type=_names, metavar="NAMES", help="the class of each score column, in order")
     tables.add_argument("--positive", type=_name, metavar="NAME", help="the class that a single score forecasts")
     tables.add_argument(
@@ -159,7 +166,7 @@ def _name(text: str) -> str:
 
 def _names(text: str) -> list[str]:
     try:
-        names = [name.strip() for name in next(csv.reader([_name(text)], skipinitialspace=True))]
+        names = tidied(next(csv.reader([_name(text)], skipinitialspace=True)))
     except csv.Error:
         names = []
     if not names or not all(names):

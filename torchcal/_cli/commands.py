@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import pyarrow
+
 import torchcal
 from torchcal import functional
 from torchcal._calibrators.base import Calibrator
@@ -91,7 +93,7 @@ def fit(args: Namespace) -> Outcome:
         nll_before, nll_after = result.nll_before, result.nll_after
 
     # The columns let `apply` find the same scores, in the same order, in another table.
-    description = calibrator._description() | {"columns": found.columns, "classes": found.classes}
+    description = calibrator._description() | {"columns": found.columns, "classes": found.classes, "log": args.log}
     write_calibrator(args.output, description, calibrator._fitted_values())
 
     fields = {"method": method, **values, "n_samples": n_samples, "converged": converged}
@@ -116,7 +118,9 @@ def compare(args: Namespace) -> Outcome:
 
 
 def read_predictions(args: Namespace) -> Predictions:
-    return labelled_table(args) if is_table(args.file) else labelled_arrays(args)
+    found = labelled_table(args) if is_table(args.file) else labelled_arrays(args)
+    pyarrow.default_memory_pool().release_unused()
+    return found.exponentiated() if args.log else found
 
 
 def _read_as_fitted(args: Namespace, calibrator: Calibrator) -> Predictions:

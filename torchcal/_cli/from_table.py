@@ -1,23 +1,38 @@
 """Picks scores, labels and weights out of a table."""
 
+import re
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 import torch
 
-from torchcal._cli.labels import LabelColumn, Values, binary_labels, class_labels, class_names_in, correctness
+from torchcal._cli.labels import (
+    LabelColumn,
+    Values,
+    binary_labels,
+    class_labels,
+    class_names_in,
+    correctness,
+    in_order_of,
+)
 from torchcal._cli.predictions import Predictions, is_table
 from torchcal._core.errors import first_few, warn
-from torchcal._storage.cells import decimal_mark, number_in, read_numbers
+from torchcal._storage.cells import as_text, decimal_mark, is_list, is_missing, number_in, read_numbers, spellings
 from torchcal._storage.shards import LABEL_KEYS, open_column
-from torchcal._storage.table import Table, listed, read_table
+from torchcal._storage.table import Table, listed, tidied
+from torchcal._storage.table_reader import read_table
 
 _TRUE_NAMES = ("true_label", "y_true", *LABEL_KEYS)
 _PREDICTED_NAMES = ("pred_label", "predicted_label")
 _MAYBE_PREDICTED_NAMES = ("pred", "predicted", "prediction", "y_pred")
 _CONFIDENCE = "confidence"
+_ID = re.compile(r"(?i:(.*[\W_])?(u?u?id|idx|index|key|file|filename|path|name))|.*[a-z](Id|ID)")
+_SUMMARY = re.compile(r"\s*((grand|sub) ?)?(totals?|sum|summe|gesamt|mean|average|avg|median):?\s*", re.IGNORECASE)
 
 
 def open_table(path: Path, args: Namespace, sought: Sequence[str]) -> Table:
@@ -32,25 +47,38 @@ def read_scores(table: Table, columns: Sequence[int], decimal: str) -> Values:
 
 
 def _stacked(columns: list[Values]) -> Values:
-    return columns[0] if len(columns) == 1 else np.stack(columns, 1)
+    return columns[0] if len(columns) == 1 else np.column_stack(columns)
 
 
-def complete_rows(table: Table, parts: Sequence[Values], fate: str) -> "np.ndarray[tuple[int], np.dtype[np.bool_]]":
-    """Which rows have all their values. The others are reported."""
-    missing = np.zeros(len(table.rows), bool)
-    for part in parts:
-        missing |= np.isnan(part.reshape(len(missing), -1)).any(1)
+def complete_rows(table: Table, scores: Values, others: Sequence[Values], fate: str, by_entry: bool = False) -> Any:
+    """Which rows have all their values, or `by_entry` any. What is missing is reported."""
+    blank: Any = np.isnan(scores.reshape(len(table), -1))
+    missing, hint = blank.all(1) if by_entry else blank.any(1), ""
+    if (missing & ~blank.all(1)).any():
+        hint = " If a blank score is an option that does not exist, write -inf there, or 0 among probabilities."
+    for part in others:
+        missing |= np.isnan(part.reshape(len(table), -1)).any(1)
     if missing.all():
-        raise ValueError(f"Every row of {table.path} has a missing value in the chosen columns.")
-    if missing.any():
-        lines = table.line_numbers(missing.nonzero()[0][:6])
-        count = int(missing.sum())
+        raise ValueError(f"Every row of {table.path} has a missing value in the chosen columns.{hint}")
+    if count := int(missing.sum()):
+        where = first_few((missing.nonzero()[0] + 1 if table.lines is None else table.lines[missing])[:6].tolist(), 5)
         warn(
             f"{count} of {len(missing)} rows of {table.path} {'has' if count == 1 else 'have'} a missing value in a "
             f"chosen column, and {'was' if count == 1 else 'were'} {fate} "
-            f"(line{'s' * (count > 1)} {first_few(lines, 5)})."
+            f"({'row' if table.lines is None else 'line'}{'s' * (count > 1)} {where}).{hint}"
         )
     return ~missing
+
+
+def _refuse_summary(table: Table, scores: Values) -> None:
+    """A word alone proves nothing, so the row must also hold what it says."""
+    first = scores.reshape(len(table), -1)[:, 0]
+    for row in range(max(len(table) - 3, 2), len(table)):
+        word = next((cell for column in table.columns if (cell := str(column[row].as_py()).strip())), "")
+        if _SUMMARY.fullmatch(word) and np.isfinite(first[row]) and len(above := first[:row][np.isfinite(first[:row])]):
+            digits = len(f"{first[row]:.12g}".partition(".")[2])
+            if any(abs(f(above) - first[row]) <= 0.51 * 10.0 ** -max(digits, 2) for f in (np.mean, np.sum, np.median)):
+                raise ValueError(f"{table.place(row, 0)}: {word!r} marks a summary row, not a sample. Delete it.")
 
 
 def labelled_table(args: Namespace) -> Predictions:
@@ -60,43 +88,63 @@ def labelled_table(args: Namespace) -> Predictions:
     label_columns = _label_columns(table, args.label) if own_labels else []
     weight_columns = table.select([args.weights]) if args.weights else []
     predicted = _predicted_column(table, args, label_columns)
+    if args.scores is None and not own_labels and table.text and table.text.separator and table.text.header is None:
+        args.scores = ["*"]
     if args.scores is None and (predicted is None or table.find(_CONFIDENCE) is None):
         raise ValueError(f"Name the score columns of {args.file} with --scores. {table.listing()}")
     others = [*label_columns, *weight_columns, *([] if predicted is None else [predicted])]
     ids = {role: _one_column(table, role, name) for role, name in (("groups", args.groups), ("by", args.by)) if name}
-    columns = table.select(args.scores or [_CONFIDENCE], other_than=[*others, *ids.values()])
-    for column in others:
-        if column in columns or others.count(column) > 1:
+    columns = table.select(args.scores or [_CONFIDENCE], other_than={*others, *ids.values()})
+    for column, count in Counter([*others, *set(columns)]).items():
+        if count > 1:
             raise ValueError(f"Column {table.names[column]!r} is named for two roles. Choose one.")
     names = [table.names[column] for column in columns]
 
     decimal = args.decimal or decimal_mark(table, [*columns, *weight_columns])
-    scores = read_scores(table, columns, decimal)
+    scores = as_read = read_scores(table, columns, decimal)
     weights = read_scores(table, weight_columns, decimal) if weight_columns else None
-    classes = None
+    _refuse_summary(table, scores)
+    classes, width = None, scores.size // len(table)
+    own_names = names if len(names) == width else None
     if predicted is not None:
         labels = _correctness(table, args, label_columns, predicted, scores)
     elif own_labels:
-        labels, classes = _labels(table, label_columns, args, names, len(names))
+        labels, classes = _labels(table, label_columns, args, own_names, width)
     else:
-        labels, classes = separate_labels(args, len(table.rows), names, len(names))
-    kept = complete_rows(table, [scores, labels, *([] if weights is None else [weights])], "left out")
-    groups, segments = (
-        np.array(table.cells(ids[role]), object)[kept] if role in ids else None for role in ("groups", "by")
-    )
+        labels, classes = separate_labels(args, len(table), own_names, width, table)
+    by_entry, others_needed = args.task == "multilabel" and labels.shape == scores.shape, [labels]
+    if by_entry:
+        scores, others_needed = np.where(np.isnan(labels), np.nan, scores), []
+    kept = complete_rows(table, scores, [*others_needed, *([] if weights is None else [weights])], "left out", by_entry)
+    if by_entry and (blank := np.isnan(scores))[kept].any():
+        warn(f"{blank[kept].sum():,} of {blank[kept].size:,} labels or scores are blank. Each was left out alone.")
+        scores, labels = (
+            np.where(blank, np.nan_to_num(as_read, nan=0.5), scores),
+            np.where(blank, args.ignore_index, labels),
+        )
+    groups, segments = (_ids(table, ids[role], role)[kept] if role in ids else None for role in ("groups", "by"))
+    rows = slice(None) if kept.all() else kept
     return Predictions(
         args.file,
-        torch.from_numpy(scores[kept]),
-        torch.from_numpy(labels[kept]),
-        None if weights is None else torch.from_numpy(weights[kept]),
+        torch.from_numpy(scores[rows]),
+        torch.from_numpy(labels[rows]),
+        None if weights is None else torch.from_numpy(weights[rows]),
         top_label=predicted is not None,
         columns=names,
         classes=classes,
-        lines=table.line_numbers(kept.nonzero()[0]),
+        lines=None if table.lines is None else table.lines[rows],
         rows_skipped=int((~kept).sum()),
         groups=groups,
         segments=segments,
     )
+
+
+def _ids(table: Table, column: int, role: str) -> Any:
+    texts, codes = spellings(as_text(table, column))
+    if role == "by":
+        return np.array(tidied(texts))[codes]
+    # A row with no id shares it with no other.
+    return np.where(np.array([is_missing(text, True) for text in texts])[codes], -1 - np.arange(len(codes)), codes)
 
 
 def _one_column(table: Table, flag: str, name: str) -> int:
@@ -107,13 +155,14 @@ def _one_column(table: Table, flag: str, name: str) -> int:
 
 
 def separate_labels(
-    args: Namespace, n_rows: int, columns: Sequence[str] | None, width: int
+    args: Namespace, n_rows: int, columns: Sequence[str] | None, width: int, scores: Table | None = None
 ) -> tuple[Values, list[str] | None]:
-    """The labels of the LABELS file, which must have a row for each row of scores."""
+    """The labels of the LABELS file for each row of scores: by id if both files have ids, else in order."""
     if is_table(args.labels):
         table = _label_table(args, n_rows)
         found = [0] if len(table.names) == 1 and args.label is None else _label_columns(table, args.label)
         labels, classes = _labels(table, found, args, columns, width)
+        labels = labels if scores is None else _by_id(labels, table, scores, args.id)
     else:
         if args.classes or args.positive or args.label:
             raise ValueError(f"--label, --classes and --positive apply to a table of labels, not to {args.labels}.")
@@ -123,15 +172,33 @@ def separate_labels(
     return labels, classes
 
 
+def _by_id(labels: Values, table: Table, scores: Table, name: str | None) -> Values:
+    shared = [name] if name else [own for own in scores.names if _ID.fullmatch(own) and table.find(own) is not None]
+    keys = [
+        [pc.utf8_trim_whitespace(as_text(file, _one_column(file, "id", own))) for own in shared]
+        for file in (scores, table)
+    ]
+    if not shared or all(ours.equals(theirs) for ours, theirs in zip(*keys, strict=True)):
+        return labels
+    ours, theirs = (pc.binary_join_element_wise(*parts, "\0") for parts in keys)
+    places = pc.index_in(ours, theirs.combine_chunks()).fill_null(-1).to_numpy()
+    if len(pc.unique(theirs)) < len(theirs) or (places < 0).all():
+        raise ValueError(
+            f"{scores.path} and {table.path} differ in their {listed(shared)}, and cannot be joined: the ids repeat, "
+            "or none are shared. Name a column of unique ids with --id, or delete it to pair the rows in order."
+        )
+    return np.concatenate([labels, np.full_like(labels[:1], np.nan)]).take(np.asarray(places, int), 0)
+
+
 def _label_table(args: Namespace, n_rows: int) -> Table:
     table = open_table(args.labels, args, args.label or _TRUE_NAMES)
-    if table.header is None or len(table.names) > 1 or args.label is not None:
+    if not table.text or table.text.header is None or len(table.names) > 1 or args.label is not None:
         return table
     # A bare list of labels has no header: its first line is a number, or a class that comes again.
     first = table.names[0]
-    if number_in(first) is None and first not in table.cells(0):
+    if number_in(first) is None and first not in tidied(spellings(as_text(table, 0))[0]):
         return table
-    if len(table.rows) == n_rows:
+    if len(table) == n_rows:
         raise ValueError(
             f"{args.labels} has one line more than {args.file} has rows. If its first line, {first!r}, is a "
             f"header, confirm it with --label {first}."
@@ -189,12 +256,16 @@ def _correctness(table: Table, args: Namespace, label_columns: list[int], predic
 def _labels(
     table: Table, found: list[int], args: Namespace, columns: Sequence[str] | None, width: int
 ) -> tuple[Values, list[str] | None]:
+    if len(found) == 1 and width > 1 and is_list(table, found[0]) and args.classes is None:
+        return read_numbers(table, found[0], ".").astype(float), None
     if len(found) > 1 or width == 1:
         if len(found) != width:
             raise ValueError(f"--label must name one column, or one for each of the {width} scores, not {len(found)}.")
         if args.classes is not None:
             raise ValueError("--classes needs one label column and a score for each class. Use --positive.")
         known = [] if args.positive is None else [args.positive]
+        if columns is not None and width > 1:
+            found = [found[k] for k in in_order_of(columns, [table.names[column] for column in found])]
         read = [LabelColumn.read(table, column, args.decimal, known) for column in found]
         return _stacked([binary_labels(labels, args.positive, args.ignore_index) for labels in read]), None
     if args.positive is not None:

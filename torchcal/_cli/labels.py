@@ -3,15 +3,17 @@
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torchcal._core.errors import warn
-from torchcal._storage.cells import decimal_mark, is_missing, not_a_number, number_in
-from torchcal._storage.table import Table, listed, name_key
+from torchcal._storage.cells import as_text, decimal_mark, is_missing, not_a_number, number_in, spellings
+from torchcal._storage.table import Table, listed, name_key, tidied
 
 Values = NDArray[np.float64]
 """A label for each row of the table; NaN where it is missing."""
@@ -25,17 +27,27 @@ class LabelColumn:
     table: Table
     column: int
     cells: list[str]
+    """Each spelling once."""
+    codes: NDArray[np.int32]
     meanings: dict[str, Label]
     """Each spelling that occurs, as a number where it is one. Missing values are left out."""
 
     @staticmethod
     def read(table: Table, column: int, decimal: str | None, known: Iterable[str] = ()) -> "LabelColumn":
         """A spelling in `known` is a class, even if it is "NA"."""
-        cells, mark, names = table.cells(column), decimal or decimal_mark(table, [column]), set(known)
-        found = {cell: _meaning(cell, mark) for cell in dict.fromkeys(cells)}
-        named = any(isinstance(m, str) and not is_missing(c) and c.casefold() not in _TRUTH for c, m in found.items())
-        meanings = {cell: meaning for cell, meaning in found.items() if cell in names or not is_missing(cell, named)}
-        return LabelColumn(table, column, cells, meanings)
+        (cells, codes), mark, names = (
+            spellings(as_text(table, column)),
+            decimal or decimal_mark(table, [column]),
+            set(known),
+        )
+        found = {cell: _meaning(cell, mark) for cell in cells}
+        named = any(
+            isinstance(m, str) and not is_missing(c) and c.strip().casefold() not in _TRUTH for c, m in found.items()
+        )
+        meanings = {
+            cell: meaning for cell, meaning in found.items() if cell.strip() in names or not is_missing(cell, named)
+        }
+        return LabelColumn(table, column, cells, codes, meanings)
 
     @property
     def is_numeric(self) -> bool:
@@ -43,16 +55,19 @@ class LabelColumn:
 
     def mapped(self, value_of: Callable[[str, Label], float]) -> Values:
         values = {cell: value_of(cell, meaning) for cell, meaning in self.meanings.items()}
-        return np.array([values.get(cell, math.nan) for cell in self.cells])
+        return np.array([values.get(cell, math.nan) for cell in self.cells], float)[self.codes]
+
+    def row_of(self, cell: str) -> int:
+        return int((self.codes == self.cells.index(cell)).argmax())
 
     def place(self, cell: str) -> str:
-        return f"{self.table.place(self.cells.index(cell), self.column)}: {cell[:40]!r}"
+        return f"{self.table.place(self.row_of(cell), self.column)}: {cell.strip()[:40]!r}"
 
 
 def _meaning(cell: str, decimal: str = ".") -> Label:
     number = number_in(cell, decimal)
     # Beyond 2^53, as with long identifiers, different numbers would become one float.
-    return number if number is not None and abs(number) < 2**53 else cell
+    return number if number is not None and abs(number) < 2**53 else cell.strip()
 
 
 def _folded(label: Label) -> Label:
@@ -71,6 +86,8 @@ def binary_labels(labels: LabelColumn, positive: str | None, ignore_index: int) 
                 )
         return labels.mapped(lambda cell, _: float(counted.get(cell, ignore_index)))
     wanted = _folded(_meaning(positive))
+    if len(counted) > 1 and len(set(counted.values())) == 1:  # Only their spelling tells the two classes apart.
+        counted, wanted = {cell: cell for cell in counted}, positive
     if wanted not in counted.values():
         raise ValueError(f"--positive must be one of the labels {listed(sorted(counted))}, but is {positive!r}.")
     if len(set(counted.values())) > 2:
@@ -85,7 +102,7 @@ def class_labels(
     """Class indices, and the class of each score column unless the labels are indices already."""
     counted = {cell: meaning for cell, meaning in labels.meanings.items() if meaning != ignore_index}
     if classes is not None:
-        if len(classes) != width or len(set(map(_meaning, classes))) != width:
+        if len(classes) != width or len(set(classes)) != width:
             raise ValueError(f"--classes must name {width} different classes, one for each score: {listed(classes)}.")
         names: list[str] | None = list(classes)
     else:
@@ -99,33 +116,46 @@ def class_labels(
 
 
 def _positions(labels: dict[str, Label], names: Sequence[str]) -> dict[str, int]:
-    """Where each label stands among the names. Letter case counts only where it tells two names apart."""
-    exact = {_meaning(name): k for k, name in enumerate(names)}
-    folded: dict[Label, int | None] = {}
-    for meaning, k in exact.items():
-        folded[_folded(meaning)] = None if _folded(meaning) in folded else k
-    found = {cell: exact.get(meaning, folded.get(_folded(meaning))) for cell, meaning in labels.items()}
-    return {cell: k for cell, k in found.items() if k is not None}
+    """Where each label stands among the names. Spelling counts only where it tells two names apart."""
+    found: dict[str, int] = {}
+    keys: list[Callable[[str, Label], Label]] = [lambda _, m: _folded(m), lambda _, m: m, lambda text, _: text]
+    for key in keys:
+        places: dict[Label, int | None] = {}
+        for k, own in enumerate(key(name, _meaning(name)) for name in names):
+            places[own] = None if own in places else k
+        found |= {
+            cell: place for cell, meaning in labels.items() if (place := places.get(key(cell, meaning))) is not None
+        }
+    return found
+
+
+def in_order_of(scores: Sequence[str], labels: Sequence[str]) -> list[int]:
+    """The place among the label columns of each score's own: by name where the names match, else as they come."""
+    pairs = itertools.product(class_names_in(scores), class_names_in(labels))
+    matches = [(own, _positions({name: _meaning(name) for name in own}, theirs)) for own, theirs in pairs]
+    own, found = max(matches, key=lambda match: len(set(match[1].values())), default=([], {}))
+    if len(set(found.values())) == len(scores):
+        return [found[name] for name in own]
+    if any(found.get(name, k) != k and not name.isdigit() for k, name in enumerate(own)):
+        raise ValueError(
+            f"The labels {listed(labels)} match only some of the scores {listed(scores)} by name. Rename them."
+        )
+    return list(range(len(scores)))
 
 
 def class_names_in(columns: Sequence[str]) -> list[list[str]]:
     """The class names that columns may stand for: their own, and those left without a common start and end."""
     folded = [column.lower() for column in columns]
-    start = _common_start(folded)
-    end = _common_start([column[len(start) :][::-1] for column in folded])[::-1]
+    start = commonprefix(folded)  # noqa: RUF071
+    end = commonprefix([column[len(start) :][::-1] for column in folded])[::-1]  # noqa: RUF071
     # Cut where a word ends, or p_cat and p_cow would be the classes "at" and "ow".
     starts = [0, *(k for k in range(1, len(start) + 1) if not start[k - 1].isalnum())]
     starts += [len(start.rstrip("0123456789")), len(start)]
     ends = [0, *(k for k in range(1, len(end) + 1) if not end[-k].isalnum()), len(end.lstrip("0123456789"))]
     cuts = [(first, last) for first in sorted(set(starts), reverse=True) for last in sorted(set(ends), reverse=True)]
-    readings = [[column[first : len(column) - last].strip() for column in columns] for first, last in cuts]
+    readings = [tidied([column[first : len(column) - last] for column in columns]) for first, last in cuts]
     # In p-1, p-2 the hyphen is no minus sign, which the longest cut, tried first, takes care of.
-    return [names for names in readings if all(names) and len(set(map(_meaning, names))) == len(names)]
-
-
-def _common_start(texts: Sequence[str]) -> str:
-    agreeing = itertools.takewhile(lambda letters: len(set(letters)) == 1, zip(*texts, strict=False))
-    return "".join(letters[0] for letters in agreeing)
+    return [names for names in readings if all(names) and len(set(names)) == len(names)]
 
 
 def _infer_classes(
@@ -139,7 +169,8 @@ def _infer_classes(
         if not by_name or all(counted[cell] == k for cell, k in positions.items()):
             _warn_if_out_of_order(columns)
             return None
-        if set(counted.values()) <= set(indices) and set(map(_meaning, names)) != set(indices):
+        numbers = set(map(_meaning, names))
+        if set(counted.values()) <= set(indices) and numbers != set(indices) and len(numbers) == len(names):
             raise ValueError(
                 f"The labels {listed(sorted(counted))} may count the score columns {listed(columns)} from 0, or "
                 "match the numbers in their names. Give the class of each column, in order, with --classes."
@@ -148,7 +179,7 @@ def _infer_classes(
         return names
     words = [cell for cell, meaning in counted.items() if isinstance(meaning, str)]
     if len(words) == 1 and set(counted.values()) - set(words) <= set(indices) and len(counted) > 1:
-        raise not_a_number(labels.table, labels.cells.index(words[0]), labels.column)
+        raise not_a_number(labels.table, labels.row_of(words[0]), labels.column, words[0])
     if any(isinstance(counted[cell], str) and cell.casefold() not in _TRUTH for cell in positions):
         cell = next(cell for cell in counted if cell not in positions)
         raise ValueError(
@@ -184,15 +215,29 @@ def correctness(true: LabelColumn, predicted: LabelColumn, ignore_index: int) ->
                 f"{column.place(words[0])} is not a number, as the classes of column "
                 f"{other.table.names[other.column]!r} are. Spell the classes in one way in both."
             )
-    # Where a column has both "a" and "A", they may be two classes.
-    exact = any(
-        len({_folded(m) for m in c.meanings.values()}) < len(set(c.meanings.values())) for c in (true, predicted)
-    )
-    if exact:
-        warn("Some class names differ only in letter case or spacing. They were taken as different classes.")
+    # A column that has both "a" and "A", or 250.1 and 250.10, spells two classes so.
+    twice = [
+        {cell for cell, meaning in column.meanings.items() if counts[_folded(meaning)] > 1}
+        for column in (true, predicted)
+        if (counts := Counter(map(_folded, column.meanings.values()))) is not None
+    ]
+    if any(twice) and not all(twice):
+        shown = listed(sorted(twice[0] | twice[1]))
+        warn(
+            f"Some class names differ only in letter case or spelling ({shown}). They were taken as different classes."
+        )
     codes: dict[Label, int] = {}
+    shared = {
+        _folded(column.meanings[cell]) for column, cells in zip((true, predicted), twice, strict=True) for cell in cells
+    }
+    # After ", " every cell of a column starts with a space that is not its own.
+    margin = any(all(cell.startswith(" ") for cell in column.meanings) for column in (true, predicted))
+
+    def spelt(cell: str, meaning: Label) -> Label:
+        return f"={cell.strip() if margin else cell}" if _folded(meaning) in shared else _folded(meaning)
+
     first, second = (
-        column.mapped(lambda _, meaning: codes.setdefault(meaning if exact else _folded(meaning), len(codes)))
+        column.mapped(lambda cell, meaning: codes.setdefault(spelt(cell, meaning), len(codes)))
         for column in (true, predicted)
     )
     if not np.isin(first, second).any():

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import json
 import math
 import os
@@ -24,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = parse(list(sys.argv[1:] if argv is None else argv))
         with _terminating_cleanly(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", CalibrationWarning)
-            fields, text = _run(args)
+            fields, text = _run(args, owns_process=argv is None)
         messages = list(dict.fromkeys(with_flags(str(warning.message)) for warning in caught))
         for message in messages:
             _print(f"torchcal: warning: {message}", sys.stderr)
@@ -44,9 +45,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    # Imported only now, since they import torch.
-    from torchcal._cli import apply, commands, monitor
+def _run(args: argparse.Namespace, owns_process: bool) -> tuple[dict[str, Any], str]:
+    if owns_process:  # Searching torch's objects for garbage, on import and at exit, takes a third of a short run.
+        gc.disable()
+    from torchcal._cli import apply, commands, monitor  # Only now, since they import torch.
+
+    if owns_process:
+        gc.freeze()
+        gc.enable()
 
     runners = {"report": commands.report, "fit": commands.fit, "compare": commands.compare, "apply": apply.apply}
     return (runners | {"monitor": monitor.monitor})[args.command](args)

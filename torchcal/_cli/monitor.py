@@ -17,6 +17,8 @@ from torchcal._storage.calibrator_file import write_calibrator
 from torchcal._workflows.monitor import Monitor
 
 _REMEMBERED_FILES = 10_000
+_SETTINGS = ("tolerance", "alpha", "least_inclusion")
+_COLUMN_FLAGS = ("label", "predicted", "positive", "weights", "groups", "no_groups", "id")
 
 
 def monitor(args: Namespace) -> Outcome:
@@ -29,15 +31,18 @@ def monitor(args: Namespace) -> Outcome:
         digest, found = _digest(args), read_predictions(args)
         contract, running = library_options(args, found)
         if watcher is None:
-            settings = {name: getattr(args, name) for name in ("tolerance", "alpha") if getattr(args, name) is not None}
+            settings = {name: getattr(args, name) for name in _SETTINGS if getattr(args, name) is not None}
             watcher = Monitor(**settings, **contract)
-            watcher._notes = {"files": [], "columns": found.columns, "classes": found.classes}
+            watcher._notes = {"files": [], "columns": found.columns, "classes": found.classes, "log": args.log}
+            flags = {name: getattr(args, name) for name in _COLUMN_FLAGS}
+            watcher._notes["flags"] = {name: value for name, value in flags.items() if not Path(str(value)).is_file()}
         elif set(columns := watcher._notes.get("columns") or ()) == set(found.columns or ()) and columns:
             args.scores = columns  # The same columns in another order are still the same classes.
             found = found if found.columns == columns else read_predictions(args)
         files = watcher._notes.setdefault("files", [])
         if is_new := digest not in files:
             if args.reset:
+                watcher._notes["repairs"] = watcher._notes.get("repairs", 0) + watcher.status.alarm
                 watcher.reset()
             inclusion = (
                 None if found.weights is None or args.weights is None else as_array("inclusion", found.weights).read(())
@@ -54,7 +59,13 @@ def monitor(args: Namespace) -> Outcome:
     if status.alarm:
         text += f"\n{status.change}, since about row {status.since:,}"
     if status.alarm and args.repair is not None:
-        repair, names = watcher.repair(), {key: watcher._notes.get(key) for key in ("columns", "classes")}
+        repair, names = watcher.repair(), {key: watcher._notes.get(key) for key in ("columns", "classes", "log")}
+        if earlier := watcher._notes.get("repairs"):
+            args.repair = args.repair.with_stem(f"{args.repair.stem}.{earlier + 1}")
+            warn(
+                f"An earlier repair is in use, so this one goes to {args.repair}. "
+                "Apply it after both the model and that."
+            )
         write_calibrator(args.repair, repair._description() | names, repair._fitted_values())
         text += f"\nsaved a repair to {args.repair}; pass --reset with the first file that it has served"
     if axes is not None:
@@ -65,11 +76,16 @@ def monitor(args: Namespace) -> Outcome:
 def _resumed(args: Namespace) -> Monitor:
     """What the flags leave open is as it was. Refused if they contradict the state."""
     watcher = Monitor.load(args.state)
-    for name, value in (vars(watcher._contract) | {"tolerance": watcher.tolerance, "alpha": watcher.alpha}).items():
+    for name, value in (vars(watcher._contract) | {name: getattr(watcher, name) for name in _SETTINGS}).items():
         given = getattr(args, name)
         if given not in (None, value) and (name, given) != ("ignore_index", -100):
             raise ValueError(f"--{name.replace('_', '-')} is {given}, but {args.state} was started with {value}.")
         setattr(args, name, value)
+    for name, value in watcher._notes.get("flags", {}).items():
+        if name == "positive" and args.positive not in (None, value):
+            raise ValueError(f"--positive is {args.positive}, but {args.state} was started with {value}.")
+        setattr(args, name, getattr(args, name) or value)
+    args.log |= bool(watcher._notes.get("log"))
     if args.file.is_file() and args.predicted is None and watcher._notes.get("columns"):
         args.scores, args.classes = args.scores or watcher._notes["columns"], args.classes or watcher._notes["classes"]
     return watcher

@@ -4,19 +4,20 @@ import contextlib
 import math
 from argparse import Namespace
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchcal._core.bins import check_cells
 from torchcal._core.errors import warn
 from torchcal._data.checks import RANGE_SLACK, RowError
 from torchcal._data.layout import Inputs
 from torchcal._storage.arrays import ARRAY_SUFFIXES, Array, as_array
 from torchcal._storage.shards import Shards
-from torchcal._storage.table import TABLE_SUFFIXES
+from torchcal._storage.table import TABLE_SUFFIXES, kind_of
 
 _SAMPLE_SIZE = 2**20
 _MOSTLY = 0.9
@@ -35,7 +36,7 @@ class Predictions:
     top_label: bool = False
     columns: list[str] | None = None
     classes: list[str] | None = None
-    lines: list[int] | None = None
+    lines: Any = None
     """For a table, the line of each row that was kept."""
     rows_skipped: int = 0
     groups: Any = None
@@ -43,6 +44,17 @@ class Predictions:
 
     def first_scores(self) -> Array:
         return next(iter(self.scores)).scores if isinstance(self.scores, Shards) else as_array("data", self.scores)
+
+    def exponentiated(self) -> "Predictions":
+        """For --inputs log-probs."""
+        labels, weights, scores = self.labels, self.weights, self.first_scores()
+        if isinstance(self.scores, Shards):
+            if len(self.scores.files) > 1:
+                raise ValueError("--inputs log-probs takes one file. A full row of log-probabilities is also logits.")
+            shard = next(iter(self.scores))
+            labels, weights = labels if labels is not None else shard.labels, weights or shard.weights
+        stated = replace(scores, read=lambda index: scores.read(index).double().exp(), on_disk=True)
+        return replace(self, scores=stated, labels=labels, weights=weights)
 
     @contextlib.contextmanager
     def naming_lines(self) -> Iterator[None]:
@@ -60,7 +72,7 @@ def is_table(path: Path) -> bool:
     """Raises for a path that is neither a table, nor arrays, nor a folder."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
-    suffix = path.suffix.lower()
+    suffix = kind_of(path) or ".txt"
     if not path.is_dir() and suffix not in (*TABLE_SUFFIXES, *ARRAY_SUFFIXES):
         raise ValueError(
             f"{path} must be a table ({', '.join(TABLE_SUFFIXES)}), an array file ({', '.join(ARRAY_SUFFIXES)}) or "
@@ -93,7 +105,7 @@ def declared_inputs(args: Namespace, predictions: Predictions, remedy: str = _AS
     if values.ndim > 0 and len(values) >= _ENOUGH_ROWS and (values.min() >= 0 or (single and values.max() <= 0)):
         warn(
             "The scores were read as logits, though all have one sign, as percentages, counts and log-probabilities "
-            "do. If they are logits or margins, confirm it with --inputs logits."
+            "do. If they are logits or margins, confirm it with --inputs logits; or pass --inputs log-probs."
         )
     return "logits"
 
@@ -115,6 +127,8 @@ def library_options(args: Namespace, predictions: Predictions) -> tuple[dict[str
         "class_dim": args.class_dim,
         "ignore_index": args.ignore_index,
     }
+    shape = predictions.first_scores().shape
+    check_cells(getattr(args, "bins", 1), shape[1] if len(shape) == 2 else 1)
     running = {"device": args.device, "max_memory": args.max_memory, "progress": args.progress}
     evidence = {"weighting": args.weighting, "groups": False if args.no_groups else predictions.groups}
     return contract, {"weights": predictions.weights, **evidence, **running}

@@ -13,6 +13,7 @@ Binning = Literal["width", "mass"]
 N_BIN_SUMS = 6
 
 _MOST_BINS = 10**6
+_MOST_CELLS = 2 * 10**7
 _FEW_BINS = 64
 _ONE_HOT_ELEMENTS = 2**24
 
@@ -22,6 +23,14 @@ def check_bins(n_bins: int, binning: Binning = "width") -> int:
     if check_integer("n_bins", n_bins, 1) > _MOST_BINS:
         raise ValueError(f"n_bins must be at most {_MOST_BINS:,}, but is {n_bins}.")
     return int(n_bins)
+
+
+def check_cells(n_bins: int, n_columns: int) -> None:
+    if n_bins * n_columns > _MOST_CELLS:
+        raise ValueError(
+            f"The bins of all classes or groups must be at most {_MOST_CELLS:,}, but are {n_bins * n_columns:,}. "
+            "Use fewer bins."
+        )
 
 
 def width_edges(n_bins: int, device: torch.device = HOST) -> Tensor:
@@ -72,6 +81,7 @@ def _binary_search(values: Tensor, edges: Tensor) -> Tensor:
 def sum_by_bin(indices: Tensor, terms: Tensor, n_bins: int) -> Tensor:
     """Add (m, n, C) float64 terms into (m, C, n_bins) by their (n, C) bins, in the same order on every run."""
     n_terms, _, n_columns = terms.shape
+    check_cells(n_bins, n_columns)
     indices = indices.to(terms.device)
     if not terms.is_cpu and n_bins <= _FEW_BINS:
         # A GPU's scatter is atomic: its order varies, and few bins make its threads queue.

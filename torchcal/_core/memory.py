@@ -3,14 +3,12 @@
 import contextlib
 import functools
 import numbers
-import os
 import re
 from pathlib import Path
 
 import torch
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
-_ASSUMED_FREE = 4 * 2**30
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -44,18 +42,15 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    available = []
-    with contextlib.suppress(OSError), open("/proc/meminfo", "rb") as file:
-        available = [int(amount) * 1024 for amount in re.findall(rb"MemAvailable:\s*(\d+) kB", file.read(256))]
-    return min([*available, *_host_limits()], default=_ASSUMED_FREE)
+    import psutil
+
+    return int(min([psutil.virtual_memory().available, *_container_limits()]))
 
 
 @functools.cache
-def _host_limits() -> list[int]:
+def _container_limits() -> list[int]:
+    """In a container, the system describes the host."""
     limits = []
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    # In a container, /proc/meminfo describes the host.
     for path in _CGROUP_LIMITS:
         with contextlib.suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))

@@ -81,17 +81,21 @@ def fit_affine(source: Source, penalty: float | None, center: bool, matrix: bool
     return Solution({"weight": weight, "bias": bias}, base.nll_before, nll, problem, caveats)
 
 
-def _fit_without(offsets: Tensor, objective: AffineObjective, matrix: bool) -> Solution:
-    """The penalty shrinks towards a temperature on the logits less their offsets, which then join the bias."""
-
+def less_offsets(source: Source, offsets: Tensor) -> Source:
     def shifted(block: Block) -> Block:
         shift = moved(offsets.to(work_dtype(block.scores.dtype)), block.scores.device)
         scores = upcast(block.scores).sub_(shift)
         true_scores = None if block.true_scores is None else true_scores_of(scores, block.labels)
         return replace(block, scores=scores, true_scores=true_scores)
 
-    source = objective.source.changed(shifted)
-    source.census = objective.source.census
+    changed = source.changed(shifted)
+    changed.census = source.census
+    return changed
+
+
+def _fit_without(offsets: Tensor, objective: AffineObjective, matrix: bool) -> Solution:
+    """The penalty shrinks towards a temperature on the logits less their offsets, which then join the bias."""
+    source = less_offsets(objective.source, offsets)
     found = fit_affine(source, None, objective.center, matrix, recentre=False)
     weight, shift = found.parameters["weight"], (offsets - objective.center * offsets.mean()).cpu()
     bias = found.parameters["bias"] - (weight @ shift if matrix else weight * shift)

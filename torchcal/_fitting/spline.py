@@ -15,8 +15,11 @@ import math
 import torch
 from torch import Tensor
 
-from torchcal._core.precision import HOST
+from torchcal._core.block import Block
+from torchcal._core.precision import HOST, is_masked, wide
 from torchcal._data.source import Source
+from torchcal._fitting.affine import less_offsets
+from torchcal._fitting.fit_statistics import summed
 from torchcal._fitting.lbfgs import Point, descend
 from torchcal._fitting.solution import Solution
 from torchcal._fitting.spline_features import N_BUMPS
@@ -36,6 +39,8 @@ _HYPERPRIOR = 0.2
 _LONE_BIAS_SIGMA = 3.0
 """Where a single bias starts. It costs little to free, and from a tight start a large one would not be found."""
 _SMOOTHING = 0.5
+_FLAT = 0.01
+"""A curvature in log T below which the outputs tell a temperature almost nothing."""
 _LARGE_BIAS, _MOST_STARTS = 4.0, 3
 _ROUNDS, _UPDATES = 5, 4
 _ROUGH_NATS, _NATS, _NATS_EACH = 0.02, 0.002, 2e-5
@@ -110,11 +115,19 @@ class _Inverse:
 
 def fit_spline(source: Source, keep_order: bool) -> Solution:
     base, shape, census = fit_temperature(source), Shape.of(source.layout, keep_order), source.census
+    nll_before, offset = base.nll_before, torch.zeros(shape.n_columns, dtype=torch.float64, device=HOST)
+    if not keep_order and (base.problem == WORSE_THAN_CHANCE or (base.problem is None and base.curvature < _FLAT)):
+        # An offset that dwarfs the signal hides it from a temperature.
+        means = _mean_logits(source)
+        base, offset = (
+            fit_temperature(less_offsets(source, means)),
+            -(means if len(means) == shape.n_columns else means.diff()),
+        )
     unit, nll = census.row_weight * census.dependence, base.nll_after
     smoothing = 0.0 if keep_order else _SMOOTHING / (census.weight / unit + 1)
     coefficients, hides_a_model = _Coefficients(shape), base.problem == WORSE_THAN_CHANCE and not keep_order
     scale, problem = base.scale * (1e3 if hides_a_model else 1), base.problem
-    offset = torch.zeros(shape.n_columns, dtype=torch.float64, device=HOST)
+    offset = offset * scale
     curve, weight, _ = coefficients(zeros := offset.new_zeros(len(coefficients.groups)))
     for attempt in range(_MOST_STARTS if problem is None or hides_a_model else 0):
         if attempt > 0 and keep_order:
@@ -134,7 +147,16 @@ def fit_spline(source: Source, keep_order: bool) -> Solution:
     weight = weight.contiguous() if weight.numel() else weight.new_zeros(1)
     parameters = {"scale": settings[0], "offset": offset, "smoothing": settings[1], "curve": curve, "weight": weight}
     caveats = base.caveats if nll > 0.99 * base.nll_after else ()
-    return Solution(parameters, base.nll_before, nll, problem, caveats, 0 if keep_order else None)
+    return Solution(parameters, nll_before, nll, problem, caveats, 0 if keep_order else None)
+
+
+def _mean_logits(source: Source) -> Tensor:
+    def tile_sums(tile: Block) -> Tensor:
+        counted = (tile.all_weights() > 0).reshape(len(tile), -1) & ~is_masked(tile.scores)
+        return torch.stack([wide(tile.scores.masked_fill(~counted, 0)), wide(counted)]).sum(1)
+
+    total, count = summed(source, tile_sums, 2, source.layout.n_classes)
+    return torch.div(total, count.clamp(min=1))
 
 
 def _maximise_evidence(

@@ -5,7 +5,8 @@ For served probabilities p, a candidate repair q, a blend t and a stake k, a row
     1 + k w (d - e) / (e - log(1 - t)),    d = log(1 - t + t min(q_y / p_y, exp(5)))
 
 w is 1, or for an audited row the least inclusion probability over its own. While no blend's expected d exceeds e, each
-factor has a mean of at most 1. Dependent rows make one bet together, on their mean of w (d - e).
+factor has a mean of at most 1. Dependent rows make one bet together, on their sum of w (d - e) over the size of
+the largest group.
 """
 
 import math

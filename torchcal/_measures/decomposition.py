@@ -12,6 +12,7 @@ from torchcal._measures.binned import BinSums
 from torchcal._measures.forecasts import Forecasts
 
 _GROUP_ELEMENTS = 2**20
+_MANY_POSITIVES = 2**14
 
 
 class BrierParts(NamedTuple):
@@ -65,6 +66,10 @@ def _isotonic_column(stated: Floats, outcome: Floats, weights: Floats) -> tuple[
 
     squares = float((weights * np.square(stated, dtype=np.float64)).sum())
     hits = np.flatnonzero(outcome > 0)
+    if len(hits) > _MANY_POSITIVES:  # In order, the searches below stay in the cache.
+        order = np.argsort(stated)
+        stated, outcome, weights = stated[order], outcome[order], weights[order]
+        hits = np.flatnonzero(outcome > 0)
     hits = hits[weights[hits] > 0]
     if len(hits) == 0:
         return squares, 0.0, 0.0

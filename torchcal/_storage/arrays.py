@@ -1,6 +1,7 @@
 """Arrays in memory or in files, behind one way of reading a part of them. Nothing is unpickled."""
 
 import contextlib
+import functools
 import math
 import mmap
 import zipfile
@@ -116,6 +117,12 @@ def open_arrays(path: Path) -> dict[str, Array]:
     suffix = path.suffix.lower()
     if suffix not in ARRAY_SUFFIXES:
         raise ValueError(f"{path} must be one of {', '.join(ARRAY_SUFFIXES)}, or a folder of such files.")
+    with path.open("rb") as stream:
+        head = stream.read(128)
+    if suffix in (".npy", ".npz") and (head.startswith(b"\x80") or b"'descr': '|O'" in head):
+        raise ValueError(
+            f"{path} is a pickle, which is never loaded, since it can run code. Save plain numbers with np.save."
+        )
     shapes, read = _FORMATS[suffix]
 
     def array(name: str, shape: tuple[int, ...]) -> Array:
@@ -125,7 +132,8 @@ def open_arrays(path: Path) -> dict[str, Array]:
                 return read(path, name, index)
 
         if suffix == ".npz":  # Compressed members can only be read whole.
-            return as_array(name, read_part(()))
+            whole = functools.cache(lambda: read_part(()))
+            return Array(shape, lambda index: whole()[index])
         return Array(shape, read_part, on_disk=True)
 
     with naming_damage(path):
@@ -163,14 +171,18 @@ def _npz_shapes(path: Path) -> dict[str, Any]:
             if dtype.kind not in "biuf":
                 continue
             size = math.prod(shape) * dtype.itemsize
-            if size > min(member.file_size, free_memory(HOST)):
-                raise ValueError(f"{member.filename} claims {format_bytes(size)}, more than it or memory holds")
+            if not 0 <= size <= member.file_size:
+                raise ValueError(f"{member.filename} claims the shape {shape}, which it does not hold")
             shapes[member.filename.removesuffix(".npy")] = shape
     return shapes
 
 
 def _read_npz(path: Path, name: str, index: Index) -> Tensor:
     with np.load(path, allow_pickle=False) as archive:
+        if (
+            size := max(m.file_size for m in archive.zip.infolist() if m.filename in (name, f"{name}.npy"))
+        ) > free_memory(HOST):
+            raise ValueError(f"{name} claims {format_bytes(size)}, more than memory holds")
         return to_tensor(name, archive[name])[index]
 
 

@@ -133,7 +133,9 @@ def write_folder(path: PathLike, parts: Iterable[dict[str, Tensor]], shard_bytes
     """Store parts as shards. The folder appears, with its manifest, only when all are written."""
     if Path(path).exists() and (not Path(path).is_dir() or any(Path(path).iterdir())):
         raise FileExistsError(f"{path} already exists. Shards are never overwritten: name a new folder.")
-    with atomic_path(path) as folder:
+    # An existing folder may be a mount point, or on Windows, where no other can be renamed onto it.
+    inside = Path(path) / f".shards{PARTIAL_SUFFIX}" if Path(path).is_dir() else None
+    with atomic_path(inside or path) as folder:
         folder.mkdir()
         entries = []
         for number, tensors in enumerate(_grouped(parts, shard_bytes)):
@@ -144,6 +146,10 @@ def write_folder(path: PathLike, parts: Iterable[dict[str, Tensor]], shard_bytes
             raise ValueError(f"data has no rows, so there is nothing to write to {path}.")
         manifest = {"format": _FORMAT, "version": _VERSION, "shards": entries}
         (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+    if inside is not None:
+        for name in [*(entry["file"] for entry in entries), _MANIFEST]:
+            (inside / str(name)).rename(Path(path) / str(name))
+        inside.rmdir()
     return Shards(path)
 
 

@@ -1,69 +1,127 @@
-"""Writes a table again with more columns, leaving every byte of the old ones as it was."""
+"""Writes a table with more columns. Where the kind of file stays the same, so does every byte of the old ones."""
 
-import csv
-import io
-import math
-from collections.abc import Iterable, Sequence
+import codecs
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
+
+from torchcal._core.errors import warn
 from torchcal._storage.atomic import atomic_path
-from torchcal._storage.table import Row, Table
+from torchcal._storage.table import JSON_SUFFIXES, TEXT_SUFFIXES, Table, kind_of
+
+_CELLS = 2**18
+_FORMULA = r"^(?:[=@]|[-+].*\()"
+_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
 
-def write_with_columns(
-    path: Path, table: Table, names: Sequence[str], values: Iterable[Sequence[float]], decimal: str
-) -> None:
-    """`values` has an entry for each row. NaN is written as an empty cell."""
-    separator = _separator_for(path, table)
-    rows = [] if table.header is None else [(table.header, list(names))]
-    rows += [(row, _as_text(numbers, decimal)) for row, numbers in zip(table.rows, values, strict=True)]
-    lines = list(table.lines)
-    width = max(len(row.cells) for row, _ in rows)
-    for row, added in rows:
-        old = "".join(lines[row.start : row.stop])
-        body = old.rstrip("\r\n")
-        new = _extended(body, row, added, width, table.separator, separator)
-        lines[row.start : row.stop] = [new + old[len(body) :], *[""] * (row.stop - row.start - 1)]
-    if separator != table.separator:
-        # What stood round the table, such as a line that declares the separator, would now mislead.
-        lines = [lines[row.start] for row, _ in rows]
-    with atomic_path(path) as temporary:
-        temporary.write_bytes(table.encoding.encode("".join(lines)))
+def write_with_columns(path: Path, table: Table, added: dict[str, Any], decimal: str) -> None:
+    """`added` holds arrays with a number, or a list of them, for each row. NaN is written as empty."""
+    kind, text, new = kind_of(path), table.text, as_arrow(added)
+    was_csv, had_tabs = bool(text and text.separator), kind_of(table.path) in (".tsv", ".tab")
+    separator = (
+        "\t" if kind in (".tsv", ".tab") else text.separator if was_csv and not (had_tabs and kind == ".csv") else ","
+    )
+    if text and (separator == text.separator and kind in TEXT_SUFFIXES if was_csv else kind in JSON_SUFFIXES):
+        _write_text(path, _extended(text, new, decimal), text.encoding)
+    else:
+        whole = pa.table([*table.columns, *new.columns], [*table.names, *new.column_names])
+        write_tables(path, [whole], separator, decimal, text if was_csv else None)
+    for column, cells in enumerate(table.columns if was_csv and kind in TEXT_SUFFIXES else ()):
+        if (row := pc.index(pc.match_substring_regex(cells, _FORMULA), True).as_py()) >= 0:
+            shown = f"{table.place(row, column)}: {cells[row].as_py()[:40]!r}"
+            warn(f"{shown} is a formula to a spreadsheet. Such cells were copied as they are; import them as text.")
+            break
 
 
-def write_numbers(path: Path, names: Sequence[str], values: Iterable[Sequence[float]]) -> None:
-    separator = "\t" if _names_tabs(path) else ","
-    with atomic_path(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as stream:
-        writer = csv.writer(stream, delimiter=separator, lineterminator="\n")
-        writer.writerow(names)
-        writer.writerows(_as_text(numbers, ".") for numbers in values)
+def as_arrow(columns: dict[str, Any]) -> Any:
+    def column(values: Any) -> Any:
+        flat = pa.array(values.ravel(), from_pandas=True)
+        return (
+            flat if values.ndim == 1 else pa.ListArray.from_arrays(np.arange(0, values.size + 1, values.shape[1]), flat)
+        )
+
+    return pa.table({name: column(values) for name, values in columns.items()})
 
 
-def _names_tabs(path: Path) -> bool:
-    return path.suffix.lower() in (".tsv", ".tab")
+def write_tables(path: Path, parts: Iterable[Any], separator: str = "", decimal: str = ".", source: Any = None) -> None:
+    """Arrow tables of one schema, in the format that the suffix names. `source` is the CSV that they came from."""
+    kind, first = kind_of(path), next(parts := iter(parts))
+    separator, parts = separator or ("\t" if kind in (".tsv", ".tab") else ","), itertools.chain([first], parts)
+    if kind == ".parquet":
+        with atomic_path(path) as temporary, pa.parquet.ParquetWriter(temporary, first.schema) as writer:
+            for part in parts:
+                writer.write_table(part)
+        return
+    pieces = (piece for part in parts for piece in part.to_batches(max(256, _CELLS // first.num_columns)))
+    if kind in JSON_SUFFIXES:
+        _write_text(
+            path, (json.dumps(row, default=str) + "\n" for piece in pieces for row in piece.to_pylist()), "utf_8"
+        )
+        return
+    names = _as_cells(pa.array(first.column_names), separator, decimal, source is None)
+    header = separator.join(names.to_pylist()) + "\n" if source is None or source.header is not None else ""
+    rows = (_joined(piece, separator, decimal, source is None) for piece in pieces)
+    lines = ("\n".join(part.to_pylist()) + "\n" for part in rows if len(part))
+    _write_text(path, itertools.chain([header], lines), "utf_8" if source is None else source.encoding)
 
 
-def _separator_for(path: Path, table: Table) -> str:
-    """The table's own, unless the two file names ask for a conversion."""
-    if _names_tabs(path):
-        return "\t"
-    return "," if path.suffix.lower() == ".csv" and _names_tabs(table.path) else table.separator
+def _write_text(path: Path, pieces: Iterable[str], encoding: str) -> None:
+    with (
+        atomic_path(path) as temporary,
+        temporary.open("wb") as file,
+        pa.output_stream(file, _CODECS.get(path.suffix)) as stream,
+    ):
+        for data in codecs.iterencode(pieces, encoding):
+            stream.write(data)
 
 
-def _extended(body: str, row: Row, added: list[str], width: int, old_separator: str, separator: str) -> str:
-    padding = [""] * (width - len(row.cells))
-    if separator != old_separator:
-        return _joined([*row.cells, *padding, *added], separator)
-    if separator == " ":  # Runs of spaces count as one, so an empty cell would vanish.
-        return f"{body} {_joined([cell or 'nan' for cell in added], separator)}"
-    return body + _joined(["", *padding, *added], separator)
+def _extended(text: Any, new: Any, decimal: str) -> Iterator[str]:
+    step, separator = max(256, _CELLS // new.num_columns), text.separator
+    places = np.full(len(text.records), -1)
+    places[text.rows] = np.arange(len(text.rows))
+    widest = separator and max(text.widths[text.rows].max(), 0 if text.header is None else text.widths[text.header])
+    for start in range(0, len(places), step):
+        records, part = text.records[start : start + step], places[start : start + step]
+        values, is_changed = new.take(np.maximum(part, 0)), part >= 0
+        if separator:
+            cells = _joined(values, separator, decimal, False)
+            if text.header is not None and (is_header := np.arange(start, start + len(part)) == text.header).any():
+                names = _as_cells(pa.array(new.column_names), separator, decimal, False).to_pylist()
+                cells, is_changed = pc.if_else(is_header, separator.join(names), cells), is_changed | is_header
+            gaps = 1 + (separator != " ") * np.maximum(widest - text.widths[start : start + step], 0)
+            added, body = [pc.binary_repeat(separator, gaps), cells], pc.utf8_rtrim(records, "\r\n")
+        else:
+            added = [pa.array([", " + json.dumps(row)[1:] for row in values.to_pylist()])]
+            body = pc.replace_substring_regex(records, r"\}\s*$", "")
+        ending = pc.struct_field(pc.extract_regex(pc.utf8_slice_codeunits(records, -2), "(?P<end>[\r\n]*)$"), 0)
+        yield "".join(
+            pc.if_else(is_changed, pc.binary_join_element_wise(body, *added, ending, ""), records).to_pylist()
+        )
 
 
-def _joined(cells: Sequence[str], separator: str) -> str:
-    text = io.StringIO()
-    csv.writer(text, delimiter=separator).writerow(cells)
-    return text.getvalue().removesuffix("\r\n")
+def _joined(table: Any, separator: str, decimal: str, guard: bool) -> Any:
+    return pc.binary_join_element_wise(*(_as_cells(c, separator, decimal, guard) for c in table.columns), separator)
 
 
-def _as_text(numbers: Sequence[float], decimal: str) -> list[str]:
-    return ["" if math.isnan(number) else repr(number).replace(".", decimal) for number in numbers]
+def _as_cells(column: Any, separator: str, decimal: str, guard: bool) -> Any:
+    """`guard` puts an apostrophe before text that a spreadsheet would take for a formula."""
+    if pa.types.is_nested(column.type):
+        column = pa.array([json.dumps(value, default=str) for value in column.to_pylist()])
+    # Runs of spaces count as one, so an empty cell would vanish.
+    cells = column.cast(pa.string()).fill_null("nan" if separator == " " else "")
+    if pa.types.is_floating(column.type):
+        if decimal == ".":
+            return cells
+        cells = pc.replace_substring(cells, ".", decimal)
+    elif guard and not pa.types.is_integer(column.type):
+        cells = pc.replace_substring_regex(cells, r"^([-+=@\t\r])", r"'\1")
+    quoted = pc.binary_join_element_wise('"', pc.replace_substring(cells, '"', '""'), '"', "")
+    return pc.if_else(pc.match_substring_regex(cells, f'["\r\n{re.escape(separator)}]'), quoted, cells)

@@ -50,6 +50,7 @@ class Subject:
     forward_differs: bool
     output: Output = None
     example: Shapes | None = None
+    head: str | None = None
 
 
 @dataclass
@@ -77,7 +78,7 @@ class Ledger:
         self.latest = Fit(entry, weights, scored is not None)
         if scored is not None:
             contract, layout = origin.contract, origin.layout or scored.layout
-            found = origin.module, origin.forward_differs, origin.output, origin.example
+            found = origin.module, origin.forward_differs, origin.output, origin.example, origin.head
             self.subject = Subject(origin.description, contract.inputs, contract.ignore_index, layout, *found)
             if (calibrator := scored.calibrator) is not None:
                 self.latest = replace(self.latest, method=calibrator._kind)
@@ -128,7 +129,7 @@ class Ledger:
         # The class count shows the class axis where the step flattened its logits.
         contract = Contract(layout.task, self.subject.inputs, layout.class_dim, self.subject.ignore_index)
         calibrator._expect(contract, layout)
-        calibrator.output = self.subject.output if self.output is None else self.output
+        calibrator.output = self.output if self.subject.module is None else self.subject.output
         return calibrator
 
     def fits(self) -> list[Fit]:

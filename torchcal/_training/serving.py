@@ -16,7 +16,22 @@ from torchcal._training.history import Subject
 def module_to_wrap(root: nn.Module, subject: Subject) -> tuple[nn.Module, Output]:
     """Also where the logits lie in what that module returns. Warns if it is in doubt."""
     name, forward = subject.module, f"{type(root).__name__}.forward"
-    if not name:
+    if name is None:
+        if subject.forward_differs:
+            warn(
+                f"The validated logits were not the output of a module, so {forward} may return others. "
+                "If it does, use .calibrate(logits)."
+            )
+        elif twin := next(filter(None, (_twin_of(root, child) for child, _ in root.named_children())), None):
+            warn(f"Which of {twin!r} and its twin was validated could not be seen. Check that {forward} runs that one.")
+        return root, subject.output
+    if not name:  # The step may have called forward with arguments that choose another net.
+        tried = _try_forward(root, subject.example) if subject.head else None
+        if tried is not None and subject.head and not tried[0].ran(subject.head):
+            warn(
+                f"The calibrator was fitted on the output of {subject.head!r}, "
+                f"which a plain call of {forward} does not run."
+            )
         return root, subject.output
     validated = root.get_submodule(name)
     if type(root).forward.__qualname__ == "LightningModule.forward":
@@ -63,8 +78,8 @@ def _try_forward(
                 own = next((values.dtype for values in root.parameters() if values.is_floating_point()), dtype)
                 made[key] = torch.rand(shape, generator=generator).to(own)
         made = batch_on(made, device_of(root))
-        positional = [values for key, values in made.items() if isinstance(key, int)]
-        return modules, tensors_in(root(*positional, **{key: x for key, x in made.items() if isinstance(key, str)}))
+        positional = [values for key, values in made.items() if key.isdigit()]
+        return modules, tensors_in(root(*positional, **{key: x for key, x in made.items() if not key.isdigit()}))
     return None
 
 

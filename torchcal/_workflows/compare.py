@@ -193,9 +193,9 @@ def compare(
             source = outliers.others
         layout, (data, units) = source.layout, _folded(source, feed.max_memory, n_folds, seed)
         build = partial(_build, layout, inputs, n_bins, smooth)
-        trials, skipped = {}, {}
+        trials, skipped, n_rarer = {}, {}, _rarer_count(source, data)
         for name in names:
-            if methods is None and (reason := _reason_to_skip(name, layout, len(data.rows))):
+            if methods is None and (reason := _reason_to_skip(name, layout, len(data.rows), n_rarer)):
                 skipped[name] = reason
                 continue
             try:
@@ -207,7 +207,7 @@ def compare(
 
     rows = _rows_of(trials, data)
     method = next(name for name, row in rows.items() if _is_as_good(row))
-    _warn_if_rare(source, data)
+    _warn_if_rare(n_rarer)
     if units.effective_groups is not None and data.groups is None:
         warn("All rows come from one image, text or group, so the folds split it, and may favour a complex method.")
     best = build(method)
@@ -283,8 +283,10 @@ def _build(layout: Layout, inputs: Inputs, n_bins: int, smooth: bool, name: str)
     return registry.build(name, n_bins=n_bins, smooth=smooth, task=layout.task, inputs=inputs, ignore_index=None)
 
 
-def _reason_to_skip(name: str, layout: Layout, n_rows: int) -> str | None:
+def _reason_to_skip(name: str, layout: Layout, n_rows: int, n_rarer: float) -> str | None:
     width = layout.n_classes
+    if name in ("histogram", "isotonic") and n_rarer < 2 * _FEW_POSITIVES:
+        return "a table would win on so few rows of the rarer outcome only by chance"
     if name == "matrix" and width <= (1 if layout.independent else 2):
         return "on a binary task it is the same as vector"
     too_large = n_rows * width**2 > _MOST_MATRIX_WORK if name == "matrix" else False
@@ -345,13 +347,16 @@ def _rows_of(trials: dict[str, _Trial], folded: _Data) -> dict[str, Row]:
     }
 
 
-def _warn_if_rare(source: Source, data: _Data) -> None:
+def _rarer_count(source: Source, data: _Data) -> float:
     if data.groups is not None:
         measure_dependence(source)
     census = source.census
     counts = census.by_class[:2] / (1 if data.counts_repeats else census.outcome_weights) / census.dependence
     # Among many classes, the choice rests on all of them together.
-    count = float(counts[1].min() if has_rivals(source.layout) else counts.min())
+    return float(counts[1].min() if has_rivals(source.layout) else counts.min())
+
+
+def _warn_if_rare(count: float) -> None:
     if count < _FEW_POSITIVES:
         warn(
             f"The data has only {count:.3g} rows of the rarer outcome, too few for cross-validation to tell the "

@@ -101,7 +101,8 @@ def threshold_for_risk(
     if best == math.inf:
         warn(
             f"No threshold keeps the error rate under {risk:g} with a confidence of {confidence:g} on these "
-            f"{total:,.0f} rows, so nothing is accepted. Allow more risk, or use more rows."
+            f"{total:,.0f} rows, so nothing is accepted. Allow more risk, or use more rows. If many confidences "
+            "round to 1, calibrate first, so that they can be told apart."
         )
     return best
 
@@ -126,6 +127,8 @@ class _TrueClassTally(Tally):
             targets = tile.as_softmax().labels if tile.soft else None
             shares, labels = (torch.ones_like(tile.labels), tile.labels) if targets is None else targets.max(1)
             stated = _outcome_probabilities(tile).gather(1, labels[:, None])[:, 0]
+            if tile.independent:  # Each label has a no and a yes of its own.
+                labels = labels + 2 * torch.arange(tile.width, device=labels.device).repeat(len(tile))
             parts.append(torch.stack([stated, *map(wide, (labels, shares, tile.all_weights().flatten()))], 1))
         return torch.cat(parts)
 
@@ -137,7 +140,7 @@ class PredictionSets:
     set holds its class with a probability of at least 1 - alpha. A set can be empty.
 
     Args:
-        per_class: Give each class its own threshold, so that the rate holds for each.
+        per_class: Give each class, or each label's yes and no, its own threshold, so that the rate holds for each.
 
     `task`, `inputs`, `class_dim` and `ignore_index` are `Calibrator`'s.
 
@@ -170,7 +173,7 @@ class PredictionSets:
         assert layout is not None
         stated, labels, shares, weights = rows[rows[:, 3] > 0].T
         _require_plain(shares, weights)
-        n_outcomes = 2 if layout.independent else layout.n_classes
+        n_outcomes = layout.n_classes * (1 + layout.independent)
         order = stated.argsort()
         order = order[labels[order].argsort(stable=True)] if self.per_class else order
         counts = labels.long().bincount(minlength=n_outcomes) if self.per_class else torch.tensor([len(stated)])
@@ -190,7 +193,7 @@ class PredictionSets:
         """Booleans in the shape of `preds`. Single scores and multilabel outputs gain a last axis: no, and yes."""
         (thresholds, layout), outputs = self._fitted(), to_tensor("preds", preds)
         blocks = Reader(self._contract, needs_labels=False, layout=layout).read(Batch(outputs, None))
-        probs = (_outcome_probabilities(tile) for block in blocks for tile in block.small_tiles())
+        probs = (_outcome_probabilities(tile).view(len(tile), -1) for block in blocks for tile in block.small_tiles())
         # The slack keeps a tie with the threshold in the set, however its row's sum was rounded.
         parts = [part >= thresholds.to(part.device) * (1 - 1e-12) for part in probs]
         flat = torch.cat(parts).to(outputs.device) if parts else outputs.new_empty(0, dtype=torch.bool)

@@ -89,7 +89,7 @@ class Monitor:
         self._contract = Contract(task, inputs, class_dim, ignore_index)
         self._layout: Layout | None = None
         self._n_rows = self._n_units = 0
-        self._least_seen = 1.0
+        self._least_seen, self._largest_group = 1.0, 1
         self._history: list[tuple[int, float]] = []
         self._shares = torch.empty(0, dtype=torch.float64, device=HOST)
         self._recent = RecentRows()
@@ -126,12 +126,12 @@ class Monitor:
         with torch.no_grad():
             for block in feed.blocks():
                 cohort.add(block)
-        factors, n_rows, n_units = cohort.result()
+        factors, n_rows, n_units, largest = cohort.result(self._largest_group)
         reader.warn_if_probabilities(BINARY_EVIDENCE)
         if n_rows and reader.layout is not None:
             self._recent = self._recent.extended(cohort.sampler.rows(evidence, self._n_rows), self._n_rows + n_rows)
             self._bet(factors, reader.layout, n_rows, n_units)
-            self._least_seen = min(self._least_seen, least or 1.0)
+            self._least_seen, self._largest_group = min(self._least_seen, least or 1.0), largest
         return self.status
 
     def repair(self) -> Calibrator:
@@ -148,6 +148,7 @@ class Monitor:
         self._wealth = torch.full((3, len(self._shares)), -math.inf, dtype=torch.float64, device=HOST)
         """Of each bet: log R, its CUSUM, and the row at which that last left 0."""
         self._alarm, self._cause, self._recent = False, ("", 0), RecentRows()
+        self._least_seen, self._largest_group = 1.0, 1
 
     def save(self, path: PathLike) -> None:
         """Write the whole state, atomically and with no pickle."""
@@ -167,7 +168,9 @@ class Monitor:
         description, tensors = read_record(path, "monitor", _VERSION)
         with naming_damage(Path(path)):
             monitor = cls(**description["settings"], **description["contract"])
-            vars(monitor).update({f"_{name}": description["state"][name] for name in _STORED})
+            vars(monitor).update(
+                {f"_{name}": description["state"][name] for name in _STORED if name in description["state"]}
+            )
             if description["layout"] is not None:
                 monitor._layout = Layout(**description["layout"])
                 monitor._shares = bets.log_shares(monitor._layout)
@@ -219,7 +222,7 @@ class Monitor:
         return float((self._wealth[0] + self._shares).logsumexp(0))
 
 
-_STORED = ("n_rows", "n_units", "least_seen", "history", "notes", "alarm", "cause")
+_STORED = ("n_rows", "n_units", "least_seen", "largest_group", "history", "notes", "alarm", "cause")
 
 
 class _Cohort:
@@ -240,13 +243,13 @@ class _Cohort:
                 continue
             ids, places = self._evidence.groups_of(tile).unique(return_inverse=True)
             gains, weights = self._gains(tile), tile.all_weights().reshape(len(tile), -1).amax(1)
-            terms = wide(torch.cat([gains.flatten(0, 1), torch.stack([weights > 0, weights, weights.square()])]))
+            terms = wide(torch.cat([gains.flatten(0, 1), (weights > 0)[None]]))
             self._groups.append(
                 (ids, terms.new_zeros(len(terms), len(ids)).index_add_(1, moved(places, terms.device), terms))
             )
 
-    def result(self) -> tuple[Tensor, int, int]:
-        """The bets' log factors, the labelled rows, and the independent units."""
+    def result(self, largest: int) -> tuple[Tensor, int, int, int]:
+        """The bets' log factors, the labelled rows, the independent units, and the largest group so far."""
         counts, factors = self._counts.result(), self._factors.result()
         n_rows, n_soft, n_weighted = (0, 0, 0) if counts is None else map(int, counts.tolist())
         if n_soft:
@@ -254,17 +257,14 @@ class _Cohort:
         if n_weighted and self._least is None:
             raise ValueError("A monitor takes no weights. For an audit pass inclusion=, each row's chance of a label.")
         if not self._groups:
-            return torch.empty(0) if factors is None else factors.cpu(), n_rows, n_rows
+            return torch.empty(0) if factors is None else factors.cpu(), n_rows, n_rows, largest
         ids, places = torch.cat([ids for ids, _ in self._groups]).unique(return_inverse=True)
         parts = torch.cat([sums for _, sums in self._groups], 1).cpu()
         sums = parts.new_zeros(len(parts), len(ids)).index_add_(1, places, parts)
-        sizes, weights, squares = sums[-3:]
-        if (squares * sizes > weights.square() * (1 + 1e-6)).any():
-            raise ValueError(
-                "inclusion must be the same within a group, since a group makes one bet. Audit groups whole."
-            )
-        means = (sums[:-3] / sizes.clamp(min=1)).unflatten(0, (2, -1))
-        return bets.log_factors(means, self._tolerance), n_rows, int(sizes.count_nonzero())
+        # Not each group's own mean: its size may depend on its outcomes.
+        largest = max(largest, int(sums[-1].max()))
+        factors = bets.log_factors((sums[:-1] / largest).unflatten(0, (2, -1)), self._tolerance)
+        return factors, n_rows, int(sums[-1].count_nonzero()), largest
 
     def _gains(self, tile: Block) -> Tensor:
         return bets.gains(tile, self._tolerance, self._least or 1.0)

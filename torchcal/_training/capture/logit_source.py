@@ -58,7 +58,9 @@ class Origin:
     output: Output = None
     """Where the logits lie in what that module returned."""
     example: Shapes | None = None
-    """If the root was not called, what it would probably take."""
+    """What the root took, or would probably take."""
+    head: str | None = None
+    """The innermost module with parameters that returned the logits."""
 
 
 def choose_origin(step: Step, contract: Contract, extract: Extract | None, by_label: bool = False) -> Origin:
@@ -117,8 +119,8 @@ def _returned(first: Step, contract: Contract) -> Origin:
 
 
 def with_producer(origin: Origin, producer: Producer | None, modules: OutputWatch) -> Origin:
-    if producer is None:
-        return origin
+    if producer is None:  # The step made them itself, unless it went round the hooks.
+        return replace(origin, forward_differs=bool(modules.called))
     root_was_called = "" in modules.called
     return replace(
         origin,
@@ -126,7 +128,8 @@ def with_producer(origin: Origin, producer: Producer | None, modules: OutputWatc
         layout=producer.layout,
         output=producer.output,
         forward_differs=root_was_called and producer.module != "",
-        example=None if root_was_called else modules.example,
+        example=modules.example,
+        head=producer.head,
     )
 
 

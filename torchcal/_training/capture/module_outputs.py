@@ -15,13 +15,14 @@ from torchcal._data.outputs import Output
 from torchcal._training.capture.containers import Place, tensors_in
 from torchcal._training.capture.loss_hooks import LossCall, LossWatch
 from torchcal._training.capture.patching import EAGER, as_if_compiled, outside_fused, wrapped
-from torchcal._training.capture.provenance import layout_within
+from torchcal._training.capture.provenance import is_telling, layout_within
 
 _SHALLOW_OUTPUTS, _DEEP_OUTPUTS = 16, 4
 _TENSORS_PER_OUTPUT = 8
 _SMALL = 2**18
 
-Shapes = dict[str | int, tuple[tuple[int, ...], str]]
+Shapes = dict[str, list[Any]]
+"""The shape and dtype of each input, in lists as a checkpoint holds them."""
 """The shape and dtype of each tensor among a call's arguments, by position or keyword."""
 
 
@@ -31,6 +32,8 @@ class Producer(NamedTuple):
     place: Place
     """Within what it returned."""
     layout: Layout | None = None
+    head: str | None = None
+    """The innermost module with parameters that returned them too."""
 
     @property
     def output(self) -> Output:
@@ -62,23 +65,48 @@ class OutputWatch:
     def __init__(self, losses: LossWatch | None = None) -> None:
         self.called: set[str] = set()
         self.example: Shapes | None = None
-        """Of the first of the root's children that was called."""
+        """Of the root's call, or else of the first of its children's."""
         self._losses = losses
         self._shallow: deque[_Held] = deque(maxlen=_SHALLOW_OUTPUTS)
         self._deep: deque[_Held] = deque(maxlen=_DEEP_OUTPUTS)
         self._of_loss: list[Producer] = []
         self._redirected: list[bool] = []
+        self._trained: set[str] = set()
 
     def ran(self, module: str) -> bool:
         return any(not module or f"{name}.".startswith(f"{module}.") for name in self.called)
 
     def producer_of_loss(self) -> Producer | None:
         """The outermost module whose output the first loss call was given."""
-        return _outermost(self._of_loss)
+        return self._outermost(self._of_loss)
 
     def producer_of(self, logits: Tensor, admit: Callable[[str], bool] = lambda module: True) -> Producer | None:
         held = [entry for entry in (*self._deep, *self._shallow) if admit(entry.producer.module)]
-        return _outermost([entry.producer for entry in held if is_copy(entry.values(), logits)])
+        return self._outermost([entry.producer for entry in held if is_copy(entry.values(), logits)])
+
+    def producer_of_rows(self, logits: Tensor) -> Producer | None:
+        """Also where the logits were sliced, reshaped or put through log_softmax since."""
+        calls = [LossCall("binary_cross_entropy_with_logits", logits, logits, {})]
+        calls += [
+            LossCall("cross_entropy", logits.movedim(axis, 1), logits, {})
+            for axis in {1, logits.ndim - 1}
+            if logits.ndim > 1
+        ]
+        held = [
+            (entry.producer, values)
+            for entry in (*self._deep, *self._shallow)
+            if (values := entry.values()) is not None
+        ]
+        return self._outermost(
+            [found for found, values in held if any(is_telling(call) and layout_within(call, values) for call in calls)]
+        )
+
+    def _outermost(self, producers: list[Producer]) -> Producer | None:
+        """Among equals, the latest."""
+        latest_first = producers[::-1]
+        by_depth = sorted(latest_first, key=lambda found: bool(found.module) + found.module.count("."))
+        heads = [found.module for found in by_depth if found.module in self._trained]
+        return by_depth[0]._replace(head=heads[-1] if heads else None) if by_depth else None
 
     @contextlib.contextmanager
     def attached(self, root: nn.Module) -> Iterator[None]:
@@ -104,9 +132,11 @@ class OutputWatch:
         if not name and self._redirected.pop():
             return
         self.called.add(name)
-        if self.example is None and name and "." not in name:
+        if name and next(module.parameters(), None) is not None:
+            self._trained.add(name)
+        if not name or (self.example is None and "." not in name):
             given = {key: value for key, value in (*enumerate(args), *kwargs.items()) if isinstance(value, Tensor)}
-            self.example = {key: (tuple(x.shape), str(x.dtype)) for key, x in given.items() if _is_dense(x)}
+            self.example = {str(key): [list(x.shape), str(x.dtype)] for key, x in given.items() if _is_dense(x)}
         found = [item for item in tensors_in(output).items() if item[1].is_floating_point() and _is_dense(item[1])]
         found = [item for item in found if item[1].numel() > 0][:_TENSORS_PER_OUTPUT]
         self._let_go(like=[values.shape for _, values in found])
@@ -136,11 +166,6 @@ def is_copy(values: Tensor | None, logits: Tensor) -> bool:
     if values is None or not values.is_floating_point() or values.numel() != logits.numel():
         return False
     return values is logits or values.to(logits).flatten().equal(logits.flatten())
-
-
-def _outermost(producers: list[Producer]) -> Producer | None:
-    """Among equals, the latest."""
-    return min(reversed(producers), key=lambda found: bool(found.module) + found.module.count("."), default=None)
 
 
 def _corner(values: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Gets the logits and labels of each step of one stage, watching the step only as closely as it must."""
 
 import contextlib
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -57,7 +58,11 @@ class Tap:
         # `squeeze()` leaves a batch of one binary score with no axis at all.
         logits, labels = torch.atleast_1d(to_tensor("The logits", logits), to_tensor("labels", labels))
         if is_first and not origin.watches_loss:
-            origin = with_producer(origin, modules.producer_of(logits), modules)
+            producer = modules.producer_of(logits) or (
+                modules.producer_of_rows(logits) if logits.is_floating_point() and logits.numel() else None
+            )
+            origin = with_producer(origin, producer, modules)
+            origin = origin if producer or logits.isfinite().any() else replace(origin, forward_differs=False)
         self.origin = origin
         return logits, labels, step.batch
 

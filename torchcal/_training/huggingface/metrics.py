@@ -22,7 +22,7 @@ from torchcal._training.capture.logit_source import Origin
 from torchcal._training.epochs import WORST_SCORES, Epoch, FittingEpoch
 from torchcal._training.fingerprint import fingerprint
 from torchcal._training.history import BiasNotice, Fit, Ledger, split_template
-from torchcal._training.huggingface.compat import Caller, calling_trainer
+from torchcal._training.huggingface.compat import Caller, calling_trainer, shifts_labels
 
 _REFIT = "Run trainer.evaluate() on these weights first."
 _BATCH_MEMORY = 2**26
@@ -32,7 +32,7 @@ _IGNORED = -100
 class CalibrationMetrics:
     """`Trainer(compute_metrics=...)` that fits a temperature at every evaluation, and logs the callback's keys.
 
-    The first evaluation set is the one that is fitted. Any other, such as that of `trainer.predict`, is scored with
+    It fits on the Trainer's `eval_dataset`, or with none on the first set that it sees. Any other is scored with
     that fit. The model shows the task: sequence, multilabel or token classification, or a causal language model.
 
     Args:
@@ -65,7 +65,7 @@ class CalibrationMetrics:
             )
         check_choice("causal_lm", causal_lm, (True, False, None))
         contract = Contract(task, "logits", class_dim, ignore_index)
-        self._template, self._contract, output = split_template(calibrator, contract)
+        self._template, self._contract, self._output = split_template(calibrator, contract)
         self._others, self._prefix, self._causal_lm, self._n_bins = (
             compute_metrics,
             prefix,
@@ -73,8 +73,8 @@ class CalibrationMetrics:
             check_bins(n_bins),
         )
         self._max_memory = None if max_memory is None else parse_bytes("max_memory", max_memory)
-        self._ledger, self._bias = Ledger(prefix, output=output), BiasNotice()
-        self._split: str | None = None
+        self._ledger, self._bias = Ledger(prefix), BiasNotice()
+        self._fitted_set: Any = None
         self._model: Callable[[], Any] | None = None
         self._epoch: Epoch | None = None
         self._applied: Fit | None = None
@@ -95,7 +95,7 @@ class CalibrationMetrics:
         return [dict(fit.entry) for fit in self._ledger.history]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_model": None, "_epoch": None}
+        return vars(self) | {"_model": None, "_epoch": None, "_fitted_set": None}
 
     def __call__(self, eval_pred: Any, compute_result: bool = True) -> dict[str, Any]:
         caller = calling_trainer()
@@ -124,13 +124,13 @@ class CalibrationMetrics:
 
     def _begin(self, caller: Caller, in_batches: bool) -> Epoch:
         self._model = None if caller.model is None else weakref.ref(caller.model)
-        if self._split in (None, caller.split) or (self._split == "test" and caller.split.startswith("eval")):
+        if caller.is_own_set or caller.dataset is self._fitted_set or self._ledger.last_scored() is None:
             self._applied = None
         else:
             self._applied = self._ledger.fit_to_apply(_weights_of(caller.model), _REFIT)
         if self._applied is not None:
             return self._ledger.test_epoch(self._applied, Ranks(), self._n_bins)
-        self._split = caller.split
+        self._fitted_set = caller.dataset
         budget = self._max_memory or (_BATCH_MEMORY if in_batches and self._template is None else None)
         # The Trainer has gathered the rows of all ranks already.
         epoch = FittingEpoch(
@@ -153,7 +153,7 @@ class CalibrationMetrics:
                 "step": count if caller.step is None else caller.step,
             }
             entry = self._ledger.record(scored, origin, _weights_of(caller.model), when, training=True)
-            self._bias.note(scored, is_final=caller.model is None or not caller.is_training)
+            self._bias.note(scored, is_final=not caller.is_training)
         for message in messages + ([] if scored is None else scored.warnings()):
             warn(message)
         return {f"{self._prefix}_{key}": float(value) for key, value in entry.items() if key not in ("epoch", "step")}
@@ -178,8 +178,7 @@ class CalibrationMetrics:
             contract = replace(contract, task="multilabel")  # As a Hugging Face model reads such labels.
         if contract.class_dim is None and logits.ndim == 3 and labels.shape == logits.shape[:2]:
             contract = replace(contract, class_dim=-1)
-        generates = getattr(model, "can_generate", bool)() and not getattr(config, "is_encoder_decoder", False)
-        if generates and logits.ndim == 3 if self._causal_lm is None else self._causal_lm:
+        if logits.ndim == 3 and shifts_labels(model) if self._causal_lm is None else self._causal_lm:
             labels = pad(labels[:, 1:], (0, 1), value=_IGNORED)
         elif self._causal_lm is None:
             inputs = getattr(eval_pred, "inputs", None)
@@ -196,7 +195,9 @@ class CalibrationMetrics:
         """A model's logits come first, before its hidden states and the like."""
         if not isinstance(parts, tuple | list | Mapping):
             return parts
-        output = self._ledger.output
+        output = self._output
+        if output is None and first_by_default and not isinstance(parts, Mapping):  # An auxiliary loss may come first.
+            parts = [part for part in parts if getattr(part, "ndim", 0) > 1] or parts
         is_first = output is None and not isinstance(parts, Mapping) and (first_by_default or len(parts) == 1)
         if (found := parts[0] if is_first else named_logits(parts, output)) is None:
             raise ValueError(

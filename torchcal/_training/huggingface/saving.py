@@ -41,7 +41,8 @@ def save_pretrained(
     if isinstance(net, TemperatureScaler):
         record["temperature"] = net.temperature
     folded.config.calibration = [*getattr(folded.config, "calibration", ()), record]
-    if (net._layout or net._contract).task == "multilabel":  # Otherwise a pipeline would apply a softmax.
+    # Otherwise a pipeline would apply a softmax, or for one logit nothing.
+    if net._contract.task == "multilabel" or (net._layout is not None and net._layout.independent):
         folded.config.problem_type = _MULTILABEL
     folded.save_pretrained(folder)
     if tokenizer is not None:

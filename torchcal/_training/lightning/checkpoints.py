@@ -64,7 +64,7 @@ def load_calibrated(
 
     scaler = ledger.calibrator_of(fit)
     inner, found = module_to_wrap(module.eval(), ledger.subject)
-    scaler.output = next((choice for choice in (output, ledger.output, found) if choice is not None), None)
+    scaler.output = output if output is not None else ledger.output if ledger.subject.module is None else found
     scaler._expect(scaler._contract, scaler._layout, screen=ledger.subject.inputs == "logits")
     return wrapping(scaler, inner).eval()
 

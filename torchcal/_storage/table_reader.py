@@ -1,0 +1,266 @@
+"""Reads CSV, JSON Lines and Parquet with pyarrow. Of a CSV it is ours to find the header, and the line of each row."""
+
+import csv
+import itertools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import charset_normalizer
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.json
+import pyarrow.parquet
+
+from torchcal._core.errors import warn
+from torchcal._storage.arrays import naming_damage
+from torchcal._storage.table import JSON_SUFFIXES, Table, kind_of, listed, matching, name_key, tidied
+
+MOST_BYTES, LONGEST_LINE, MOST_COLUMNS = 2 * 10**9, 32 * 10**6, 300_000
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_LINES_SEARCHED = 100
+_QUOTED = '"(?:[^"]|"")*"'
+_NUMBER = re.compile(r"\s*[-+]?[.,]?\d[-+.,\deE]*\s*")
+
+
+class Text(NamedTuple):
+    """A file as it was saved, so that it can be written again with more columns."""
+
+    records: Any
+    """Every line with its own ending, or the lines of one row together."""
+    encoding: str
+    rows: Any
+    """Which records are rows of data."""
+    header: int | None = None
+    separator: str = ""
+    widths: Any = None
+    """How many cells each record has."""
+
+
+def read_table(path: Path, sought: Sequence[str], *, encoding: str | None = None, has_header: bool = True) -> Table:
+    """A CSV's header is the line with the most of the `sought` column names."""
+    if kind_of(path) == ".parquet":
+        with naming_damage(path):
+            file = pa.parquet.ParquetFile(path)
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        parts = (group.column(k) for group in groups for k in range(group.num_columns))
+        _limit(path, sum(max(part.total_uncompressed_size, 8 * part.num_values) for part in parts), MOST_BYTES, "bytes")
+        with naming_damage(path):
+            return _typed(path, file.read(), None)
+    lines, encoding = _read_lines(path, encoding)
+    if kind_of(path) not in JSON_SUFFIXES:
+        return _delimited(path, lines, encoding, sought, has_header)
+    rows = np.flatnonzero(pc.not_equal(pc.utf8_trim_whitespace(lines), ""))
+    with naming_damage(path):
+        content = pa.json.read_json(_stream(lines), pa.json.ReadOptions(block_size=2 * LONGEST_LINE))
+        if len(content) != len(rows):
+            raise ValueError("it must have one JSON object on each line")
+    return _typed(path, content, Text(lines, encoding, rows))
+
+
+def _limit(path: Path, count: int, most: int, what: str) -> None:
+    if count > most:
+        raise ValueError(f"{path} has over {most:,} {what}, which is the limit for a table. Use arrays or shards.")
+
+
+def _typed(path: Path, content: Any, text: Text | None) -> Table:
+    _limit(path, content.num_columns, MOST_COLUMNS, "columns")
+    if len(content) == 0 or content.num_columns == 0:
+        raise ValueError(f"{path} has no rows of data.")
+    return Table(path, content.column_names, content.columns, text and text.rows + 1, text)
+
+
+def _read_lines(path: Path, encoding: str | None) -> tuple[Any, str]:
+    size = unbroken = 0
+    with pa.input_stream(str(path)) as stream:  # Measured first, with nothing kept.
+        while chunk := stream.read(2**20):
+            end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r"))
+            unbroken = unbroken + len(chunk) if end < 0 else len(chunk) - end
+            _limit(path, size := size + len(chunk), MOST_BYTES, "bytes")
+            _limit(path, unbroken, LONGEST_LINE, "bytes in one line")
+    with pa.input_stream(str(path)) as stream:
+        data = stream.read(size)
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"\x93NUMPY", b"PAR1")):
+        raise ValueError(f"{path} is a workbook, an archive or an array, not text. Save it as CSV, or fix its suffix.")
+    if encoding is None:
+        if (match := charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1).best()) is None:
+            raise ValueError(f"{path} must be a table, but is not text in a usual encoding. Name one with --encoding.")
+        encoding = match.encoding
+        del match
+    try:
+        data = data.decode(encoding).encode()
+    except LookupError:
+        raise ValueError(f"--encoding must name a text encoding, such as cp1252, but is {encoding!r}.") from None
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not {encoding} text ({error}). Name its encoding with --encoding.") from None
+    if b"\0" in data:
+        raise ValueError(f"{path} must be a table, but is no text, or is damaged: it holds NUL bytes. Save it as CSV.")
+    start, codes = 3 * data.startswith(b"\xef\xbb\xbf"), np.frombuffer(data, np.uint8)
+    returns = np.flatnonzero(codes[:-1] == 13 if b"\r" in data else [])
+    ends = np.sort(np.r_[np.flatnonzero(codes[:-1] == 10), returns[codes[returns + 1] != 10]], kind="stable") + 1
+    return _cut(pa.py_buffer(data), np.r_[start, ends, len(data)]), "utf_8_sig" if start else encoding
+
+
+def _cut(data: Any, offsets: Any) -> Any:
+    return pa.StringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets.astype(np.int32)), data)
+
+
+def _offsets(strings: Any) -> Any:
+    return np.frombuffer(strings.buffers()[1], np.int32)[strings.offset : strings.offset + len(strings) + 1]
+
+
+def _with_quotes(strings: Any) -> Any:
+    has_any = (np.frombuffer(strings.buffers()[2], np.uint8) == ord('"')).any()
+    return np.flatnonzero(pc.match_substring(strings, '"') if has_any else [])
+
+
+def _stream(strings: Any) -> Any:
+    offsets = _offsets(strings)
+    return pa.BufferReader(strings.buffers()[2][int(offsets[0]) : int(offsets[-1])])
+
+
+def _cells(lines: Any, number: int, separator: str) -> list[str]:
+    """Of one row, with spaces kept unless they separate cells or come before a quotation mark."""
+    line = lines[number].as_py()
+    skips = separator == " " or f'{separator} "' in line
+    following = (part.as_py() for part in lines[number : number + 8])
+    try:
+        return next(csv.reader(following, delimiter=separator, skipinitialspace=skips, strict=True))
+    except csv.Error:
+        return []
+
+
+def _find_start(path: Path, lines: Any, sought: Sequence[str]) -> tuple[int, str]:
+    """The first line of the table, and its separator."""
+    numbered = ((k, line.as_py()) for k, line in enumerate(lines))
+    filled = ((k, line) for k, line in numbered if not re.fullmatch(r"[\s\x1a]*|```\w*\s*", line))
+    if not (head := dict(itertools.islice(filled, _LINES_SEARCHED))):
+        raise ValueError(f"{path} is empty.")
+    first, later = min(head), "".join(list(head.values())[len(head) // 2 :])
+    if head[first].lstrip().startswith(("{", "[{", "[[")):
+        raise ValueError(f"{path} looks like JSON or a printed array. Save it as CSV or .npy, or name it .jsonl.")
+    _limit(path, max(map(head[first].count, "\t;,| ")), MOST_COLUMNS, "columns")
+    separators = "\t;,|" if any(mark in later for mark in "\t;,|") else "\t;,| "
+    if declared := re.fullmatch(r'"?sep=([^"\r\n])"?\s*', head[first], re.IGNORECASE | re.ASCII):
+        separators, _ = declared[1], head.pop(first)
+    keys, patterns = set(map(name_key, sought)), [name for name in sought if "*" in name]
+
+    def merit(at: tuple[int, str]) -> tuple[int, bool]:
+        names = [cell.strip().removeprefix("# ") for cell in _cells(lines, *at)]
+        found = len(keys & set(map(name_key, names))) + sum(any(matching(pattern, names)) for pattern in patterns)
+        return found, sum(map(bool, names)) > 1
+
+    # Of equals, max takes the first: the earliest line, and the separator least likely to occur inside a cell.
+    searched = list(head)[: min(_LINES_SEARCHED, 3 + 10**6 // len(later)) if sought else 1]
+    number, separator = max(itertools.product(searched, separators), key=merit, default=(0, ","))
+    if len(_cells(lines, number, separator)) == 1:  # One column may hold decimal commas, which must not split it.
+        has_commas = pc.any(pc.match_substring(lines[number + 1 :], ",")).as_py()
+        separator = "\t" if kind_of(path) == ".tsv" else ";" if has_commas else ","
+    return number, separator
+
+
+def _first_lines(path: Path, lines: Any, start: int, separator: str) -> Any:
+    """The line on which each record starts. None for a TSV in which a quotation mark is just a character."""
+    mark, width = re.escape(separator), len(_cells(lines, start, separator))
+    cell, is_first = f'(?: *{_QUOTED}| *(?:[^" {mark}][^{mark}]*)?)', np.ones(len(lines), bool)
+    quoted = _with_quotes(lines)
+    is_whole = pc.match_substring_regex(lines.take(quoted), f"^{cell}(?:{mark}{cell})*[\r\n]*$")
+    may_be_unquoted = separator == "\t" and '"' not in lines[start].as_py()
+    for first in (k for k in quoted[~np.asarray(is_whole)].tolist() if k >= start and is_first[k]):
+        reader = csv.reader(
+            (line.as_py() for line in lines[first:]), delimiter=separator, skipinitialspace=True, strict=True
+        )
+        try:
+            next(reader)
+            joined = lines[first : first + reader.line_num].to_pylist()
+            if len(joined) > 1 and width > 1 and all(line.count(separator) == width - 1 for line in joined):
+                if may_be_unquoted or all('"' in line.rstrip().split(separator) for line in (joined[0], joined[-1])):
+                    raise csv.Error("it joins lines that look like rows of their own")
+                if len(joined) > 2:
+                    warn(f"{path}, line {first + 1}: a quoted cell holds {len(joined) - 1} lines that look like rows.")
+        except csv.Error as error:
+            if may_be_unquoted:
+                return None
+            raise ValueError(
+                f"{path}, line {first + 1}: a quotation mark is misplaced or never closed ({error}). "
+                'Put the whole cell in quotes, and write a quotation mark inside it as "".'
+            ) from None
+        is_first[first + 1 : first + len(joined)] = False
+    return np.flatnonzero(is_first)
+
+
+def _delimited(path: Path, lines: Any, encoding: str, sought: Sequence[str], has_header: bool) -> Table:
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+    start, separator = _find_start(path, lines, sought if has_header else ())
+    numbers = _first_lines(path, lines, start, separator)
+    is_quoted, mark, names = numbers is not None, re.escape(separator), _cells(lines, start, separator)
+    numbers = numbers if is_quoted else np.arange(len(lines))
+    cells = records = bare = _cut(lines.buffers()[2], _offsets(lines)[np.r_[numbers, len(lines)]])
+    if separator == " ":
+        cells = bare = pc.replace_substring_regex(cells, f"({_QUOTED})|^ +|( ) +", r"\1\2")
+    if is_quoted and len(_with_quotes(cells)):
+        cells = pc.replace_substring_regex(cells, f"(^|{mark}) *({_QUOTED})", r"\1\2")
+        bare = pc.replace_substring_regex(cells, f"(^|{mark})(?:{_QUOTED})", r"\1x")
+    widths = np.asarray(pc.count_substring(bare, separator)) + 1
+    is_row = ~np.asarray(pc.match_substring_regex(cells, f'^(?:(?:[\\s\x1a\xa0{mark}]|"")*|```\\w*\\s*)$'))
+    # Measurements, as NumPy's savetxt writes them, are no names.
+    has_header &= not all(map(_NUMBER.fullmatch, names)) or bool({*sought} & {*names}) or "." not in "".join(names)
+    is_row[: start + has_header] = False
+    if len(rows := np.flatnonzero(is_row)) == 0:
+        raise ValueError(f"{path} has no rows of data.")
+    cells = cells[rows[0] : rows[-1] + 1] if rows[-1] - rows[0] < len(rows) else cells.take(rows)
+    if has_header:
+        names = tidied([name.removeprefix("# ") if k == 0 else name for k, name in enumerate(names)])
+        # R gives its row names no name. Unquoted beside commas, they could be a decimal comma's doing.
+        named = ('^"' if separator == "," else "^") + f"(?s:.*)[^\\s{mark}] *[\r\n]*$"
+        if (widths[rows] == len(names) + 1).all() and pc.all(pc.match_substring_regex(cells, named)).as_py():
+            names, widths[start] = ["", *names], len(names) + 1
+    if not has_header or (widths[rows] != len(names)).any():  # Separators at the ends of lines make no columns.
+        filled = np.asarray(pc.count_substring(pc.utf8_rtrim(bare.take(rows), f"{separator} \r\n"), separator)) + 1
+        names = names if has_header else [str(k + 1) for k in range(min(widths[rows[0]], filled.max()))]
+        names = names[: max((k + 1 for k, name in enumerate(names) if name), default=1)]
+        for row in rows[(widths[rows] < len(names)) | (filled > len(names))][:1]:
+            raise ValueError(
+                f"{path}, line {numbers[row] + 1} has {widths[row]} cells, but the table has {len(names)} columns "
+                f"({listed(names, 4)}). Look for a line that was cut short, a note, a separator or decimal comma in a "
+                "cell that is not quoted, or an index column with no name."
+            )
+        trimmed = pc.utf8_rtrim(cells, f"{separator} \r\n")
+        cells = pc.binary_join_element_wise(trimmed, pc.binary_repeat(separator, len(names) - filled), "\n", "")
+    _limit(path, len(names), MOST_COLUMNS, "columns")
+    _check_nothing_above(path, lines, start * has_header, numbers[rows[:_LINES_SEARCHED]], separator)
+    keys = list(map(str, range(len(names))))
+    with naming_damage(path):
+        content = pa.csv.read_csv(
+            _stream(cells),
+            pa.csv.ReadOptions(
+                column_names=keys, block_size=max(2**22, 2 * int(np.diff(_offsets(cells)).max()), 4096 * len(keys))
+            ),
+            pa.csv.ParseOptions(
+                delimiter=separator,
+                quote_char='"' if is_quoted else False,
+                newlines_in_values=len(records) < len(lines),
+            ),
+            pa.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string()), check_utf8=False),
+        )
+        if len(content) != len(rows):
+            raise ValueError("its quotation marks or line ends are inconsistent")
+    text = Text(records, encoding, rows, start if has_header else None, separator, widths)
+    return Table(path, names, content.columns, numbers[rows] + 1, text)
+
+
+def _check_nothing_above(path: Path, lines: Any, header: int, rows: Any, separator: str) -> None:
+    """Titles are skipped, but samples that sorting or shuffling put above the header must not be."""
+
+    def pattern(number: int) -> tuple[bool, ...]:
+        return tuple(bool(_NUMBER.fullmatch(cell)) for cell in _cells(lines, number, separator))
+
+    usual = set(map(pattern, rows.tolist())) if header else set()
+    for number in (number for number in range(header) if any(found := pattern(number)) and found in usual):
+        raise ValueError(
+            f"{path}, line {number + 1} looks like a sample, but lies above the header on line {header + 1}. "
+            "Move the header to the top, or delete the line."
+        )
