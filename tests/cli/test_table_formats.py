@@ -177,3 +177,13 @@ def test_limits_are_met_in_little_memory(tmp_path):
     for (_, _, error), cause in zip(found, ("bytes, which", "in one line", "columns", "", "fewer bins"), strict=True):
         assert cause in error
     assert kilobytes < 250_000
+
+
+def test_json_lines_as_python_writes_them(tmp_path):
+    rows = [{"logits": [1.0, -np.inf, 0.0], "label": 2 * (k % 4 == 0), "note": k if k % 2 else "a"} for k in range(40)]
+    lines = [json.dumps(row) for row in (*rows, {"logits": [np.nan] * 3, "label": 0})]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(lines))
+    found = result("report", path, "--scores", "logits")
+    assert (found["rows_skipped"], found["nll"]) == (1, pytest.approx(np.log1p(np.exp(-1)) + 0.25))
+    path.write_text("\n".join([lines[0], "", lines[1][:-1]]))
+    assert "line 3 must hold one whole JSON object" in refusal("report", path, "--scores", "logits")

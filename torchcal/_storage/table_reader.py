@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -54,11 +55,32 @@ def read_table(path: Path, sought: Sequence[str], *, encoding: str | None = None
     if kind_of(path) not in JSON_SUFFIXES:
         return _delimited(path, lines, encoding, sought, has_header)
     rows = np.flatnonzero(pc.not_equal(pc.utf8_trim_whitespace(lines), ""))
-    with naming_damage(path):
+    try:
         content = pa.json.read_json(_stream(lines), pa.json.ReadOptions(block_size=2 * LONGEST_LINE))
-        if len(content) != len(rows):
-            raise ValueError("it must have one JSON object on each line")
+    except pa.ArrowException:
+        content = ()
+    if len(content) != len(rows) or len(rows) == 0:
+        content = _loose_json(path, lines, rows)
     return _typed(path, content, Text(lines, encoding, rows))
+
+
+def _loose_json(path: Path, lines: Any, rows: Any) -> Any:
+    """Python writes NaN and -Infinity, and logs mix types under one key. Arrow takes neither."""
+    records, columns = [], {}
+    for row in rows:
+        try:
+            records.append({**json.loads(lines[row].as_py())})
+        except (ValueError, TypeError, RecursionError):
+            raise ValueError(f"{path}, line {row + 1} must hold one whole JSON object, and nothing else.") from None
+    names = dict.fromkeys(itertools.chain.from_iterable(records))
+    _limit(path, 8 * len(names) * len(records), MOST_BYTES, "bytes")
+    for name in names:
+        cells = [record.get(name) for record in records]
+        try:
+            columns[name] = pa.array(cells)
+        except (pa.ArrowException, OverflowError):
+            columns[name] = pa.array([cell if isinstance(cell, str | None) else json.dumps(cell) for cell in cells])
+    return pa.table(columns)
 
 
 def _limit(path: Path, count: int, most: int, what: str) -> None:
