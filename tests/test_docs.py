@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import os
 import re
 import shlex
@@ -9,11 +10,13 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+import torchcal
 from tests.support import ROOT
 from torchcal._cli.main import main
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 DOCUMENTED = [path for path in sorted((ROOT / "torchcal").rglob("*.py")) if ">>>" in path.read_text()]
 NEEDS_A_DOWNLOAD = {"language_model.py"}
 EXAMPLES = sorted({path.name for path in (ROOT / "examples").glob("*.py")} - NEEDS_A_DOWNLOAD)
@@ -33,10 +36,21 @@ def test_a_pages_code_runs_and_its_links_resolve(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("path", DOCUMENTED, ids=lambda path: path.stem)
-def test_docstrings(path):
+def test_docstrings(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
     failed, attempted = doctest.testmod(module)
     assert (failed, attempted > 0) == (0, True)
+
+
+def test_every_public_function_says_what_it_returns_and_has_an_example():
+    modules = [torchcal, torchcal.functional, torchcal.metrics, torchcal.decisions, torchcal.plot, torchcal.hf]
+    for item in (getattr(module, name) for module in modules for name in module.__all__):
+        if inspect.isfunction(item):
+            assert ">>>" in item.__doc__, item
+            assert "Returns:" in item.__doc__ or inspect.signature(item).return_annotation is None, item
+        elif inspect.isclass(item) and issubclass(item, torch.nn.Module):
+            assert ">>>" in item.__doc__, item
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

@@ -9,12 +9,18 @@ from tests.support import ROOT, simulated
 from torchcal import functional, plot
 
 
-def test_only_occupied_bins_get_bars():
+def test_sparse_bins_are_faint_and_off_the_line():
     ax = Figure().subplots()
-    assert plot.reliability_diagram([0.05, 0.95], [1, 1], inputs="probs", n_bins=10, ax=ax) is ax
-    assert [bar.get_center()[0] for bar in ax.patches] == pytest.approx([0.05, 0.95])
-    assert [bar.get_height() for bar in ax.figure.axes[1].patches] == [1, 1]
-    assert np.isnan(ax.lines[0].get_ydata()[1:-1]).all()
+    assert plot.reliability_diagram([0.05] + [0.95] * 30, [1] * 31, inputs="probs", n_bins=10, ax=ax) is ax
+    assert [bar.get_height() for bar in ax.figure.axes[1].patches] == [1, 30]
+    assert np.isnan(ax.lines[0].get_ydata()[:-1]).all()
+    assert ax.collections[1].get_offsets().tolist() == [pytest.approx([0.05, 1])]
+
+
+def test_a_name_is_drawn_as_text(tmp_path):
+    ax = plot.draw_reliability({r"$\a$": functional.reliability_curve(*simulated())})
+    ax.figure.savefig(tmp_path / "figure.png")
+    assert ax.get_title().startswith(r"$\a$: ECE")
 
 
 def test_a_bins_point_is_at_its_mean_probability():
@@ -27,13 +33,15 @@ def test_a_fault_in_after_is_said_to_be_there():
         plot.reliability_diagram([0.2, 0.9], [0, 1], after=[-1.0, 2.0], inputs="probs")
 
 
-def test_bars_are_the_reliability_curves(tmp_path):
+def test_before_and_after_stand_side_by_side(tmp_path):
     logits, labels = simulated()
     ax = plot.reliability_diagram(logits, labels, after=logits / 2)
-    for bars, line, values in zip(ax.containers, ax.lines[:2], (logits, logits / 2), strict=True):
+    before, after = ax.figure.axes[::2]
+    assert before.get_position().x1 < after.get_position().x0
+    for panel, values in ((before, logits), (after, logits / 2)):
         curve = functional.reliability_curve(values, labels)
-        assert [bar.get_height() for bar in bars] == curve.frequency[curve.count > 0].tolist()
-        assert f"{functional.calibration_error(values, labels):.1%}" in line.get_label()
+        assert panel.lines[0].get_ydata()[curve.count >= 20].tolist() == curve.frequency[curve.count >= 20].tolist()
+        assert f"{functional.calibration_error(values, labels):.1%}" in panel.get_title()
     ax.figure.savefig(tmp_path / "figure.png")
 
 

@@ -14,16 +14,16 @@ import torch
 from torch import Tensor
 
 from torchcal._calibrators.base import Calibrator
-from torchcal._calibrators.threshold import crossing
+from torchcal._calibrators.threshold import raw_score_at
 from torchcal._core.bins import width_edges
 from torchcal._core.block import Block
 from torchcal._core.errors import check_choice, check_number, naming_unknown_keywords
-from torchcal._core.precision import HOST, moved, upcast, wide, work_dtype
+from torchcal._core.precision import HOST, moved, to_float64, upcast, work_dtype
 from torchcal._data.checks import Checks, checked_block
 from torchcal._data.collector import NoRowsError
 from torchcal._data.layout import Contract, Inputs, Layout, Task
-from torchcal._data.reader import BINARY_EVIDENCE, Batch, Reader
-from torchcal._fitting.columns import has_rivals
+from torchcal._data.reader import Batch, Reader
+from torchcal._fitting.columns import is_one_vs_rest
 from torchcal._measures.binned import BinSums, bin_sums
 from torchcal._measures.forecasts import forecasts
 from torchcal._measures.tallies import Tally, tally_of
@@ -46,6 +46,8 @@ __all__ = [
 
 
 class CostCurve(NamedTuple):
+    """What each threshold would have cost."""
+
     threshold: Tensor
     cost: Tensor
     """The mean cost of calling positive each probability above the threshold."""
@@ -54,10 +56,14 @@ class CostCurve(NamedTuple):
 def optimal_threshold(false_positive: Any, false_negative: Any) -> Any:
     """The calibrated probability above which "positive" is the cheaper call, given what each mistake costs.
 
-    It is false_positive / (false_positive + false_negative): a float, or for costs that vary a tensor.
+        threshold = false_positive / (false_positive + false_negative)
 
-    >>> optimal_threshold(false_positive=5, false_negative=20)
-    0.2
+    Returns:
+        A float, or for costs that vary a tensor of their shape.
+
+    Examples:
+        >>> optimal_threshold(false_positive=5, false_negative=20)
+        0.2
     """
     alarm, miss = _two_costs(false_positive, false_negative)
     threshold = (alarm / (alarm + miss)).nan_to_num(1)
@@ -73,22 +79,26 @@ def decide(
     task: Task | None = None,
     class_dim: int | None = None,
 ) -> Tensor:
-    """The index of the action with the least expected cost; the first of those that tie.
+    """The action with the least expected cost; the first of those that tie.
 
-    The result has the shape of `preds` without its class axis. Single scores and multilabel keep their shape.
+        action = argmin_a sum_k p_k costs[k, a]
 
     Args:
         preds: Calibrated outputs, as a tensor or an array.
         costs: `costs[true, action]`, or `costs[sample, true, action]`. There may be more or fewer actions than classes.
         abstain: The cost of one more action, whatever the truth. Its index is the number of columns of `costs`.
 
-    >>> decide(torch.tensor([0.01, 0.2, 0.9]), [[0, 5], [20, 0]], abstain=1, inputs="probs")
-    tensor([0, 2, 1])
+    Returns:
+        Indices in the shape of `preds` without its class axis. Single scores and multilabel keep their shape.
+
+    Examples:
+        >>> decide(torch.tensor([0.01, 0.2, 0.9]), [[0, 5], [20, 0]], abstain=1, inputs="probs")
+        tensor([0, 2, 1])
     """
     table, outputs = _cost_table(costs, abstain), _values("preds", preds)
     reader = Reader(Contract(task, inputs, class_dim, None), needs_labels=False)
     layout = reader.settle(tuple(outputs.shape), None)
-    n_outcomes = 2 if layout.independent else layout.n_classes
+    n_outcomes = 2 if layout.sigmoid else layout.n_classes
     if table.shape[1] != n_outcomes:
         raise ValueError(
             f"costs must have a row for each of the {n_outcomes} true outcomes, but has {table.shape[1]}. "
@@ -100,13 +110,13 @@ def decide(
     for tile in (tile for block in blocks for tile in block.tiles(1 if len(table) == 1 else table.shape[2])):
         samples = torch.arange(done, done := done + len(tile), device=HOST) // rows_each
         actions.append(_cheapest(tile, table if len(table) == 1 else table[samples]))
-    reader.warn_if_probabilities(BINARY_EVIDENCE)
+    reader.warn_if_probabilities()
     flat = torch.cat(actions).to(outputs.device) if actions else outputs.new_empty(0, dtype=torch.int64)
     axis = layout.axis_in(outputs.shape)
     if axis is None:
         return flat.view(outputs.shape)
     shape = outputs.movedim(axis, -1).shape
-    return flat.view(shape).movedim(-1, axis) if layout.independent else flat.view(shape[:-1])
+    return flat.view(shape).movedim(-1, axis) if layout.sigmoid else flat.view(shape[:-1])
 
 
 def expected_cost(
@@ -125,8 +135,12 @@ def expected_cost(
         target: The true class of each action.
         weights: One for each sample, or for each action.
 
-    >>> float(expected_cost([1, 1, 0, 0], [1, 0, 1, 0], [[0, 5], [20, 0]]))
-    6.25
+    Returns:
+        A 0-d float64 tensor.
+
+    Examples:
+        >>> float(expected_cost([1, 1, 0, 0], [1, 0, 1, 0], [[0, 5], [20, 0]]))
+        6.25
     """
     table, chosen = _cost_table(costs, abstain), to_tensor("actions", actions)
     if chosen.is_floating_point() and not (chosen == chosen.round()).all():
@@ -138,7 +152,7 @@ def expected_cost(
     # The labels are held to the same rules as everywhere, beside logits that break none.
     blank = torch.zeros((), device=chosen.device).expand(len(truth), table.shape[1])
     rows = checked_block(blank, truth, amounts, False, Contract(ignore_index=ignore_index), Checks())
-    counted = wide(rows.all_weights())
+    counted = to_float64(rows.all_weights())
     taken = chosen.flatten().long().to(counted.device).masked_fill(counted == 0, 0)
     unknown = (taken < 0) | (taken >= table.shape[2])
     if unknown.any():
@@ -165,14 +179,20 @@ def cost_curve(
 ) -> CostCurve:
     """The realised cost of each threshold on the stated probability, for a binary or multilabel task.
 
+        cost(t) = mean of false_positive [p > t and y = 0] + false_negative [p <= t and y = 1]
+
     Args:
-        thresholds: Probabilities, by default 0 to 1 in steps of 0.005, with finer ones round the optimal threshold.
+        thresholds: Probabilities, by default 0 to 1 in steps of 0.005, with finer ones around the optimal threshold.
 
     The other arguments are those of the metrics in `functional`.
 
-    >>> probs, labels = torch.tensor([0.1, 0.3, 0.6, 0.9]), torch.tensor([0, 1, 0, 1])
-    >>> cost_curve(probs, labels, false_positive=5, false_negative=20, thresholds=[0.2, 0.5], inputs="probs").cost
-    tensor([1.2500, 6.2500], dtype=torch.float64)
+    Returns:
+        A `CostCurve` of two (thresholds,) tensors.
+
+    Examples:
+        >>> probs, labels = torch.tensor([0.1, 0.3, 0.6, 0.9]), torch.tensor([0, 1, 0, 1])
+        >>> cost_curve(probs, labels, false_positive=5, false_negative=20, thresholds=[0.2, 0.5], inputs="probs").cost
+        tensor([1.2500, 6.2500], dtype=torch.float64)
     """
     alarm, miss = _two_costs(false_positive, false_negative)
     asked = (
@@ -208,16 +228,19 @@ def raw_threshold(calibrator: Calibrator, threshold: float, dtype: torch.dtype |
     """The value t for which `raw > t` is the same call as `calibrated probability > threshold`.
 
     With it, a deployed model needs no calibrator. The raw score is what the calibrator takes: a logit or margin
-    (of two columns, column 1 minus column 0), or with `inputs="probs"` the probability of a positive. t is inf
-    if no score passes and -inf if all do. For multilabel it is a tensor with a value for each label.
+    (of two columns, column 1 minus column 0), or with `inputs="probs"` the probability of a positive.
 
     Args:
         dtype: Of the raw scores; by default that of the fit. A comparison rounds t to it, so t is never a value that
             would be rounded up onto a score that passes.
 
-    >>> from torchcal import TemperatureScaler
-    >>> round(raw_threshold(TemperatureScaler(temperature=2.5, inputs="probs"), 0.2), 4)  # An overconfident model.
-    0.0303
+    Returns:
+        A float: inf if no score passes, and -inf if all do. For multilabel, a tensor with one for each label.
+
+    Examples:
+        >>> from torchcal import TemperatureScaler
+        >>> round(raw_threshold(TemperatureScaler(temperature=2.5, inputs="probs"), 0.2), 4)  # An overconfident model.
+        0.0303
     """
     if not isinstance(calibrator, Calibrator):
         raise TypeError(f"calibrator must be a torchcal calibrator, but is a {type(calibrator).__name__}.")
@@ -225,7 +248,7 @@ def raw_threshold(calibrator: Calibrator, threshold: float, dtype: torch.dtype |
     if level >= 1:
         raise ValueError(f"threshold must be a probability below 1, but is {level}. See optimal_threshold.")
     check_choice("dtype", dtype, (torch.float16, torch.bfloat16, torch.float32, torch.float64, None))
-    found = crossing(calibrator, level)
+    found = raw_score_at(calibrator, level)
     rounded = found.to(dtype or getattr(torch, calibrator._dtype or "float32"))
     found = torch.where(rounded > found, rounded.nextafter(rounded.new_tensor(-math.inf)), found)
     return float(found) if len(found) == 1 else found
@@ -294,8 +317,8 @@ def _cost_table(costs: Any, abstain: Any) -> Tensor:
 
 
 def _cheapest(block: Block, table: Tensor) -> Tensor:
-    scores = wide(upcast(block.scores))
-    if block.independent:
+    scores = to_float64(upcast(block.scores))
+    if block.sigmoid:
         probs = torch.stack([1 - scores, scores], -1) if block.probs else torch.stack([-scores, scores], -1).sigmoid()
     else:
         probs = scores if block.probs else scores.softmax(1)
@@ -328,7 +351,7 @@ class _ThresholdTally(Tally):
     keeps_rows = False
 
     def __call__(self, block: Block, layout: Layout) -> Tensor:
-        if has_rivals(layout):
+        if is_one_vs_rest(layout):
             raise ValueError(
                 f"A threshold needs a binary or multilabel task, but the outputs have {block.width} classes. "
                 "Use decide and expected_cost."

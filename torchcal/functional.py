@@ -1,8 +1,8 @@
 """Calibration metrics as functions.
 
-`preds` is a tensor, array or memory map with `target`, or without it an iterable of `(preds, target)` batches or
-the path of stored outputs. It is read a block at a time. Every function takes the keywords of `Options`, and
-gives float64 tensors.
+`preds` holds (N,) or (N, K) outputs, or has more axes for pixels or tokens. `target` holds class indices, or soft
+labels in the shape of `preds`. Without `target`, `preds` is an iterable of `(preds, target)` batches or the path of
+stored outputs. It is read a block at a time. Every function takes the keywords of `Options`, and gives float64 tensors.
 """
 
 from collections.abc import Sequence
@@ -74,6 +74,10 @@ def calibration_error(
 ) -> Tensor:
     """The gap between stated probability and observed frequency, over bins. With `norm="l1"` it is the ECE.
 
+        ECE = sum over bins of (n_bin / N) |mean y - mean p|
+
+    See [Guo et al., 2017](https://arxiv.org/abs/1706.04599).
+
     Args:
         norm: The gaps' weighted mean ("l1"), root mean square ("l2"), or largest ("max").
         kind: What is forecast: that the top class is right ("top_label", the multiclass default), that the label
@@ -82,8 +86,12 @@ def calibration_error(
         debias: With "l2", subtract what sampling noise adds.
         average: None gives a value for each class, with `kind="classwise"`.
 
-    >>> float(calibration_error(torch.tensor([0.25, 0.5]), torch.tensor([1, 0]), inputs="probs", n_bins=2))
-    0.125
+    Returns:
+        A 0-d tensor; (K,) with `average=None`.
+
+    Examples:
+        >>> float(calibration_error(torch.tensor([0.25, 0.5]), torch.tensor([1, 0]), inputs="probs", n_bins=2))
+        0.125
     """
     check_norm(norm, debias)
     check_choice("average", average, ("weighted", None))
@@ -110,7 +118,18 @@ def calibration_interval(
 ) -> ErrorInterval:
     """The ECE with an interval for its true value, its noise floor and a p-value.
 
-    `weighting` and `groups` say which rows are independent evidence, as in `Calibrator.fit`.
+    The floor is the mean ECE when each outcome is drawn from its stated probability, and the p-value is the share of
+    such draws that reach the measured ECE. `weighting` and `groups` say which rows are independent evidence, as in
+    `Calibrator.fit`.
+
+    Returns:
+        An `ErrorInterval` of floats.
+
+    Examples:
+        >>> probs, labels = torch.tensor([0.2, 0.9] * 500), torch.tensor([0, 1] * 400 + [1, 0] * 100)
+        >>> found = calibration_interval(probs, labels, inputs="probs")
+        >>> round(found.estimate, 3), found.low > 0, found.p_value < 0.05
+        (0.05, True, True)
     """
     check_level(level, seed)
     if kind == "classwise":
@@ -140,7 +159,16 @@ def reliability_curve(
     binning: Binning = "width",
     **options: Unpack[Options],
 ) -> ReliabilityCurve:
-    """Each bin's mean stated probability, observed frequency and count."""
+    """Each bin's mean stated probability, observed frequency and count.
+
+    Returns:
+        A `ReliabilityCurve` of (bins,) tensors, or (K, bins) if classwise. `edges` has one more.
+
+    Examples:
+        >>> probs, labels = torch.tensor([0.2, 0.9] * 500), torch.tensor([0, 1] * 400 + [1, 0] * 100)
+        >>> reliability_curve(probs, labels, inputs="probs", n_bins=2).frequency.tolist()
+        [0.2, 0.8]
+    """
     table, edges = _table(preds, target, n_bins, kind, binning, options)
     return curve_of(table, edges, classwise=kind == "classwise")
 
@@ -149,8 +177,12 @@ def reliability_curve(
 def nll(preds: Any, target: Any = None, **options: Unpack[Options]) -> Tensor:
     """The mean of -log p(true outcome), in nats.
 
-    >>> round(float(nll(torch.zeros(3, 2), torch.tensor([0, 1, 1]))), 4)
-    0.6931
+    Returns:
+        A 0-d tensor.
+
+    Examples:
+        >>> round(float(nll(torch.zeros(3, 2), torch.tensor([0, 1, 1]))), 4)
+        0.6931
     """
     total, weight = tally_of(NLLTally(), preds, target, **options)
     return total / weight
@@ -158,7 +190,15 @@ def nll(preds: Any, target: Any = None, **options: Unpack[Options]) -> Tensor:
 
 @naming_unknown_keywords(Options)
 def brier_score(preds: Any, target: Any = None, **options: Unpack[Options]) -> Tensor:
-    """The mean of (p - y)^2: summed over classes if multiclass (0 to 2), else of the positive one (0 to 1)."""
+    """The mean of (p - y)^2: summed over classes if multiclass (0 to 2), else of the positive one (0 to 1).
+
+    Returns:
+        A 0-d tensor.
+
+    Examples:
+        >>> float(brier_score(torch.tensor([0.25, 0.5]), torch.tensor([0, 1]), inputs="probs"))
+        0.15625
+    """
     total, weight = tally_of(BrierTally(), preds, target, **options)
     return total / weight
 
@@ -169,9 +209,23 @@ def brier_decomposition(
 ) -> BrierParts:
     """The Brier score as reliability - resolution + uncertainty + remainder.
 
+    With f(p) the observed frequency among forecasts like p, and m the base rate:
+
+        reliability = mean (p - f(p))^2,    resolution = mean (f(p) - m)^2,    uncertainty = m (1 - m)
+
+    In the isotonic form, reliability is what replacing p by f(p) would gain.
+
     Args:
         n_bins: Bins of equal width. None uses isotonic regression (CORP), which keeps every forecast.
         kind: By default each class is split against the rest, so that the parts add up to `brier_score`.
+
+    Returns:
+        `BrierParts` of 0-d tensors.
+
+    Examples:
+        >>> probs, labels = torch.tensor([0.2, 0.9] * 500), torch.tensor([0, 1] * 400 + [1, 0] * 100)
+        >>> [round(float(part), 3) for part in brier_decomposition(probs, labels, inputs="probs")]
+        [0.005, 0.09, 0.25, 0.0]
     """
     tally = DecompositionTally(kind, None if n_bins is None else check_bins(n_bins))
     return tally.parts(*tally_of(tally, preds, target, **options))

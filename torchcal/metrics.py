@@ -1,8 +1,8 @@
 """`torchcal.functional` as torchmetrics classes, for `self.log`, `MetricCollection` and DDP.
 
 Each takes `task`, `inputs`, `class_dim` and `ignore_index` as calibrators do, and the keywords of
-`torchmetrics.Metric`. `update(preds, target, weights=None)` adds a batch. With `validate_args=False` it never
-waits for the GPU, and bad rows raise their error in `compute`.
+`torchmetrics.Metric`. `update(preds, target, weights=None)` adds a batch, and `compute()` returns a 0-d float64
+tensor. With `validate_args=False` an update never waits for the GPU, and bad rows raise their error in `compute`.
 """
 
 from typing import Any, Literal
@@ -22,7 +22,14 @@ __all__ = ["NLL", "BrierDecomposition", "BrierScore", "CalibrationError", "Optim
 
 
 class CalibrationError(TallyMetric):
-    """`functional.calibration_error`. Its state has a fixed size, except with `binning="mass"`."""
+    """`functional.calibration_error`. Its state has a fixed size, except with `binning="mass"`.
+
+    Examples:
+        >>> import torch
+        >>> logits, labels = torch.tensor([[4.0, 0.0]] * 4), torch.tensor([0, 0, 0, 1])
+        >>> round(float(CalibrationError()(logits, labels)), 3)
+        0.232
+    """
 
     def __init__(
         self,
@@ -44,14 +51,28 @@ class CalibrationError(TallyMetric):
 
 
 class NLL(TallyMetric):
-    """`functional.nll`."""
+    """`functional.nll`: the mean of -log p(true outcome).
+
+    Examples:
+        >>> import torch
+        >>> logits, labels = torch.tensor([[4.0, 0.0]] * 4), torch.tensor([0, 0, 0, 1])
+        >>> round(float(NLL()(logits, labels)), 3)
+        1.018
+    """
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(NLLTally(), **kwargs)
 
 
 class BrierScore(TallyMetric):
-    """`functional.brier_score`."""
+    """`functional.brier_score`: the mean of (p - y)^2.
+
+    Examples:
+        >>> import torch
+        >>> logits, labels = torch.tensor([[4.0, 0.0]] * 4), torch.tensor([0, 0, 0, 1])
+        >>> round(float(BrierScore()(logits, labels)), 3)
+        0.483
+    """
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(BrierTally(), **kwargs)
@@ -62,6 +83,12 @@ class BrierDecomposition(TallyMetric):
 
     Args:
         part: Return this part alone, since `self.log` takes no dict.
+
+    Examples:
+        >>> import torch
+        >>> logits, labels = torch.tensor([[4.0, 0.0]] * 4), torch.tensor([0, 0, 0, 1])
+        >>> round(float(BrierDecomposition(part="uncertainty")(logits, labels)), 3)
+        0.375
     """
 
     higher_is_better = None
@@ -93,6 +120,12 @@ class OptimalTemperature(TallyMetric):
     """The T that minimises the NLL, from sums on a grid of temperatures from 1/16 to 64.
 
     Where there is no optimum in that range it warns, and gives a node of the grid.
+
+    Examples:
+        >>> import torch
+        >>> logits, labels = torch.tensor([[4.0, 0.0]] * 4), torch.tensor([0, 0, 0, 1])
+        >>> round(float(OptimalTemperature()(logits, labels)), 3)
+        3.641
     """
 
     higher_is_better = None

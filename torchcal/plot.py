@@ -4,6 +4,7 @@ Each function draws on `ax` and returns it. Without one it makes a figure of its
 global state is touched: save it with `ax.figure.savefig(path)`.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, Unpack
 
@@ -35,6 +36,7 @@ __all__ = [
 _Curve = TypeVar("_Curve")
 
 _COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00")
+_DENSE_BIN = 20
 _GUIDE: dict[str, Any] = {"color": "0.45", "linewidth": 1, "linestyle": "--"}
 
 
@@ -56,6 +58,16 @@ def reliability_diagram(
         after: The same rows once calibrated, in the same form as `preds`, to draw beside them.
 
     The other arguments are those of `functional.reliability_curve`.
+
+    Returns:
+        The axes of the first diagram.
+
+    Examples:
+        >>> probs, labels = [0.1, 0.3, 0.8, 0.9], [0, 0, 1, 0]
+        >>> ax = reliability_diagram(probs, labels, after=[0.2, 0.3, 0.5, 0.6], inputs="probs")
+        >>> ax.figure.savefig("reliability.png")
+        >>> ax.get_title()
+        'before: ECE 37.5%'
     """
     if kind == "classwise":
         raise ValueError('kind must be "top_label" or "positive". Draw one class by passing its column as binary.')
@@ -67,33 +79,46 @@ def reliability_diagram(
 
 
 def draw_reliability(curves: Mapping[str, functional.ReliabilityCurve], *, ax: Axes | None = None) -> Axes:
-    """The reliability diagram of named curves. A calibrated model's points lie inside their bands."""
+    """The reliability diagrams of named curves, side by side. A calibrated model's points lie in the grey band.
+
+    Returns:
+        The axes of the first diagram.
+
+    Examples:
+        >>> probs, labels = [0.1, 0.3, 0.8, 0.9], [0, 0, 1, 0]
+        >>> draw_reliability({"forest": functional.reliability_curve(probs, labels, inputs="probs")}).get_title()
+        'forest: ECE 37.5%'
+    """
     from scipy.stats import binom
 
-    ax, counts_ax = _stack(ax, [5, 1])
-    for position, (name, curve) in enumerate(curves.items()):
+    if not curves:
+        raise ValueError("curves is empty: pass at least one result of functional.reliability_curve, by name.")
+    ax = ax or _new_axes(0.5 + 4 * len(curves), 5)
+    columns = _panels(ax, [5, 1], len(curves))
+    for (name, curve), (top, bottom), colour in zip(curves.items(), columns, itertools.cycle(_COLOURS), strict=False):
         confidence, frequency, count, edges = (part.cpu().numpy() for part in curve)
-        colour, full = _COLOURS[position % len(_COLOURS)], count > 0
+        full, dense = count > 0, count >= min(_DENSE_BIN, count.max())
         ece = np.average(np.abs(frequency - confidence)[full], weights=count[full])
+        title = f"{name}: ECE {ece:.1%}".removeprefix(": ")
         # At the bin's mean, since most of a confident net's rows lie at the very end of the last bin.
-        # Empty bins are NaN, which breaks the line.
-        ax.plot(confidence, frequency, ".-", color=colour, label=f"{name}: ECE {ece:.1%}".removeprefix(": "))
-        confidence, frequency, count = confidence[full], frequency[full], count[full]
-        ax.scatter(confidence, frequency, s=150 * count / count.sum(), color=colour, clip_on=False, zorder=3)
-        starts, widths = edges[:-1][full], np.diff(edges)[full]
-        ax.bar(starts, frequency, widths, align="edge", color=colour, alpha=0.12)
-        share = widths / len(curves)
-        counts_ax.bar(starts + share * (position + 0.5), count, share * 0.9, log=True, color=colour)
-        trials = np.ceil(count)
-        low, high = binom.interval(0.95, trials, confidence.clip(1e-12, 1 - 1e-12))
-        label = "95% range if calibrated" if position == len(curves) - 1 else ""
-        ax.vlines(confidence, low / trials, high / trials, color=colour, alpha=0.6, linewidth=0.7, label=label)
-    ax.plot([0, 1], [0, 1], **_GUIDE)
-    ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02), ylabel="observed frequency")
-    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False, fontsize="small", columnspacing=1)
-    counts_ax.set(xlabel="stated probability", ylabel="count", ylim=(0.5, None))
-    counts_ax.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    counts_ax.yaxis.set_minor_formatter(NullFormatter())
+        top.plot(confidence, np.where(dense, frequency, np.nan), "o-", color=colour, markersize=5, label=title)
+        trials = np.ceil(count).clip(1)
+        low, high = np.array(binom.interval(0.95, trials, np.nan_to_num(confidence).clip(1e-12, 1 - 1e-12))) / trials
+        band = top.fill_between(confidence, low, high, where=dense, color="0.86", linewidth=5, zorder=0)
+        keys: dict[str, Any] = {"95% range if calibrated": band}
+        if (sparse := full & ~dense).any():
+            style: dict[str, Any] = {"s": 16, "facecolors": "none", "edgecolors": colour, "alpha": 0.55}
+            keys[f"under {_DENSE_BIN} rows"] = top.scatter(confidence[sparse], frequency[sparse], **style)
+        top.plot([0, 1], [0, 1], zorder=1, **_GUIDE)
+        top.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+        top.set_title(title, parse_math=False)
+        top.legend(keys.values(), keys, loc="upper left", frameon=False, fontsize="small")
+        bottom.bar(edges[:-1][full], count[full], np.diff(edges)[full], align="edge", log=True, color=colour, ec="w")
+        bottom.set(xlabel="stated probability", ylim=(0.5, 2 * max(float(c.count.max()) for c in curves.values())))
+        bottom.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+        bottom.yaxis.set_minor_formatter(NullFormatter())
+    for panel, label in zip(columns[0], ("observed frequency", "rows"), strict=True):
+        panel.set_ylabel(label)
     return ax
 
 
@@ -102,11 +127,18 @@ def temperature_history(history: Any, *, ax: Axes | None = None) -> Axes:
 
     Args:
         history: A `CalibrationCallback`, or its `.history`.
+
+    Returns:
+        The axes of T.
+
+    Examples:
+        >>> scores = {"nll_before": 0.5, "nll_after": 0.4, "ece_before": 0.1, "ece_after": 0.02}
+        >>> temperature_history([{"epoch": 0, "temperature": 1.5, **scores}]).figure.savefig("history.png")
     """
     entries: Sequence[Mapping[str, float]] = getattr(history, "history", history)
     if len(entries) == 0:
         raise ValueError("history is empty: the callback has not seen a validation yet.")
-    ax, nll_ax, ece_ax = _stack(ax, [1, 1, 1])
+    [(ax, nll_ax, ece_ax)] = _panels(ax or _new_axes(5.5, 6), [1, 1, 1])
     clock = "epoch" if len({entry["epoch"] for entry in entries}) == len(entries) else "step"
     # An epoch that could not be scored logs the largest float32, which would flatten the curves.
     scored = np.array([entry["nll_before"] < 1e38 for entry in entries])
@@ -145,6 +177,13 @@ def cost_curve(
         after: The same rows once calibrated, in the same form as `preds`, to draw beside them.
 
     The other arguments are those of `decisions.cost_curve`.
+
+    Returns:
+        The axes.
+
+    Examples:
+        >>> probs, labels = [0.1, 0.3, 0.8, 0.9], [0, 0, 1, 0]
+        >>> cost_curve(probs, labels, false_positive=5, false_negative=20, inputs="probs").figure.savefig("cost.png")
     """
     threshold = decisions.optimal_threshold(false_positive=false_positive, false_negative=false_negative)
     ax = ax or _new_axes(5.5, 4)
@@ -176,6 +215,13 @@ def risk_coverage(
 
     Args:
         risk: Also mark this target, and the point that `decisions.threshold_for_risk` chooses for it.
+
+    Returns:
+        The axes.
+
+    Examples:
+        >>> probs, labels = [0.1, 0.3, 0.8, 0.9], [0, 0, 1, 0]
+        >>> risk_coverage(probs, labels, inputs="probs").figure.savefig("risk.png")
     """
     curve, ax = decisions.risk_coverage(preds, target, **options), ax or _new_axes(5.5, 4)
     ax.plot(100 * curve.coverage.numpy(), 100 * curve.risk.numpy(), color=_COLOURS[1])
@@ -191,7 +237,17 @@ def risk_coverage(
 
 
 def evidence_history(monitor: Any, *, ax: Axes | None = None) -> Axes:
-    """A `Monitor`'s evidence against the labelled rows that it has seen, with the level that raises the alarm."""
+    """A `Monitor`'s evidence against the labelled rows that it has seen, with the level that raises the alarm.
+
+    Returns:
+        The axes.
+
+    Examples:
+        >>> from torchcal import Monitor
+        >>> monitor = Monitor(inputs="probs")
+        >>> status = monitor.update([0.9] * 100, [1, 0] * 50)
+        >>> evidence_history(monitor).figure.savefig("evidence.png")
+    """
     if not monitor.history:
         raise ValueError("The monitor has seen no rows yet.")
     (rows, evidence), ax, status = np.array(monitor.history).T, ax or _new_axes(6.5, 3.5), monitor.status
@@ -220,14 +276,18 @@ def _new_axes(width: float, height: float) -> Axes:
     return Figure(figsize=(width, height), layout="constrained").add_subplot()
 
 
-def _stack(ax: Axes | None, heights: list[int]) -> list[Axes]:
-    """Split the space of `ax` among it and panels beneath it, all on one x axis."""
-    ax = ax or _new_axes(5.5, 6)
+def _panels(ax: Axes, heights: list[int], n_columns: int = 1) -> list[list[Axes]]:
+    """Split the space of `ax` into columns of panels, with one x axis and a y axis for each row. `ax` is the first."""
     if (space := ax.get_subplotspec()) is None:
         raise ValueError("ax must be a subplot, as from Figure.subplots(), since its space is split into panels.")
-    grid = space.subgridspec(len(heights), 1, height_ratios=heights, hspace=0.05)
+    grid = space.subgridspec(len(heights), n_columns, height_ratios=heights, hspace=0.05, wspace=0.05)
     ax.set_subplotspec(grid[0])
-    panels = [ax, *(ax.figure.add_subplot(grid[row], sharex=ax) for row in range(1, len(heights)))]
-    for panel in panels[:-1]:
-        panel.tick_params(labelbottom=False)
-    return panels
+    columns = [[ax, *(ax.figure.add_subplot(grid[row, 0], sharex=ax) for row in range(1, len(heights)))]]
+    for column in range(1, n_columns):
+        columns.append(
+            [ax.figure.add_subplot(grid[row, column], sharex=ax, sharey=y) for row, y in enumerate(columns[0])]
+        )
+    for column, panels in enumerate(columns):
+        for panel in panels:
+            panel.tick_params(labelbottom=panel is panels[-1], labelleft=column == 0)
+    return columns

@@ -41,11 +41,12 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     Attributes:
         estimator_, calibrator_, classes_: What was fitted, and the class of each column of probabilities.
 
-    >>> from sklearn.datasets import load_breast_cancer
-    >>> from sklearn.linear_model import RidgeClassifier
-    >>> X, y = load_breast_cancer(return_X_y=True)
-    >>> CalibratedClassifier(RidgeClassifier()).fit(X, np.where(y, "benign", "malignant")).predict(X[:1]).tolist()
-    ['malignant']
+    Examples:
+        >>> from sklearn.datasets import load_breast_cancer
+        >>> from sklearn.linear_model import RidgeClassifier
+        >>> X, y = load_breast_cancer(return_X_y=True)
+        >>> CalibratedClassifier(RidgeClassifier()).fit(X, np.where(y, "benign", "malignant")).predict(X[:1]).tolist()
+        ['malignant']
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Every calibrator, round a net, exports with a dynamic batch and gives the same logits."""
+"""Every calibrator, around a net, exports with a dynamic batch and gives the same logits."""
 
 import copy
 import itertools

@@ -46,7 +46,7 @@ class AffineScaler(Calibrator):
 
     def _centers(self, layout: Layout) -> bool:
         # Shifting a row means nothing to a softmax, but changes independent logits.
-        return self.center and not layout.independent
+        return self.center and not layout.sigmoid
 
     def _solve(self, source: Source) -> Solution:
         penalty = None if isinstance(self.penalty, str) else self.penalty

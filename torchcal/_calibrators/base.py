@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from torchcal._calibrators.state import FittedMap
 from torchcal._core.block import PROBABILITY_FLOOR, Block, true_scores_of
-from torchcal._core.errors import first_few, is_heard, warn
+from torchcal._core.errors import first_few, warn, warnings_enabled
 from torchcal._core.precision import finite_masks, is_free_to_read, upcast, work_dtype
 from torchcal._core.ranks import Ranks
 from torchcal._core.zero_floor import Floor
@@ -22,14 +22,14 @@ from torchcal._data.collector import collect
 from torchcal._data.evidence import Evidence, Weighting
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Contract, Inputs, Layout, Task, find_layout, holds_single_scores
-from torchcal._data.model import contract_for, device_of, in_eval_mode, mode_caveat, undisturbed
+from torchcal._data.model import contract_for, device_of, in_eval_mode, mode_caveat, preserving_state
 from torchcal._data.outputs import Output, check_output, logits_of, named_logits, with_logits
 from torchcal._data.progress import Progress
-from torchcal._data.reader import BINARY_EVIDENCE, Batch, Reader, check_floating
+from torchcal._data.reader import Batch, Reader, check_floating
 from torchcal._data.source import Source
-from torchcal._fitting.dependence import measure_dependence
 from torchcal._fitting.finite_masks import without_finite_masks
 from torchcal._fitting.outliers import find_outliers
+from torchcal._fitting.residuals import measure_dependence
 from torchcal._fitting.solution import FitResult, Solution
 from torchcal._storage.arrays import to_tensor
 from torchcal._storage.shards import LABEL_KEYS
@@ -49,7 +49,10 @@ _NO_INPUTS = (
 
 
 class Calibrator(FittedMap):
-    """A map from a model's outputs to calibrated logits, round a trained model or as a bare layer.
+    """A map from a model's outputs to calibrated logits. It wraps a trained model, or is a bare layer.
+
+    Every calibrator takes these arguments and has these methods. Outputs are (N,) or (N, K), or have more axes for
+    pixels or tokens.
 
     Args:
         model: The trained network. Without one, the calibrator takes its outputs.
@@ -58,6 +61,12 @@ class Calibrator(FittedMap):
         class_dim: The class axis of outputs with more than two axes, where the labels cannot show it.
         ignore_index: The label of rows that count for nothing.
         output: The key, attribute or tuple index that holds the logits, if the model returns several things.
+
+    Examples:
+        >>> from torchcal import TemperatureScaler
+        >>> net = TemperatureScaler(nn.Linear(8, 3), temperature=2.0)
+        >>> net.predict_proba(torch.randn(5, 8)).shape
+        torch.Size([5, 3])
     """
 
     _needs_labels: ClassVar[bool] = True
@@ -119,6 +128,9 @@ class Calibrator(FittedMap):
             max_memory: The most that the fit keeps, in bytes or as "2GB". By default half of what is free.
             process_group: Fit on the rows of all these ranks together. Every rank must call.
             progress: Show a bar. By default only on a terminal, and on long work.
+
+        Returns:
+            The calibrator itself. Its `result` says how the fit went.
         """
         options: dict[str, Any] = {"step": step, "batch_size": batch_size, "device": device, "max_memory": max_memory}
         options |= {
@@ -147,7 +159,11 @@ class Calibrator(FittedMap):
         process_group: "ProcessGroup | None" = None,
         progress: bool | None = None,
     ) -> Self:
-        """As `fit`, on stored outputs of the model, which is not run."""
+        """As `fit`, on stored outputs of the model, which is not run.
+
+        Returns:
+            The calibrator itself.
+        """
         options: dict[str, Any] = {"step": step, "batch_size": batch_size, "device": device, "max_memory": max_memory}
         options |= {
             "weights": weights,
@@ -201,14 +217,18 @@ class Calibrator(FittedMap):
         """`_map`, with finite stand-ins for masks taken as -inf."""
         depth = self._mask_depth or math.inf
         if depth < math.inf and not _lies_above(outputs, -depth / 2):
-            outputs = outputs.masked_fill(finite_masks(outputs, depth, layout.independent), -math.inf)
+            outputs = outputs.masked_fill(finite_masks(outputs, depth, layout.sigmoid), -math.inf)
         return self._map(outputs, layout, parameters)
 
     def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
-        """Calibrated logits, in float32 or better, of outputs as declared with their classes last."""
+        """Calibrated logits, in float32 or better, of outputs as declared with their classes last.
+
+        `parameters` are those of the `Solution`. Masks must stay -inf.
+        """
         raise NotImplementedError
 
     def _solve(self, source: Source) -> Solution:
+        """The parameters that fit these rows, as float64 on the host, under the names in `_parameter_names`."""
         raise NotImplementedError
 
     def _expect(self, contract: Contract, layout: Layout | None, screen: bool = False) -> None:
@@ -226,10 +246,10 @@ class Calibrator(FittedMap):
     def _calibrated(self, block: Block) -> Iterator[Block]:
         """The same rows with calibrated logits, a tile at a time."""
         for tile in block.small_tiles():
-            layout = self._layout or Layout("multilabel" if tile.independent else "multiclass", tile.width)
+            layout = self._layout or Layout("multilabel" if tile.sigmoid else "multiclass", tile.width)
             layout.axis_in(tile.scores.shape, self._any_width)
             logits = self._map_outputs(tile.scores, layout, self._prepare(self._fitted_values(), layout))
-            true_scores = true_scores_of(logits, tile.labels) if tile.soft and not tile.independent else None
+            true_scores = true_scores_of(logits, tile.labels) if tile.soft and not tile.sigmoid else None
             yield replace(tile, scores=logits, probs=False, masked=True, true_scores=true_scores)
 
     def _collect_and_solve(self, feed: Feed, ranks: Ranks, progress: Progress) -> tuple[Source, Solution]:
@@ -254,7 +274,7 @@ class Calibrator(FittedMap):
         passes = source.passes
         groups = measure_dependence(rows)
         # A table needs only the scores' order.
-        outliers = find_outliers(rows) if self._fits_on_logits and is_heard() else None
+        outliers = find_outliers(rows) if self._fits_on_logits and warnings_enabled() else None
         source.passes = passes
         solution = self._solve(rows)
         caveats = (masks, groups, *(solution.caveats if outliers is None else [outliers.description]))
@@ -265,7 +285,7 @@ class Calibrator(FittedMap):
         if not missing:
             return None
         listed = first_few(missing)
-        what = "have only one outcome" if source.layout.independent else "are missing"
+        what = "have only one outcome" if source.layout.sigmoid else "are missing"
         return (
             f"{len(missing)} of {source.layout.n_classes} classes {what} in the calibration data ({listed}). "
             "They keep a usable probability, but nothing was learnt about them. Use data with every class."
@@ -273,12 +293,12 @@ class Calibrator(FittedMap):
 
     def _probabilities(self, logits: Tensor) -> Tensor:
         layout, axis = self._locate(logits)
-        return logits.sigmoid() if axis is None or layout.independent else logits.softmax(axis)
+        return logits.sigmoid() if axis is None or layout.sigmoid else logits.softmax(axis)
 
     def _as_logits(self, outputs: Tensor, layout: Layout) -> Tensor:
         if self._contract.inputs == "logits":
             return upcast(outputs)
-        return Floor(*self._floor).logits(outputs, layout.independent)
+        return Floor(*self._floor).logits(outputs, layout.sigmoid)
 
     def _locate(self, outputs: Tensor) -> tuple[Layout, int | None]:
         shape = tuple(outputs.shape)
@@ -325,11 +345,14 @@ class Calibrator(FittedMap):
             error = caught
         ranks.raise_together(error)
         # Arrays and files run none of the user's code.
-        with torch.no_grad() if feed.can_resume else undisturbed(model), Progress(show, ranks.is_first) as progress:
+        with (
+            torch.no_grad() if feed.can_resume else preserving_state(model),
+            Progress(show, ranks.is_first) as progress,
+        ):
             source, solution = self._collect_and_solve(feed, ranks, progress)
         solution = ranks.from_first(solution)
 
-        reader.warn_if_probabilities()
+        reader.warn_if_probabilities(fitting=True)
         caveats = (_floor_caveat(source) if self._needs_labels else None, self._missing_class_caveat(source))
         for message in (solution.problem, *solution.caveats, *caveats, _weight_caveat(source), mode_caveat(model)):
             if message is not None:
@@ -339,7 +362,7 @@ class Calibrator(FittedMap):
             reason=solution.problem or "converged",
             nll_before=solution.nll_before,
             nll_after=solution.nll_after,
-            n_samples=source.census.n_samples,
+            n_samples=source.counts.n_samples,
             passes=source.passes,
             mode=source.mode,
             changed_predictions=solution.changed_predictions,
@@ -356,13 +379,13 @@ class Calibrator(FittedMap):
 
 
 def missing_classes(source: Source, contract: Contract) -> list[int]:
-    independent = source.layout.independent
-    absent = source.census.absent(independent)
-    return [k for k in absent.nonzero()[:, 0].tolist() if independent or k != contract.ignore_index]
+    sigmoid = source.layout.sigmoid
+    absent = source.counts.absent(sigmoid)
+    return [k for k in absent.nonzero()[:, 0].tolist() if sigmoid or k != contract.ignore_index]
 
 
 def _floor_caveat(source: Source) -> str | None:
-    count = source.census.impossible_outcomes
+    count = source.counts.impossible_outcomes
     floor = min(filter(None, source.floor), default=PROBABILITY_FLOOR)
     if count == 0 or floor > _HARMLESS_FLOOR:
         return None
@@ -374,12 +397,12 @@ def _floor_caveat(source: Source) -> str | None:
 
 
 def _weight_caveat(source: Source) -> str | None:
-    census = source.census
-    if census.weighting != "sampling" or census.n_effective >= min(_FEW_ROWS, census.n_samples / 10):
+    counts = source.counts
+    if counts.weighting != "sampling" or counts.n_effective >= min(_FEW_ROWS, counts.n_samples / 10):
         return None
     return (
-        f"A few heavy rows decide the fit: the weights are so uneven that the {census.n_samples:,} rows count as "
-        f"{census.n_effective:.2g}. Check the largest weights, or cap them."
+        f"A few heavy rows decide the fit: the weights are so uneven that the {counts.n_samples:,} rows count as "
+        f"{counts.n_effective:.2g}. Check the largest weights, or cap them."
     )
 
 
@@ -387,8 +410,8 @@ def screened(reader: Reader, outputs: Tensor, method: str = "forward") -> Reader
     """Warn if the outputs are probabilities. Gives the reader back while they are too few to tell."""
     with contextlib.suppress(ValueError, RuntimeError):  # forward refuses no value, and may have none to read.
         reader.read(Batch(outputs.detach(), None))
-    if not reader.resembles_probabilities(BINARY_EVIDENCE):
-        return reader if reader.resembles_probabilities(0) else None
+    if not reader.looks_like_probabilities():
+        return reader if reader.may_be_probabilities else None
     warn(
         f"The model's {method} seems to return probabilities, but the map was fitted on logits, so this result is "
         f"wrong. Make {method} return the logits, or pass them to .calibrate(logits)."
@@ -409,7 +432,7 @@ def _as_outputs(values: Any) -> Tensor:
     return outputs
 
 
-def like(parameter: Tensor, logits: Tensor) -> Tensor:
+def cast_like(parameter: Tensor, logits: Tensor) -> Tensor:
     """A fitted value in the dtype and on the device of the logits that it acts on."""
     cast = parameter.float() if logits.dtype == torch.float32 else parameter.to(logits.dtype)
     return cast if cast.is_cpu and logits.is_cpu else cast.to(logits.device)

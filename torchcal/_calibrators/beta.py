@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torchcal._calibrators.base import Parameters, like
+from torchcal._calibrators.base import Parameters, cast_like
 from torchcal._calibrators.one_against_rest import ColumnFit, OneAgainstRest, one_or_each
 from torchcal._core.log_odds import log_sigmoid
 from torchcal._data.source import Source
@@ -15,10 +15,11 @@ class BetaCalibrator(OneAgainstRest):
     It is Platt scaling with a slope of its own for each end, and never falls. `.a`, `.b` and `.c` are 0-d for
     a binary task, and otherwise have a value for each class or label. The arguments are `Calibrator`'s.
 
-    >>> import torch
-    >>> probs, labels = torch.full((200,), 0.9), torch.tensor([0, 0, 0, 1] * 50)
-    >>> BetaCalibrator(inputs="probs").fit(probs, labels).predict_proba(probs[:1])
-    tensor([0.2500])
+    Examples:
+        >>> import torch
+        >>> probs, labels = torch.full((200,), 0.9), torch.tensor([0, 0, 0, 1] * 50)
+        >>> BetaCalibrator(inputs="probs").fit(probs, labels).predict_proba(probs[:1])
+        tensor([0.2500])
     """
 
     _kind = "beta"
@@ -36,7 +37,7 @@ class BetaCalibrator(OneAgainstRest):
         return ColumnFit({"a": a, "b": b, "c": c}, fit.problem, fit.unranked)
 
     def _map_columns(self, scores: Tensor, parameters: Parameters) -> Tensor:
-        a, b, c = (like(parameters[name], scores) for name in self._parameter_names)
+        a, b, c = (cast_like(parameters[name], scores) for name in self._parameter_names)
         low, high = _features(scores)
         return a * low + b * high + c
 

@@ -28,9 +28,10 @@ class HistogramCalibrator(Tabulated):
 
     The other arguments are `Calibrator`'s.
 
-    >>> probs, labels = torch.tensor([0.1, 0.3, 0.6, 0.9] * 100), torch.tensor([0, 1, 1, 1] * 100)
-    >>> HistogramCalibrator(n_bins=2, smooth=False, inputs="probs").fit(probs, labels).predict_proba(probs[:4])
-    tensor([0.5000, 0.5000, 1.0000, 1.0000])
+    Examples:
+        >>> probs, labels = torch.tensor([0.1, 0.3, 0.6, 0.9] * 100), torch.tensor([0, 1, 1, 1] * 100)
+        >>> HistogramCalibrator(n_bins=2, smooth=False, inputs="probs").fit(probs, labels).predict_proba(probs[:4])
+        tensor([0.5000, 0.5000, 1.0000, 1.0000])
     """
 
     _kind = "histogram"
@@ -82,7 +83,7 @@ class HistogramCalibrator(Tabulated):
         positives, negatives = summed(source, tile_sums, 2, n_columns(source.layout), self.n_bins)
         learnt = learnt_columns(source.layout, positives.sum(1), negatives.sum(1))
         made_up, centres = (positives + negatives == 0) | self.smooth, self._centres(edges)
-        made_up = made_up.double() * source.census.row_weight
+        made_up = made_up.double() * source.counts.row_weight
         odds = (positives + made_up * centres).log() - (negatives + made_up * (1 - centres)).log()
         return ColumnFit({"_edges": edges, "_odds": odds.clamp(-CERTAIN, CERTAIN), "_learnt": learnt.double()})
 

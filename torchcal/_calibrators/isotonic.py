@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchcal._calibrators.base import Parameters, like
+from torchcal._calibrators.base import Parameters, cast_like
 from torchcal._calibrators.one_against_rest import ColumnFit
 from torchcal._calibrators.tabulated import CERTAIN, Tabulated, pick
 from torchcal._core.bins import bin_indices
@@ -15,12 +15,12 @@ from torchcal._core.log_odds import as_outputs, column_scores
 from torchcal._core.precision import HOST, is_masked
 from torchcal._data.layout import Layout
 from torchcal._data.source import Source
-from torchcal._fitting.columns import Columns, each_column, has_rivals, learnt_columns
-from torchcal._fitting.fit_statistics import Effect, effect_of
+from torchcal._fitting.columns import Columns, each_column, is_one_vs_rest, learnt_columns
+from torchcal._fitting.fit_statistics import FitStatistics, fit_statistics
 
 
 class IsotonicCalibrator(Tabulated):
-    """The non-decreasing map that fits best, by pooling adjacent violators.
+    """The non-decreasing f that minimises sum (y - f(score))^2, by pooling adjacent violators.
 
     Between pools it is linear in the score (the probability with `inputs="probs"`, otherwise the log-odds), and
     beyond the fitted range it keeps the end values. A fit sorts the scores, so it cannot stream or use ranks.
@@ -31,9 +31,10 @@ class IsotonicCalibrator(Tabulated):
 
     The other arguments are `Calibrator`'s.
 
-    >>> probs, labels = torch.tensor([0.2, 0.2, 0.6, 0.9] * 100), torch.tensor([1, 0, 0, 1] * 100)
-    >>> IsotonicCalibrator(smooth=False, inputs="probs").fit(probs, labels).predict_proba(probs[:4])
-    tensor([0.3333, 0.3333, 0.3333, 1.0000])
+    Examples:
+        >>> probs, labels = torch.tensor([0.2, 0.2, 0.6, 0.9] * 100), torch.tensor([1, 0, 0, 1] * 100)
+        >>> IsotonicCalibrator(smooth=False, inputs="probs").fit(probs, labels).predict_proba(probs[:4])
+        tensor([0.3333, 0.3333, 0.3333, 1.0000])
     """
 
     _kind = "isotonic"
@@ -44,7 +45,7 @@ class IsotonicCalibrator(Tabulated):
         return "IsotonicCalibrator"
 
     def _fit_columns(self, source: Source) -> ColumnFit:
-        doubt = 0.5 * self.smooth * source.census.row_weight
+        doubt = 0.5 * self.smooth * source.counts.row_weight
         columns = [_pools_of(column, doubt) for column in each_column(source)]
         longest = max(len(pools.value) for pools in columns)
 
@@ -60,8 +61,8 @@ class IsotonicCalibrator(Tabulated):
             "_learnt": learnt.double(),
         }
         flat = learnt.new_tensor([len(pools.value) == 1 and bool(pools.lowest < pools.highest) for pools in columns])
-        effect = None if has_rivals(source.layout) else _effect_of_pools(source, columns, doubt)
-        return ColumnFit(parameters, None, flat & (positives > 0) & (negatives > 0), effect)
+        statistics = None if is_one_vs_rest(source.layout) else _effect_of_pools(source, columns, doubt)
+        return ColumnFit(parameters, None, flat & (positives > 0) & (negatives > 0), statistics)
 
     def _prepare(self, values: Parameters, layout: Layout) -> Parameters:
         # Each side has its own table, so that a frequency near 1 keeps its digits in float32.
@@ -100,17 +101,17 @@ def _counts(pools: Pools, doubt: float) -> Tensor:
     return counts.masked_fill(counts <= 1e-12 * pools.weight, 0)
 
 
-def _effect_of_pools(source: Source, columns: list[Pools], doubt: float) -> Effect:
+def _effect_of_pools(source: Source, columns: list[Pools], doubt: float) -> FitStatistics:
     """Every fitted row lies in a pool, so looking each one up, which costs as much as the fit, can be spared."""
     cuts = torch.stack([pools.lowest.masked_fill(pools.value <= 0.5, math.inf).min() for pools in columns])
 
     def signs(tile: Block) -> Tensor:
-        scores = column_scores(tile.scores, tile.independent, tile.probs)
-        odds = 2 * (scores >= like(cuts, scores)).float() - 1
-        return as_outputs(odds, is_masked(tile.scores), tile.independent)
+        scores = column_scores(tile.scores, tile.sigmoid, tile.probs)
+        odds = 2 * (scores >= cast_like(cuts, scores)).float() - 1
+        return as_outputs(odds, is_masked(tile.scores), tile.sigmoid)
 
     likelihood = sum(
         float(torch.xlogy(_counts(pools, doubt), torch.stack([pools.value, 1 - pools.value])).sum())
         for pools in columns
     )
-    return effect_of(source, signs)._replace(nll_after=abs(likelihood) / source.census.weight)
+    return fit_statistics(source, signs)._replace(nll_after=abs(likelihood) / source.counts.weight)

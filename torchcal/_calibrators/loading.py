@@ -15,7 +15,17 @@ from torchcal._storage.calibrator_file import read_calibrator
 
 
 def load(path: PathLike, model: nn.Module | None = None) -> Calibrator:
-    """The calibrator that `save` wrote, round `model` and on its device if one is given. Nothing is unpickled."""
+    """The calibrator that `save` wrote, around `model` and on its device if one is given. Nothing is unpickled.
+
+    Returns:
+        A calibrator of the class that was saved.
+
+    Examples:
+        >>> import torchcal
+        >>> torchcal.TemperatureScaler(temperature=2.0).save("calibrator.safetensors")
+        >>> load("calibrator.safetensors").temperature
+        2.0
+    """
     description, tensors = read_calibrator(path)
     if description.get("kind") not in METHODS:
         raise ValueError(f"{path} holds a calibrator of unknown kind {description.get('kind')!r}; upgrade torchcal.")
@@ -32,7 +42,7 @@ def restored(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> C
 
 
 def wrapping(calibrator: Calibrator, model: nn.Module | None) -> Calibrator:
-    """Put a bare calibrator round a model, and on its device."""
+    """Put a bare calibrator around a model, and on its device."""
     if model is not None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module or None, but is a {type(model).__name__}.")

@@ -7,10 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchcal._calibrators.affine import AffineScaler
-from torchcal._calibrators.base import Parameters, like
+from torchcal._calibrators.base import Parameters, cast_like
 from torchcal._core.block import Block
 from torchcal._core.memory import default_budget, format_bytes
-from torchcal._core.precision import HOST, is_free_to_read, is_masked, rounds_products, upcast, wide, without_autocast
+from torchcal._core.precision import (
+    HOST,
+    is_free_to_read,
+    is_masked,
+    rounds_products,
+    to_float64,
+    upcast,
+    without_autocast,
+)
 from torchcal._core.ranks import Ranks
 from torchcal._data.layout import Layout
 from torchcal._data.source import Source
@@ -28,9 +36,16 @@ _PADDED = (
 
 
 class MatrixScaler(AffineScaler):
-    """weight @ u + bias, with a K x K weight. u is the logits less their row mean.
+    """weight @ u + bias, with a (K, K) weight and a (K,) bias. u is the logits less their row mean.
 
-    The arguments are `VectorScaler`'s. With `center=False` on log-probabilities it is Dirichlet calibration.
+    The arguments are `VectorScaler`'s. With `center=False` on log-probabilities it is Dirichlet calibration
+    ([Kull et al., 2019](https://arxiv.org/abs/1910.12656)).
+
+    Examples:
+        >>> logits = 3 * torch.eye(3).repeat_interleave(100, 0)
+        >>> labels = torch.tensor([0] * 50 + [1] * 45 + [2] * 5 + [1] * 90 + [0, 2] * 5 + [2] * 90 + [0, 1] * 5)
+        >>> MatrixScaler(penalty=0).fit(logits, labels).predict_proba(logits[:1]).round(decimals=2)
+        tensor([[0.5000, 0.4500, 0.0500]])
     """
 
     _kind = "matrix"
@@ -49,7 +64,7 @@ class MatrixScaler(AffineScaler):
 
     def _solve(self, source: Source) -> Solution:
         solution = super()._solve(source)
-        mixes = source.layout.independent and source.layout.n_classes > 1
+        mixes = source.layout.sigmoid and source.layout.n_classes > 1
         return replace(solution, caveats=(*solution.caveats, _PADDED)) if mixes and _is_padded(source) else solution
 
     def _prepare(self, values: Parameters, layout: Layout) -> Parameters:
@@ -66,16 +81,20 @@ class MatrixScaler(AffineScaler):
             if is_free_to_read(features) and weight.is_cpu and features.numel() <= _FEW_ROWS * len(weight):
                 mapped = F.linear(features.to(weight.dtype), weight, bias).to(features.dtype)  # Spares a K x K cast.
             else:
-                mapped = F.linear(features, like(weight, features), like(bias, features))
-        return mapped.addcmul(features, like(parameters["diagonal"], features)) if "diagonal" in parameters else mapped
+                mapped = F.linear(features, cast_like(weight, features), cast_like(bias, features))
+        return (
+            mapped.addcmul(features, cast_like(parameters["diagonal"], features))
+            if "diagonal" in parameters
+            else mapped
+        )
 
 
 def _is_padded(source: Source) -> bool:
     """Whether some label's ignored entries, in rows that count, all have the same output."""
 
     def tile_sums(tile: Block) -> Tensor:
-        ignored, scores = tile.all_weights() == 0, wide(upcast(tile.scores).nan_to_num(neginf=0))
-        used = wide(ignored & ~ignored.all(1, keepdim=True) & ~is_masked(tile.scores))
+        ignored, scores = tile.all_weights() == 0, to_float64(upcast(tile.scores).nan_to_num(neginf=0))
+        used = to_float64(ignored & ~ignored.all(1, keepdim=True) & ~is_masked(tile.scores))
         return torch.stack([used, used * scores, used * scores.square()]).sum(1)
 
     count, total, squares = summed(source, tile_sums, 3, source.layout.n_classes)

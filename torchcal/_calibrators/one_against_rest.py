@@ -10,8 +10,8 @@ from torchcal._core.log_odds import as_outputs, column_scores
 from torchcal._core.precision import is_masked
 from torchcal._data.layout import Layout
 from torchcal._data.source import Source
-from torchcal._fitting.columns import has_rivals, in_columns, n_columns
-from torchcal._fitting.fit_statistics import Effect, effect_of
+from torchcal._fitting.columns import in_columns, is_one_vs_rest, n_columns
+from torchcal._fitting.fit_statistics import FitStatistics, fit_statistics
 from torchcal._fitting.solution import Solution
 
 
@@ -20,7 +20,7 @@ class ColumnFit(NamedTuple):
     problem: str | None = None
     unranked: Tensor | None = None
     """(C,) whether the map fails to rise with scores that do differ."""
-    effect: Effect | None = None
+    statistics: FitStatistics | None = None
     """If the fit knows it without applying the map."""
 
 
@@ -50,27 +50,34 @@ class OneAgainstRest(Calibrator):
 
     def _map_rows(self, rows: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
         """The map on rows in the form in which a fit sees them."""
-        scores = column_scores(rows, layout.independent, self._takes_probabilities)
-        return as_outputs(self._map_columns(scores, parameters), is_masked(rows), layout.independent)
+        scores = column_scores(rows, layout.sigmoid, self._takes_probabilities)
+        return as_outputs(self._map_columns(scores, parameters), is_masked(rows), layout.sigmoid)
 
     def _solve(self, source: Source) -> Solution:
         layout, fit = source.layout, self._fit_columns(source)
         values, prepared = fit.parameters, self._prepare(fit.parameters, layout)
-        effect = fit.effect or effect_of(source, lambda tile: self._map_rows(tile.scores, layout, prepared))
+        statistics = fit.statistics or fit_statistics(
+            source, lambda tile: self._map_rows(tile.scores, layout, prepared)
+        )
         problem = fit.problem or _one_outcome(source)
         caveats = (
             self._rarity_caveat(source),
             _order_caveat(layout, fit.unranked),
-            _accuracy_caveat(layout, effect),
-            _harm_caveat(effect) if self._holds_identity and problem is None else None,
+            _accuracy_caveat(layout, statistics),
+            _harm_caveat(statistics) if self._holds_identity and problem is None else None,
         )
         return Solution(
-            values, effect.nll_before, effect.nll_after, problem, tuple(filter(None, caveats)), effect.changed
+            values,
+            statistics.nll_before,
+            statistics.nll_after,
+            problem,
+            tuple(filter(None, caveats)),
+            statistics.changed,
         )
 
     def _rarity_caveat(self, source: Source) -> str | None:
-        census = source.census
-        positives, negatives = census.counts[:, -n_columns(source.layout) :] / census.dependence
+        counts = source.counts
+        positives, negatives = counts.effective[:, -n_columns(source.layout) :] / counts.dependence
         rarer = torch.minimum(positives, negatives)
         rare = (rarer > 0) & (rarer < self._least_positives)
         if not rare.any():
@@ -78,8 +85,8 @@ class OneAgainstRest(Calibrator):
         k = int(rarer.masked_fill(~rare, torch.inf).argmin())
         count, total = float(rarer[k]), float(positives[k] + negatives[k])
         outcome = ("positive" if positives[k] <= negatives[k] else "negative") + "s" * (count != 1)
-        weighted = " (a weight of 1 counts as a row)" if census.weighting == "frequency" else ""
-        if census.weighting == "sampling" or census.dependence > 1:
+        weighted = " (a weight of 1 counts as a row)" if counts.weighting == "frequency" else ""
+        if counts.weighting == "sampling" or counts.dependence > 1:
             count, total, weighted = (
                 float(f"{count:.2g}"),
                 round(total),
@@ -88,7 +95,7 @@ class OneAgainstRest(Calibrator):
         column, where = "", ""
         if len(rare) > 1:
             column, where = f" for column {k}", f", and has fewer{in_columns(source.layout, rare)}"
-        safer = "TemperatureScaler or VectorScaler" if has_rivals(source.layout) else self._safer
+        safer = "TemperatureScaler or VectorScaler" if is_one_vs_rest(source.layout) else self._safer
         return (
             f"The calibration data has only {count:.6g} {outcome} in {total:.7g} rows{column}{weighted}. "
             f"{type(self).__name__} needs about {self._least_positives} of the rarer class not to fit noise{where}. "
@@ -103,15 +110,15 @@ def one_or_each(values: Tensor) -> Tensor:
 
 def _outcomes(source: Source) -> tuple[Tensor, Tensor]:
     width = n_columns(source.layout)
-    return source.census.positives[-width:], source.census.negatives[-width:]
+    return source.counts.positives[-width:], source.counts.negatives[-width:]
 
 
 def _one_outcome(source: Source) -> str | None:
     positives, negatives = _outcomes(source)
     lacking = (positives > 0) != (negatives > 0)
-    if not (lacking.all() or ((negatives == 0).any() if has_rivals(source.layout) else lacking.any())):
+    if not (lacking.all() or ((negatives == 0).any() if is_one_vs_rest(source.layout) else lacking.any())):
         return None
-    where = "" if has_rivals(source.layout) else in_columns(source.layout, lacking)
+    where = "" if is_one_vs_rest(source.layout) else in_columns(source.layout, lacking)
     return (
         f"Every calibration row has the same outcome{where}, so nothing shows how it depends on the score. "
         "Calibrate on data with positives and negatives."
@@ -127,21 +134,22 @@ def _order_caveat(layout: Layout, unranked: Tensor | None) -> str | None:
     )
 
 
-def _accuracy_caveat(layout: Layout, effect: Effect) -> str | None:
+def _accuracy_caveat(layout: Layout, statistics: FitStatistics) -> str | None:
     # With two outcomes, moving the point where 0.5 is crossed is what the map is for.
-    if not has_rivals(layout) or effect.accuracy_after >= effect.accuracy_before - 1e-12:
+    if not is_one_vs_rest(layout) or statistics.accuracy_after >= statistics.accuracy_before - 1e-12:
         return None
     return (
-        f"Calibrating each class against the rest changed {effect.changed} predictions, and accuracy on the "
-        f"calibration data fell from {effect.accuracy_before:.2%} to {effect.accuracy_after:.2%}. "
+        f"Calibrating each class against the rest changed {statistics.changed} predictions, and accuracy on the "
+        f"calibration data fell from {statistics.accuracy_before:.2%} to {statistics.accuracy_after:.2%}. "
         "TemperatureScaler changes none."
     )
 
 
-def _harm_caveat(effect: Effect) -> str | None:
-    if effect.nll_after <= 1.1 * effect.nll_before + 0.02:
+def _harm_caveat(statistics: FitStatistics) -> str | None:
+    if statistics.nll_after <= 1.1 * statistics.nll_before + 0.02:
         return None
     return (
-        f"The map raised the NLL of the calibration data from {effect.nll_before:.4g} to {effect.nll_after:.4g}. "
-        "A few extreme scores can do that to smoothed targets: check for them, or use TemperatureScaler."
+        f"The map raised the NLL of the calibration data from {statistics.nll_before:.4g} to "
+        f"{statistics.nll_after:.4g}. A few extreme scores can do that to smoothed targets: check for them, or use "
+        "TemperatureScaler."
     )

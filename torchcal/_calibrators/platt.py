@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from torchcal._calibrators.base import Parameters, like
+from torchcal._calibrators.base import Parameters, cast_like
 from torchcal._calibrators.one_against_rest import ColumnFit, OneAgainstRest, one_or_each
 from torchcal._core.errors import check_choice
 from torchcal._data.layout import Inputs, Task
@@ -22,10 +22,12 @@ class PlattScaler(OneAgainstRest):
 
     The other arguments are `Calibrator`'s.
 
-    >>> import torch
-    >>> margins, labels = torch.tensor([-3.0, 3.0]).repeat_interleave(40), torch.tensor([0] * 30 + [1] * 40 + [0] * 10)
-    >>> PlattScaler(smooth_targets=False).fit(margins, labels).predict_proba(torch.tensor([-3.0, 3.0]))
-    tensor([0.2500, 0.7500])
+    Examples:
+        >>> import torch
+        >>> margins = torch.tensor([-3.0, 3.0]).repeat_interleave(40)
+        >>> labels = torch.tensor([0] * 30 + [1] * 40 + [0] * 10)
+        >>> PlattScaler(smooth_targets=False).fit(margins, labels).predict_proba(torch.tensor([-3.0, 3.0]))
+        tensor([0.2500, 0.7500])
     """
 
     _kind = "platt"
@@ -58,4 +60,4 @@ class PlattScaler(OneAgainstRest):
         return ColumnFit({"slope": slope, "intercept": intercept}, fit.problem, fit.unranked)
 
     def _map_columns(self, scores: Tensor, parameters: Parameters) -> Tensor:
-        return scores * like(parameters["slope"], scores) + like(parameters["intercept"], scores)
+        return scores * cast_like(parameters["slope"], scores) + cast_like(parameters["intercept"], scores)

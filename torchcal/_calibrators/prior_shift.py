@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchcal._calibrators.base import Calibrator, Parameters, like
+from torchcal._calibrators.base import Calibrator, Parameters, cast_like
 from torchcal._core.block import Block
 from torchcal._core.precision import HOST, upcast
 from torchcal._core.ranks import Ranks
@@ -19,7 +19,7 @@ from torchcal._data.outputs import Output
 from torchcal._data.progress import Progress
 from torchcal._data.source import Source
 from torchcal._fitting.columns import in_columns
-from torchcal._fitting.fit_statistics import effect_of
+from torchcal._fitting.fit_statistics import fit_statistics
 from torchcal._fitting.prior import Expectation, estimate_prior, expectation
 from torchcal._fitting.solution import Solution
 from torchcal._storage.arrays import to_tensor
@@ -52,8 +52,9 @@ class PriorShift(Calibrator):
 
     The other arguments are `Calibrator`'s.
 
-    >>> PriorShift(source_prior=0.5, target_prior=0.1, inputs="probs").predict_proba(torch.tensor([0.5, 0.9]))
-    tensor([0.1000, 0.5000])
+    Examples:
+        >>> PriorShift(source_prior=0.5, target_prior=0.1, inputs="probs").predict_proba(torch.tensor([0.5, 0.9]))
+        tensor([0.1000, 0.5000])
     """
 
     _kind = "prior_shift"
@@ -104,11 +105,11 @@ class PriorShift(Calibrator):
     def _prepare(self, values: Parameters, layout: Layout) -> Parameters:
         old = _table_for(layout, "source_prior", values["_source"])
         shift = (_table_for(layout, "target_prior", values["_target"]) / old).log()
-        return {"shift": shift[:, 1] - shift[:, 0] if layout.independent else shift[0]}
+        return {"shift": shift[:, 1] - shift[:, 0] if layout.sigmoid else shift[0]}
 
     def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
         logits = self._as_logits(outputs, layout)
-        return logits + like(parameters["shift"], logits)
+        return logits + cast_like(parameters["shift"], logits)
 
     def _collect_and_solve(self, feed: Feed, ranks: Ranks, progress: Progress) -> tuple[Source, Solution]:
         """Its input is taken to be calibrated, so a probability of 0 means 0, and gets no floor."""
@@ -128,7 +129,7 @@ class PriorShift(Calibrator):
     def _solve(self, source: Source) -> Solution:
         layout, given = source.layout, self._given_priors()
         even = torch.ones(layout.n_classes, dtype=torch.float64, device=HOST).squeeze(0)
-        before = given.get("source_prior", even / (2 if layout.independent else layout.n_classes))
+        before = given.get("source_prior", even / (2 if layout.sigmoid else layout.n_classes))
         old = _table_for(layout, "source_prior", before)
         after, reached = given.get("target_prior"), True
         if after is None:
@@ -139,8 +140,10 @@ class PriorShift(Calibrator):
         caveats += [] if "target_prior" in given else _estimate_caveats(source, found)
         parameters = {"_source": before, "_target": after.contiguous()}
         shift = self._prepare(parameters, layout)["shift"]
-        changed = effect_of(source, lambda tile: (logits := upcast(tile.scores)) + like(shift, logits)).changed
-        nll = -float(found.gain.sum()) / source.census.weight
+        changed = fit_statistics(
+            source, lambda tile: (logits := upcast(tile.scores)) + cast_like(shift, logits)
+        ).changed
+        nll = -float(found.gain.sum()) / source.counts.weight
         return Solution(parameters, 0.0, nll, None if reached else _UNFINISHED, tuple(caveats), changed)
 
     def _missing_class_caveat(self, source: Source) -> None:
@@ -159,7 +162,7 @@ def _table(prior: Tensor, task: Task | None) -> Tensor:
 
 def _table_for(layout: Layout, name: str, prior: Tensor) -> Tensor:
     table = _table(prior, layout.task)
-    if table.shape != ((layout.n_classes, 2) if layout.independent else (1, layout.n_classes)):
+    if table.shape != ((layout.n_classes, 2) if layout.sigmoid else (1, layout.n_classes)):
         raise ValueError(
             f"{name} must have a value for each class, but has {prior.numel()} for outputs with "
             f"{layout.n_classes} scores a row. A single number serves only for a binary task."
@@ -194,16 +197,16 @@ def _estimate_caveats(source: Source, found: Expectation) -> list[str]:
     layout, caveats = source.layout, []
 
     def flagged(cells: Tensor) -> Tensor:
-        return cells.any(1) if layout.independent else cells[0]
+        return cells.any(1) if layout.sigmoid else cells[0]
 
-    vanished = found.counts < 0.5 * source.census.weight / source.census.n_samples
+    vanished = found.counts < 0.5 * source.counts.weight / source.counts.n_samples
     if vanished.any():
         caveats.append(
             f"The estimated prior is almost 0{in_columns(layout, flagged(vanished))}, which all but rules that "
             "outcome out. Check that the input is calibrated and source_prior is right, or use more rows."
         )
     # In rows, so that the scale of the weights does not matter.
-    errors = found.standard_errors() * math.sqrt(source.census.weight / source.census.n_samples)
+    errors = found.standard_errors() * math.sqrt(source.counts.weight / source.counts.n_samples)
     vague = (errors > _VAGUE) & ~vanished.any(1, keepdim=True)
     if vague.any():
         caveats.append(

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from torchcal._calibrators.base import Calibrator, Parameters, like
+from torchcal._calibrators.base import Calibrator, Parameters, cast_like
 from torchcal._calibrators.temperature import keep_winner
 from torchcal._core.errors import check_choice
 from torchcal._core.log_odds import FARTHEST, as_outputs, column_scores, log_sigmoid
@@ -16,7 +16,7 @@ from torchcal._data.source import Source
 from torchcal._fitting.solution import Solution
 from torchcal._fitting.spline import fit_spline
 from torchcal._fitting.spline_features import Features
-from torchcal._fitting.spline_objective import Shape, mixed_logs
+from torchcal._fitting.spline_objective import SplineForm, mixed_logs
 
 
 class SplineScaler(Calibrator):
@@ -33,10 +33,12 @@ class SplineScaler(Calibrator):
 
     The other arguments are `Calibrator`'s.
 
-    >>> probs, labels = torch.tensor([0.0, 0.3, 0.6, 1.0] * 400), torch.tensor([0, 0, 1, 1] * 300 + [1, 1, 0, 0] * 100)
-    >>> calibrated = SplineScaler(inputs="probs").fit(probs, labels).predict_proba(probs[:4])
-    >>> torch.allclose(calibrated, torch.tensor([0.25, 0.25, 0.75, 0.75]), atol=0.02)
-    True
+    Examples:
+        >>> probs = torch.tensor([0.0, 0.3, 0.6, 1.0] * 400)
+        >>> labels = torch.tensor([0, 0, 1, 1] * 300 + [1, 1, 0, 0] * 100)
+        >>> calibrated = SplineScaler(inputs="probs").fit(probs, labels).predict_proba(probs[:4])
+        >>> torch.allclose(calibrated, torch.tensor([0.25, 0.25, 0.75, 0.75]), atol=0.02)
+        True
     """
 
     _kind = "spline"
@@ -61,19 +63,21 @@ class SplineScaler(Calibrator):
 
     def _may_have_finite_masks(self, layout: Layout) -> bool:
         # A very low score must keep its rank.
-        return super()._may_have_finite_masks(layout) and not (self.keep_order and layout.independent)
+        return super()._may_have_finite_masks(layout) and not (self.keep_order and layout.sigmoid)
 
     def _solve(self, source: Source) -> Solution:
         return fit_spline(source, self.keep_order)
 
     def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
         mapped = self._map_logits(self._as_logits(outputs, layout), layout, parameters)
-        return keep_winner(outputs.detach(), mapped) if self.keep_order and not layout.independent else mapped
+        return keep_winner(outputs.detach(), mapped) if self.keep_order and not layout.sigmoid else mapped
 
     def _map_logits(self, logits: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
-        shape, mask = Shape.of(layout, self.keep_order), is_masked(logits)
-        scale, offset, smoothing, curve, weight = (like(parameters[name], logits) for name in self._parameter_names)
-        scores = column_scores(logits, layout.independent, False) if shape.sigmoid else logits
+        shape, mask = SplineForm.of(layout, self.keep_order), is_masked(logits)
+        scale, offset, smoothing, curve, weight = (
+            cast_like(parameters[name], logits) for name in self._parameter_names
+        )
+        scores = column_scores(logits, layout.sigmoid, False) if shape.sigmoid else logits
         features = Features(scores * scale + offset, shape.sigmoid, -1, not shape.sigmoid)
         stated = None if shape.sigmoid or self.keep_order else features.probabilities()
         mapped = torch.zeros_like(scores)
@@ -81,13 +85,11 @@ class SplineScaler(Calibrator):
             has_own = shape.sigmoid and not self.keep_order
             mapped = mapped.addcmul(values, curve[index] + weight[:, 1 + index] if has_own else curve[index])
         if self.keep_order:
-            return (
-                as_outputs(mapped, mask, layout.independent) if shape.sigmoid else mapped.masked_fill(mask, -math.inf)
-            )
+            return as_outputs(mapped, mask, layout.sigmoid) if shape.sigmoid else mapped.masked_fill(mask, -math.inf)
         mapped = mapped + weight[:, 0]
         if stated is None:
             yes, no = (mixed_logs(log_sigmoid(odds), smoothing, 2) for odds in (mapped, -mapped))
-            return as_outputs(yes - no, mask, layout.independent)
+            return as_outputs(yes - no, mask, layout.sigmoid)
         centred = features.centred()
         mapped = mapped.addcmul(centred, weight[:, 1])
         if shape.mixes:

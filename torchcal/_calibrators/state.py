@@ -46,6 +46,7 @@ class FittedMap(nn.Module):
 
     @property
     def is_fitted(self) -> bool:
+        """Whether the map has values, from a fit, a file or its arguments."""
         return all(values.numel() > 0 for values in self._parameter_values().values())
 
     @property

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from torchcal._calibrators.base import Parameters, like
+from torchcal._calibrators.base import Parameters, cast_like
 from torchcal._calibrators.one_against_rest import OneAgainstRest
 from torchcal._core.block import log_odds
 from torchcal._core.errors import check_choice
@@ -59,7 +59,7 @@ class Tabulated(OneAgainstRest):
         odds = self._look_up(scores.reshape(-1, scores.shape[-1]), parameters).reshape(scores.shape)
         own = log_odds(scores) if self._takes_probabilities else scores
         # A table would turn a NaN into a plausible number.
-        return torch.where((like(parameters["_learnt"], odds) > 0) & ~scores.isnan(), odds, own)
+        return torch.where((cast_like(parameters["_learnt"], odds) > 0) & ~scores.isnan(), odds, own)
 
     def _admit(self, layout: Layout | None, max_memory: int | None, ranks: Ranks, n_rows: int = 0) -> None:
         if (name := self._sorting_name()) is None:
@@ -90,4 +90,4 @@ class Tabulated(OneAgainstRest):
 
 def pick(table: Tensor, indices: Tensor, scores: Tensor) -> Tensor:
     """The entries of a (C, M) table at (n, C) indices, in the dtype of the scores."""
-    return like(table, scores).T.gather(0, indices)
+    return cast_like(table, scores).T.gather(0, indices)

@@ -7,8 +7,8 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from torchcal._calibrators.base import Calibrator, Parameters, like
-from torchcal._core.errors import check_number, is_heard
+from torchcal._calibrators.base import Calibrator, Parameters, cast_like
+from torchcal._core.errors import check_number, warnings_enabled
 from torchcal._core.precision import HOST, is_free_to_read
 from torchcal._core.ranks import Ranks
 from torchcal._data.accumulator import Accumulator
@@ -31,14 +31,19 @@ _ANY_SHAPE = Layout("binary", 1)
 class TemperatureScaler(Calibrator):
     """z / T, with the T that minimises the NLL. It never changes a prediction.
 
+        T = argmin -mean log softmax(z / T)[label]
+
+    The result has the shape of the logits z. See [Guo et al., 2017](https://arxiv.org/abs/1706.04599).
+
     Args:
         temperature: A known T. The scaler can then be used without a fit, and a fit starts from it.
 
     The other arguments are `Calibrator`'s.
 
-    >>> logits, labels = torch.tensor([[4.0, 0.0]] * 4), torch.tensor([0, 0, 0, 1])
-    >>> round(TemperatureScaler().fit(logits, labels).temperature, 4)
-    3.641
+    Examples:
+        >>> logits, labels = torch.tensor([[4.0, 0.0]] * 4), torch.tensor([0, 0, 0, 1])
+        >>> round(TemperatureScaler().fit(logits, labels).temperature, 4)
+        3.641
     """
 
     _kind = "temperature"
@@ -83,13 +88,15 @@ class TemperatureScaler(Calibrator):
     def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
         divisor, given_logits = parameters["divisor"], self._contract.inputs == "logits"
         on_host = is_free_to_read(outputs) and is_free_to_read(divisor)
-        native = native_for(outputs) if on_host and given_logits and not layout.independent else None
+        native = native_for(outputs) if on_host and given_logits and not layout.sigmoid else None
         if native is not None and (result := native.divided(outputs, divisor)) is not None:
             return cast(Tensor, result)
         logits = self._as_logits(outputs, layout)
-        scaled = logits.div_(like(divisor, logits)) if on_host and given_logits else logits / like(divisor, logits)
+        scaled = (
+            logits.div_(cast_like(divisor, logits)) if on_host and given_logits else logits / cast_like(divisor, logits)
+        )
         # Half-precision logits lie too far apart for float32's rounding to merge them.
-        if layout.independent or (given_logits and outputs.dtype != scaled.dtype):
+        if layout.sigmoid or (given_logits and outputs.dtype != scaled.dtype):
             return scaled
         return keep_winner(outputs.detach(), scaled)
 
@@ -98,10 +105,10 @@ class TemperatureScaler(Calibrator):
             grid = Accumulator(grid_sums)
             source = collect(feed, ranks, progress, as_logits=True, spill=grid)
             if source.mode == "one_pass":
-                fit = fit_on_grid(source.total(grid, GRID_SIZE), source.census.weight, source.census.n_effective)
+                fit = fit_on_grid(source.total(grid, GRID_SIZE), source.counts.weight, source.counts.n_effective)
             else:
                 fit = fit_temperature(source, self._start)
-            passes, caveats = source.passes, temperature_caveats(source, fit) if is_heard() else fit.caveats
+            passes, caveats = source.passes, temperature_caveats(source, fit) if warnings_enabled() else fit.caveats
             source.passes = passes
             return source, replace(fit, caveats=caveats).solution()
 
@@ -110,7 +117,7 @@ class TemperatureScaler(Calibrator):
     def _missing_class_caveat(self, source: Source) -> str | None:
         # One T serves all classes, so an absence matters only where chance cannot explain it.
         n_classes = max(source.layout.n_classes, 2)
-        surprising = source.census.n_samples > n_classes * math.log(20 * n_classes)
+        surprising = source.counts.n_samples > n_classes * math.log(20 * n_classes)
         return super()._missing_class_caveat(source) if surprising else None
 
 

@@ -12,13 +12,13 @@ from torchcal._calibrators.prior_shift import PriorShift
 from torchcal._core.log_odds import FARTHEST
 from torchcal._core.precision import HOST
 from torchcal._data.layout import Layout
-from torchcal._fitting.columns import has_rivals, n_columns
+from torchcal._fitting.columns import is_one_vs_rest, n_columns
 
 _HALVINGS = 200
 """Enough to narrow the whole range of scores to 1e-30."""
 
 
-def crossing(calibrator: Calibrator, level: float) -> Tensor:
+def raw_score_at(calibrator: Calibrator, level: float) -> Tensor:
     """(C,) the greatest raw scores whose probability is at most `level`; infinite where it is never crossed."""
     parameters = {name: values.cpu().double() for name, values in calibrator._fitted_values().items()}
     layout, probs = calibrator._layout or _unfitted_layout(calibrator), calibrator._contract.inputs == "probs"
@@ -28,7 +28,7 @@ def crossing(calibrator: Calibrator, level: float) -> Tensor:
     level_odds = math.log(level / (1 - level)) + 1e-12
 
     def passes(raw: Tensor) -> Tensor:
-        if layout.independent:
+        if layout.sigmoid:
             return calibrator._map(raw[None], layout, prepared)[0] > level_odds
         pair = torch.stack([1 - raw if probs else torch.zeros_like(raw), raw], 1)
         return calibrator._map(pair, layout, prepared).diff(dim=1)[0] > level_odds
@@ -58,14 +58,14 @@ def _unfitted_layout(calibrator: Calibrator) -> Layout:
 
 
 def _require_one_score(calibrator: Calibrator, layout: Layout) -> None:
-    if has_rivals(layout):
+    if is_one_vs_rest(layout):
         raise ValueError(
             f"A raw threshold needs a binary or multilabel calibrator, but this one has {layout.n_classes} classes. "
             "Use decide on its outputs."
         )
     if not isinstance(calibrator, AffineScaler) or layout.n_classes == 1:
         return
-    if calibrator._mixes_classes if layout.independent else not calibrator.center:
+    if calibrator._mixes_classes if layout.sigmoid else not calibrator.center:
         raise ValueError(
             f"The probabilities of this {type(calibrator).__name__} depend on more than one raw score each, so "
             "no raw threshold equals a calibrated one. Use decide on its outputs, or PlattScaler."

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from torchcal._calibrators.affine import AffineScaler
-from torchcal._calibrators.base import Parameters, like
+from torchcal._calibrators.base import Parameters, cast_like
 from torchcal._data.layout import Layout
 from torchcal._kernels.backends import native_for
 
@@ -11,12 +11,20 @@ from torchcal._kernels.backends import native_for
 class VectorScaler(AffineScaler):
     """weight * u + bias, with a weight and a bias for each class. u is the logits less their row mean.
 
+    `.weight` and `.bias` are (K,), and minimise the penalised NLL. See [Guo et al., 2017](https://arxiv.org/abs/1706.04599).
+
     Args:
         penalty: "auto" shrinks towards temperature scaling as far as the data ask. A number l adds l / 2
             times the squared distance of (weight, bias) from the nearest temperature scaling to the summed NLL.
         center: False takes u as the logits themselves; with `penalty=0` that is the form of Guo et al., 2017.
 
     The other arguments are `Calibrator`'s.
+
+    Examples:
+        >>> import torch
+        >>> logits, labels = torch.tensor([[1.0, 0.0]] * 400), torch.tensor([0, 1, 1, 1] * 100)  # It favours class 0.
+        >>> VectorScaler(penalty=0).fit(logits, labels).predict_proba(logits[:1]).round(decimals=2)
+        tensor([[0.2500, 0.7500]])
     """
 
     _kind = "vector"
@@ -30,4 +38,4 @@ class VectorScaler(AffineScaler):
         return super()._map_outputs(outputs, layout, parameters) if mapped is None else mapped
 
     def _affine(self, features: Tensor, parameters: Parameters) -> Tensor:
-        return like(parameters["bias"], features).addcmul(features, like(parameters["weight"], features))
+        return cast_like(parameters["bias"], features).addcmul(features, cast_like(parameters["weight"], features))

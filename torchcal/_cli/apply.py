@@ -123,7 +123,8 @@ def _from_table(calibrator: Calibrator, args: Namespace) -> tuple[int, int]:
     values[np.isnan(scores)] = math.nan
     if kind_of(args.output) in TABLE_SUFFIXES and not args.output.is_dir():
         parts = [values] if len(columns) == 1 else values.T
-        write_with_columns(args.output, table, dict(zip(_new_names(table, columns), parts, strict=True)), decimal)
+        added = dict(zip(_new_names(table, columns), parts, strict=True))
+        write_with_columns(args.output, table, added, decimal, columns)
     else:
         _write(args.output, args.write, iter([{args.write: torch.from_numpy(values)}]))
     return len(values), int((~kept).sum())

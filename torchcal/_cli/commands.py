@@ -175,7 +175,8 @@ def new_axes(args: Namespace) -> Any:
     check_output(args.plot, [args.file, args.labels, args.weights, args.calibrator])
     from torchcal.plot import Figure  # type: ignore[attr-defined]
 
-    return Figure(figsize=(7, 4) if args.command == "monitor" else (5, 6), layout="constrained").add_subplot()
+    size = (7, 4) if args.command == "monitor" else (4.5 if args.calibrator is None else 8.5, 5)
+    return Figure(figsize=size, layout="constrained").add_subplot()
 
 
 def save_figure(axes: Any, path: Path) -> None:

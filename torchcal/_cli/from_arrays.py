@@ -76,11 +76,14 @@ def _with_table_of_labels(found: Predictions, args: Namespace) -> Predictions:
         raise ValueError(f"Scores of shape {tuple(shapes[0])} need their labels in an array file, not a table.")
     n_rows, width = sum(sum(shape[:1]) for shape in shapes), (*shapes[0], 1)[1]
     labels, classes = separate_labels(args, n_rows, None, width)
-    missing = np.isnan(labels.reshape(n_rows, -1)).any(1)
+    blank, by_entry = np.isnan(labels), args.task == "multilabel"
+    missing = blank.reshape(n_rows, -1).any(1)
     if missing.any():
-        warn(f"{missing.sum()} of {n_rows} rows of {args.labels} have a missing label, and were left out.")
-        labels[missing] = args.ignore_index
-    return replace(found, labels=torch.from_numpy(labels), classes=classes, rows_skipped=int(missing.sum()))
+        fate = "which was" if by_entry else "and were"
+        warn(f"{missing.sum()} of {n_rows} rows of {args.labels} have a missing label, {fate} left out.")
+        labels[blank if by_entry else missing] = args.ignore_index
+    skipped = blank.reshape(n_rows, -1).all(1) if by_entry else missing
+    return replace(found, labels=torch.from_numpy(labels), classes=classes, rows_skipped=int(skipped.sum()))
 
 
 def _arrays_of(path: Path, flag: str) -> dict[str, Array]:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 import torch
 
+from torchcal._cli.joining import matching_rows
 from torchcal._cli.labels import (
     LabelColumn,
     Values,
@@ -31,7 +31,6 @@ _TRUE_NAMES = ("true_label", "y_true", *LABEL_KEYS)
 _PREDICTED_NAMES = ("pred_label", "predicted_label")
 _MAYBE_PREDICTED_NAMES = ("pred", "predicted", "prediction", "y_pred")
 _CONFIDENCE = "confidence"
-_ID = re.compile(r"(?i:(.*[\W_])?(u?u?id|idx|index|key|file|filename|path|name))|.*[a-z](Id|ID)")
 _SUMMARY = re.compile(r"\s*((grand|sub) ?)?(totals?|sum|summe|gesamt|mean|average|avg|median):?\s*", re.IGNORECASE)
 
 
@@ -162,7 +161,9 @@ def separate_labels(
         table = _label_table(args, n_rows)
         found = [0] if len(table.names) == 1 and args.label is None else _label_columns(table, args.label)
         labels, classes = _labels(table, found, args, columns, width)
-        labels = labels if scores is None else _by_id(labels, table, scores, args.id)
+        used = {*(columns or ()), *(table.names[column] for column in found)}
+        if scores is not None and (places := matching_rows(scores, table, args.id, used)) is not None:
+            labels = np.concatenate([labels, np.full_like(labels[:1], np.nan)])[places]
     else:
         if args.classes or args.positive or args.label:
             raise ValueError(f"--label, --classes and --positive apply to a table of labels, not to {args.labels}.")
@@ -170,24 +171,6 @@ def separate_labels(
     if len(labels) != n_rows:
         raise ValueError(f"{args.labels} has {len(labels)} rows of labels, but {args.file} has {n_rows} of scores.")
     return labels, classes
-
-
-def _by_id(labels: Values, table: Table, scores: Table, name: str | None) -> Values:
-    shared = [name] if name else [own for own in scores.names if _ID.fullmatch(own) and table.find(own) is not None]
-    keys = [
-        [pc.utf8_trim_whitespace(as_text(file, _one_column(file, "id", own))) for own in shared]
-        for file in (scores, table)
-    ]
-    if not shared or all(ours.equals(theirs) for ours, theirs in zip(*keys, strict=True)):
-        return labels
-    ours, theirs = (pc.binary_join_element_wise(*parts, "\0") for parts in keys)
-    places = pc.index_in(ours, theirs.combine_chunks()).fill_null(-1).to_numpy()
-    if len(pc.unique(theirs)) < len(theirs) or (places < 0).all():
-        raise ValueError(
-            f"{scores.path} and {table.path} differ in their {listed(shared)}, and cannot be joined: the ids repeat, "
-            "or none are shared. Name a column of unique ids with --id, or delete it to pair the rows in order."
-        )
-    return np.concatenate([labels, np.full_like(labels[:1], np.nan)]).take(np.asarray(places, int), 0)
 
 
 def _label_table(args: Namespace, n_rows: int) -> Table:
@@ -256,7 +239,8 @@ def _correctness(table: Table, args: Namespace, label_columns: list[int], predic
 def _labels(
     table: Table, found: list[int], args: Namespace, columns: Sequence[str] | None, width: int
 ) -> tuple[Values, list[str] | None]:
-    if len(found) == 1 and width > 1 and is_list(table, found[0]) and args.classes is None:
+    known = args.classes or [name for names in class_names_in(columns or []) for name in names]
+    if len(found) == 1 and width > 1 and is_list(table, found[0]) and str(table.columns[found[0]][0]) not in known:
         return read_numbers(table, found[0], ".").astype(float), None
     if len(found) > 1 or width == 1:
         if len(found) != width:
@@ -273,6 +257,5 @@ def _labels(
             f"--positive is for a single score, but there are {width}. Give the class of each with --classes; "
             "of two, the second is the positive one."
         )
-    known = args.classes or [name for names in class_names_in(columns or []) for name in names]
     labels = LabelColumn.read(table, found[0], args.decimal, known)
     return class_labels(labels, columns, width, args.classes, args.ignore_index)

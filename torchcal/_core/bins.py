@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchcal._core.errors import check_choice, check_integer
-from torchcal._core.precision import HOST, constant, wide, widest_dtype
+from torchcal._core.precision import HOST, constant, to_float64, widest_dtype
 
 Binning = Literal["width", "mass"]
 
@@ -100,10 +100,10 @@ def sum_by_bin(indices: Tensor, terms: Tensor, n_bins: int) -> Tensor:
 
 def bin_terms(probability: Tensor, outcome: Tensor, weight: Tensor) -> Tensor:
     """What each forecast adds to its bin, along a new first axis: w (1, p, y, p^2, y^2, (p - y)^2), in float64."""
-    stated, outcome = wide(probability), wide(outcome).expand_as(probability)
+    stated, outcome = to_float64(probability), to_float64(outcome).expand_as(probability)
     terms = torch.stack([torch.ones_like(stated), stated, outcome, stated, outcome, stated - outcome])
     terms[3:].square_()
-    return terms.mul_(wide(weight))
+    return terms.mul_(to_float64(weight))
 
 
 def binned_sums(probability: Tensor, outcome: Tensor, weight: Tensor, edges: Tensor) -> Tensor:

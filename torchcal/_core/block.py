@@ -1,13 +1,13 @@
-"""The unit of work: validated rows, as every kernel receives them."""
+"""The unit of work: validated rows, as every kernel receives them, and how small batches are joined into it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Generic, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from torchcal._core.precision import HOST, upcast, wide, widest_dtype, without_autocast, work_dtype
+from torchcal._core.precision import HOST, to_float64, upcast, widest_dtype, without_autocast, work_dtype
 
 PROBABILITY_FLOOR = 1e-12
 """Where a stated probability of exactly 0 is moved, so that it has a logarithm."""
@@ -30,7 +30,7 @@ class Block:
     """(n,) class indices, or (n, K) target probabilities."""
     weights: Tensor | None
     """(n,), or (n, K) where the columns are independent. None means all 1."""
-    independent: bool
+    sigmoid: bool
     """Each column is a yes-or-no question of its own (sigmoid), not one class of many (softmax)."""
     probs: bool
     """The scores are probabilities, not logits."""
@@ -108,7 +108,7 @@ class Block:
     def all_weights(self) -> Tensor:
         if self.weights is not None:
             return self.weights
-        shape = self.scores.shape if self.independent else (len(self),)
+        shape = self.scores.shape if self.sigmoid else (len(self),)
         device = self.scores.device
         return torch.ones((), dtype=widest_dtype(device), device=device).expand(shape)
 
@@ -119,10 +119,16 @@ class Block:
         zeros = self.scores.new_zeros(self.scores.shape, dtype=work_dtype(self.scores.dtype))
         return zeros.scatter_(1, self.labels[:, None], 1)
 
+    def subtract_targets(self, probabilities: Tensor) -> Tensor:
+        """p - y, in place."""
+        if self.soft:
+            return probabilities.sub_(self.labels)
+        return probabilities.scatter_add_(1, self.labels[:, None], probabilities.new_full((len(self), 1), -1))
+
     def weighted_sum(self, per_row: Tensor) -> Tensor:
         """The float64 sum over the last axis, which runs over this block's rows."""
-        values = wide(per_row)
-        return values.sum(-1) if self.weights is None else values @ wide(self.weights)
+        values = to_float64(per_row)
+        return values.sum(-1) if self.weights is None else values @ to_float64(self.weights)
 
     def on_host(self) -> Self:
         """In one copy, so with one wait."""
@@ -130,21 +136,21 @@ class Block:
             return self
         named = {name: getattr(self, name) for name in ("scores", "labels", "weights", "true_scores")}
         parts = {name: part for name, part in named.items() if part is not None}
-        flat = torch.cat([wide(part).flatten() for part in parts.values()]).cpu()
+        flat = torch.cat([to_float64(part).flatten() for part in parts.values()]).cpu()
         pieces = zip(parts.items(), flat.split([part.numel() for part in parts.values()]), strict=True)
         return replace(self, **{name: piece.view(part.shape).to(part.dtype) for (name, part), piece in pieces})
 
     def as_logits(self) -> Self:
         if not self.probs:
             return self
-        logits = log_odds(self.scores) if self.independent else log_probabilities(self.scores, 1)
-        true_scores = true_scores_of(logits, self.labels) if self.soft and not self.independent else None
+        logits = log_odds(self.scores) if self.sigmoid else log_probabilities(self.scores, 1)
+        true_scores = true_scores_of(logits, self.labels) if self.soft and not self.sigmoid else None
         return replace(self, scores=logits, true_scores=true_scores, probs=False)
 
     def as_softmax(self) -> Self:
         """The same likelihood as softmax rows of logits: a yes-or-no logit z becomes the row (0, z)."""
         block = self.as_logits()
-        if not block.independent:
+        if not block.sigmoid:
             return block
         logits, yes = upcast(block.scores).flatten(), block.labels.flatten()
         return replace(
@@ -153,7 +159,7 @@ class Block:
             labels=torch.stack([1 - yes, yes]).T,
             weights=None if block.weights is None else block.weights.flatten(),
             true_scores=torch.where(yes > 0, yes * logits, 0),
-            independent=False,
+            sigmoid=False,
             rows=None,
         )
 
@@ -211,3 +217,27 @@ def log_probabilities(probs: Tensor, dim: int) -> Tensor:
 def log_odds(probs: Tensor) -> Tensor:
     probs = probs.to(work_dtype(probs.dtype))
     return probs.clamp(min=PROBABILITY_FLOOR).log() - (1 - probs).clamp(min=PROBABILITY_FLOOR).log()
+
+
+T = TypeVar("T")
+
+
+class BatchBuffer(Generic[T]):
+    """Holds neighbouring batches of one form until they come to `limit`, then hands them over joined."""
+
+    def __init__(self, join: Callable[[list[T]], T], limit: int) -> None:
+        self.waiting: list[T] = []
+        self._join, self._limit = join, limit
+        self._form: object = None
+        self._size = 0
+
+    def push(self, batch: T, form: object, size: int) -> list[T]:
+        """What is now due, in order. A batch that is over the limit by itself comes back as it is."""
+        due = self.drain() if form != self._form or self._size + size > self._limit else []
+        self.waiting.append(batch)
+        self._form, self._size = form, self._size + size
+        return due + self.drain() if self._size >= self._limit else due
+
+    def drain(self) -> list[T]:
+        waiting, self.waiting, self._size = self.waiting, [], 0
+        return [self._join(waiting)] if waiting[1:] else waiting

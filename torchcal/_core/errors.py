@@ -51,7 +51,7 @@ def warn(message: str) -> None:
     warnings.warn(message, CalibrationWarning, stacklevel=level)
 
 
-def is_heard() -> bool:
+def warnings_enabled() -> bool:
     """False inside `quietly`, where a check that can only warn is not worth its time."""
     return not _QUIET.get()
 

@@ -1,4 +1,7 @@
-"""Weighted isotonic regression with ties, on SciPy's pooling of adjacent violators."""
+"""Weighted isotonic regression with ties, on SciPy's pooling of adjacent violators.
+
+It minimises sum w (y - f(x))^2 over all non-decreasing f, exactly. The same f has the lowest NLL.
+"""
 
 from typing import Any, NamedTuple
 

@@ -17,13 +17,13 @@ def log_sigmoid(odds: Tensor) -> Tensor:
     return (odds - size) / 2 - (-size).exp().log1p()
 
 
-def column_scores(outputs: Tensor, independent: bool, probs: bool) -> Tensor:
+def column_scores(outputs: Tensor, sigmoid: bool, probs: bool) -> Tensor:
     """(..., C) stated probabilities, or finite log-odds, of outputs with their classes last."""
-    two_classes = not independent and outputs.shape[-1] == 2
+    two_classes = not sigmoid and outputs.shape[-1] == 2
     if probs:
         return (outputs[..., 1:] if two_classes else outputs).to(work_dtype(outputs.dtype))
     logits = upcast(outputs).clamp(-FARTHEST, FARTHEST)
-    if independent:
+    if sigmoid:
         return logits
     return logits[..., 1:] - logits[..., :1] if two_classes else _against_rest(logits)
 
@@ -40,9 +40,9 @@ def _against_rest(logits: Tensor) -> Tensor:
     return gaps - torch.where(is_top, second + rest.log(), (top + (rest - terms) * second.exp()).log())
 
 
-def as_outputs(odds: Tensor, mask: Tensor, independent: bool) -> Tensor:
+def as_outputs(odds: Tensor, mask: Tensor, sigmoid: bool) -> Tensor:
     """Logits in the shape of the mask, from (..., C) log-odds. A softmax renormalises them."""
-    if not independent:
+    if not sigmoid:
         odds = log_sigmoid(torch.cat([-odds, odds], -1) if mask.shape[-1] == 2 else odds)
         odds = odds.masked_fill((~mask).to(odds.dtype).sum(-1, keepdim=True) == 1, 0)
     return odds.masked_fill(mask, -math.inf)

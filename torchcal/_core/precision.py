@@ -20,7 +20,7 @@ def widest_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-def wide(values: Tensor) -> Tensor:
+def to_float64(values: Tensor) -> Tensor:
     """The values in float64. MPS has none, so its values come to the host."""
     return (values.cpu() if values.device.type == "mps" else values).double()
 
@@ -50,13 +50,13 @@ def is_masked(logits: Tensor) -> Tensor:
     return logits <= torch.finfo(logits.dtype).min
 
 
-def finite_masks(logits: Tensor, depth: float, independent: bool) -> Tensor:
+def finite_masks(logits: Tensor, depth: float, sigmoid: bool) -> Tensor:
     """Which logits lie more than `depth` below the top of their row, along the last axis; for a sigmoid, below 0.
 
     A stand-in is also far below 0, or one huge logit would make masks of the others.
     """
     logits = logits.detach().to(work_dtype(logits.dtype))
-    return logits < (-depth if independent else (logits.amax(-1, keepdim=True) - depth).clamp(max=-depth / 2))
+    return logits < (-depth if sigmoid else (logits.amax(-1, keepdim=True) - depth).clamp(max=-depth / 2))
 
 
 def upcast(logits: Tensor) -> Tensor:

@@ -27,16 +27,16 @@ class Floor(NamedTuple):
     low: float = 0.0
     high: float = 0.0
 
-    def logits(self, probs: Tensor, independent: bool) -> Tensor:
+    def logits(self, probs: Tensor, sigmoid: bool) -> Tensor:
         """Of probabilities with their classes last."""
         probs = probs.to(work_dtype(probs.dtype))
-        if not independent:
+        if not sigmoid:
             return log_probabilities(_lifted(probs, self.low), -1)
         yes, no = (_lifted(*side).clamp(min=PROBABILITY_FLOOR) for side in ((probs, self.low), (1 - probs, self.high)))
         return yes.log() - no.log()
 
     def block_of_logits(self, block: Block) -> Block:
-        return _with_logits(block, self.logits(block.scores, block.independent))
+        return _with_logits(block, self.logits(block.scores, block.sigmoid))
 
     def raised(self, block: Block) -> Block:
         """The same for fitted rows that were turned into logits at the fixed floor."""
@@ -45,31 +45,21 @@ class Floor(NamedTuple):
         return _with_logits(block, block.scores.clamp(least, most))
 
 
-class FloorSurvey:
-    """Finds the least probabilities of the rows that count, with no wait for a GPU."""
-
-    def __init__(self) -> None:
-        self._least: Tensor | None = None
-
-    def add(self, block: Block) -> None:
-        for tile in block.tiles():
-            probs = tile.scores.to(work_dtype(tile.scores.dtype))
-            sides = torch.stack([probs, 1 - probs]) if tile.independent else probs[None]
-            if tile.weights is not None:
-                sides = sides.masked_fill((tile.weights == 0).reshape(len(tile), -1), 1)
-            least = torch.stack([sides.amin((1, 2)), sides.masked_fill(sides <= 0, 1).amin((1, 2))])
-            self._least = least if self._least is None else self._least.minimum(least.to(self._least.device))
-
-    def least(self) -> Tensor | None:
-        """(2, sides) the least value, and the least above 0."""
-        return None if self._least is None else self._least.cpu().double()
+def least_probabilities(block: Block, so_far: Tensor | None) -> Tensor | None:
+    """(2, sides) the least probability of the rows that count, and the least above 0. It does not wait for a GPU."""
+    for tile in block.tiles():
+        probs = tile.scores.to(work_dtype(tile.scores.dtype))
+        sides = torch.stack([probs, 1 - probs]) if tile.sigmoid else probs[None]
+        if tile.weights is not None:
+            sides = sides.masked_fill((tile.weights == 0).reshape(len(tile), -1), 1)
+        least = torch.stack([sides.amin((1, 2)), sides.masked_fill(sides <= 0, 1).amin((1, 2))])
+        so_far = least if so_far is None else so_far.minimum(least.to(so_far.device))
+    return so_far
 
 
-def floor_from(surveys: list[Tensor | None]) -> Floor:
-    """From each rank's `least`. Rows with no exact 0 teach none."""
-    if not (found := [least for least in surveys if least is not None]):
-        return Floor()
-    least, positive = torch.stack(found).amin(0)
+def floor_from(found: list[Tensor]) -> Floor:
+    """From each rank's `least_probabilities`. Rows with no exact 0 teach none."""
+    least, positive = torch.stack(found).amin(0).cpu().double()
     if least.min() > 0:
         return Floor()
     floors = (torch.where(least > 0, positive.min(), positive) / 2).clamp(max=_HIGHEST)
@@ -81,5 +71,5 @@ def _lifted(probs: Tensor, floor: float) -> Tensor:
 
 
 def _with_logits(block: Block, logits: Tensor) -> Block:
-    true_scores = true_scores_of(logits, block.labels) if block.soft and not block.independent else None
+    true_scores = true_scores_of(logits, block.labels) if block.soft and not block.sigmoid else None
     return replace(block, scores=logits, true_scores=true_scores, probs=False)

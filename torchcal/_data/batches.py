@@ -45,6 +45,15 @@ def causal_lm_step(model: Callable[..., Any], batch: Any) -> tuple[Tensor, Tenso
     The batch is token ids, a pair of ids and unshifted labels, or a dict with `input_ids` and optionally
     `attention_mask`, and unshifted `labels` or `shift_labels`. Padding is skipped, and rows come back flat, as
     (tokens, vocabulary).
+
+    Returns:
+        (tokens, vocabulary) logits and (tokens,) labels.
+
+    Examples:
+        >>> import torch
+        >>> logits, labels = causal_lm_step(torch.nn.Embedding(5, 5), torch.tensor([[3, 1, 4]]))
+        >>> logits.shape, labels
+        (torch.Size([2, 5]), tensor([1, 4]))
     """
     if isinstance(batch, Mapping):
         inputs = dict(batch)

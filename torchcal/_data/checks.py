@@ -108,7 +108,7 @@ def checked_block(
     scores: Tensor,
     labels: Tensor,
     weights: Tensor | None,
-    independent: bool,
+    sigmoid: bool,
     contract: Contract,
     checks: Checks,
     trust: bool = False,
@@ -117,11 +117,11 @@ def checked_block(
     if labels.ndim == 1:
         labels, ignored = _index_labels(checks, labels, scores.shape[1], contract.ignore_index)
     else:
-        labels, ignored = _soft_labels(checks, labels, work_dtype(scores.dtype), independent, contract.ignore_index)
+        labels, ignored = _soft_labels(checks, labels, work_dtype(scores.dtype), sigmoid, contract.ignore_index)
     weights = _weights(checks, weights, ignored)
 
     if contract.inputs == "probs":
-        return Block(_probabilities(checks, scores, weights, independent), labels, weights, independent, True, False)
+        return Block(_probabilities(checks, scores, weights, sigmoid), labels, weights, sigmoid, True, False)
     if trust and labels.ndim == 1:
         return Block(scores, labels, weights, False, False, masked=True, padded=weights is not None, checked=False)
     low, high = checks.range(scores)
@@ -132,9 +132,9 @@ def checked_block(
             _check_labelled_logits(checks, scores, labels, weights)
         return Block(scores, labels, weights, False, False, masked, padded=unusual and weights is not None)
     if unusual:
-        scores, labels = _unusual_logits(checks, scores, labels, weights, independent)
-    true_scores = None if independent else true_scores_of(scores, labels)
-    return Block(scores, labels, weights, independent, False, masked, true_scores)
+        scores, labels = _unusual_logits(checks, scores, labels, weights, sigmoid)
+    true_scores = None if sigmoid else true_scores_of(scores, labels)
+    return Block(scores, labels, weights, sigmoid, False, masked, true_scores)
 
 
 def _index_labels(
@@ -158,15 +158,15 @@ def _index_labels(
 
 
 def _soft_labels(
-    checks: Checks, labels: Tensor, dtype: torch.dtype, independent: bool, ignore_index: int | None
+    checks: Checks, labels: Tensor, dtype: torch.dtype, sigmoid: bool, ignore_index: int | None
 ) -> tuple[Tensor, Tensor | None]:
     labels = labels.to(dtype)
     low, high = checks.range(labels)
     ignored = None
     # Zeros and ones within a row of class probabilities are never a request to ignore it.
-    if ignore_index is not None and low <= ignore_index <= high and (independent or ignore_index not in (0, 1)):
+    if ignore_index is not None and low <= ignore_index <= high and (sigmoid or ignore_index not in (0, 1)):
         marked = labels == ignore_index
-        ignored = marked if independent else marked.all(1)
+        ignored = marked if sigmoid else marked.all(1)
         labels = labels.masked_fill(ignored.reshape(len(labels), -1), 0)
     if not (low >= 0 and high <= 1):
         remedy = f"Use 0 and 1 for no and yes, and ignore_index (now {ignore_index}) for rows to skip."
@@ -175,7 +175,7 @@ def _soft_labels(
             _in_unit_range(labels), labels, Rule("Binary and soft labels must lie in [0, 1]", remedy, telling=from_one)
         )
         labels = labels.clamp(0, 1)
-    if independent:
+    if sigmoid:
         return labels, ignored
     totals = labels.sum(1) if ignored is None else labels.sum(1).masked_fill(ignored, 1)
     remedy = 'If each column is a yes-or-no label of its own, pass task="multilabel".'
@@ -202,7 +202,7 @@ def _uncounted(weights: Tensor) -> Tensor:
     return (weights == 0).reshape(len(weights), -1)
 
 
-def _probabilities(checks: Checks, probs: Tensor, weights: Tensor | None, independent: bool) -> Tensor:
+def _probabilities(checks: Checks, probs: Tensor, weights: Tensor | None, sigmoid: bool) -> Tensor:
     low, high = checks.range(probs)
     if not (low >= 0 and high <= 1):
         if weights is not None:
@@ -212,7 +212,7 @@ def _probabilities(checks: Checks, probs: Tensor, weights: Tensor | None, indepe
         remedy = 'If these are logits or margins, pass inputs="logits".'
         checks.require(_in_unit_range(probs), probs, Rule('With inputs="probs", values must lie in [0, 1]', remedy))
         probs = probs.clamp(0, 1)
-    if not independent:
+    if not sigmoid:
         totals = probs.sum(1, dtype=work_dtype(probs.dtype))
         good = (totals - 1).abs() <= SUM_SLACK
         remedy = 'Normalise them, or pass task="multilabel" or inputs="logits" if that is what they are.'
@@ -232,13 +232,13 @@ def _check_labelled_logits(checks: Checks, logits: Tensor, labels: Tensor, weigh
 
 
 def _unusual_logits(
-    checks: Checks, logits: Tensor, labels: Tensor, weights: Tensor | None, independent: bool
+    checks: Checks, logits: Tensor, labels: Tensor, weights: Tensor | None, sigmoid: bool
 ) -> tuple[Tensor, Tensor]:
     """For labels in the shape of the logits. Padding may hold anything, and a weight of 0 does not cancel a NaN."""
     if weights is not None:
         junk = _uncounted(weights)
         labels = labels.masked_fill(junk, 0)
-        if independent:  # A matrix computes a row's other labels from an ignored one's output.
+        if sigmoid:  # A matrix computes a row's other labels from an ignored one's output.
             junk = junk & ~(is_masked(logits) | (logits.abs() <= _ORDINARY_SIZE))
         if checks.any(junk):
             logits = logits.masked_fill(junk, 0)
@@ -251,6 +251,6 @@ def _unusual_logits(
 def probability_evidence(rows: Block) -> Tensor:
     """How many signs say that the scores are not probabilities, and how many scores and labels lie inside (0, 1)."""
     against = (~_in_unit_range(rows.scores)).sum()
-    if not rows.independent:
+    if not rows.sigmoid:
         against = against + ((rows.scores.float().sum(1) - 1).abs() > SUM_SLACK).sum()
     return torch.stack([against, *(((part > 0) & (part < 1)).sum() for part in (rows.scores, rows.labels))])

@@ -50,7 +50,7 @@ class ClassNames:
         width = max(layout.n_classes, 2)
         if self.names is not None and len(self.names) != width:
             raise ValueError(f"classes must name the {width} classes of the scores, but has {len(self.names)} names.")
-        if self.names is None and width > 2 and not layout.independent:
+        if self.names is None and width > 2 and not layout.sigmoid:
             raise ValueError(f"positive is for two classes, but there are {width}. Name each with classes.")
         if self.names is None and self._positive not in self._seen:
             found = first_few([repr(label) for label in self._seen])

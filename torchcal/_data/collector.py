@@ -6,16 +6,15 @@ from typing import NamedTuple
 
 import torch
 
-from torchcal._core.batch_buffer import BatchBuffer
-from torchcal._core.block import Block, every_nth_row, join
+from torchcal._core.block import BatchBuffer, Block, every_nth_row, join
 from torchcal._core.memory import default_budget, format_bytes
 from torchcal._core.precision import work_dtype
 from torchcal._core.ranks import Ranks
-from torchcal._core.zero_floor import Floor, FloorSurvey, floor_from
+from torchcal._core.zero_floor import Floor, floor_from, least_probabilities
 from torchcal._data.accumulator import Accumulator
-from torchcal._data.census import Counter
 from torchcal._data.evidence import Evidence
 from torchcal._data.feed import Feed
+from torchcal._data.label_counts import LabelCounter
 from torchcal._data.layout import Layout
 from torchcal._data.progress import Progress
 from torchcal._data.reader import Batch, Reader
@@ -84,23 +83,24 @@ class Collector:
         self.held = 0
         self._kept: list[Block] = []
         self._small: BatchBuffer[Block] | None = None
-        self._census = Counter()
+        self._counter = LabelCounter()
         self._sample: RowSample | None = None
         self.device: torch.device | None = None
         self._short_of_room = self._counts_late = False
         self._n_counted = 0
-        self._survey, self._floor = FloorSurvey(), Floor()
+        self._least: torch.Tensor | None = None
+        self._floor = Floor()
 
     def add(self, batch: Batch, blocks: list[Block]) -> None:
         for block in blocks if self._as_logits and not (self.overflowed and self._spill is not None) else ():
             if block.probs:
-                self._survey.add(block)
+                self._least = least_probabilities(block, self._least)
         if blocks:
             # Kept rows are counted once they have been joined, unless that loses their stated probabilities.
             self.device, self._counts_late = blocks[0].scores.device, not blocks[0].probs
         is_kept = not self.overflowed and self._keep(batch, blocks)
         for block in () if is_kept and self._counts_late else blocks:
-            self._census.add(block)
+            self._counter.add(block)
         if is_kept:
             self.batches_kept += 1
             return
@@ -108,8 +108,9 @@ class Collector:
             self._count_kept()
             self._sample = RowSample(min(max(self.budget // 16, _LEAST_SAMPLE), _MOST_SAMPLE))
         if self._spill is not None and self._as_logits:
-            if not self.overflowed:  # Rows that come once must do with the floor that the first ones show.
-                self._floor = floor_from([self._survey.least()])
+            # Rows that come once must do with the floor that the first ones show.
+            if not self.overflowed and self._least is not None:
+                self._floor = floor_from([self._least])
                 self._raise_kept(self._floor)
             blocks = [self._floor.block_of_logits(block) if block.probs else block for block in blocks]
         if self._sample is not None:
@@ -129,17 +130,16 @@ class Collector:
     def wait(self, reader: Reader) -> None:
         """Bring the reader's findings and the counts from the GPU in one copy."""
         self._count_kept()
-        if (counts := reader.wait(self._census.result())) is not None:
-            self._census.bring(counts)
+        if (sums := reader.wait(self._counter.result())) is not None:
+            self._counter.bring(sums)
 
     def finish(self, layout: Layout | None, ranks: Ranks, evidence: Evidence, error: Exception | None = None) -> Source:
         """Agree with the other ranks on what was read. If one of them spilled, all do."""
         ranks.raise_together(error)
         self._count_kept()
         spilled = self.overflowed and self._spill is not None
-        summaries = ranks.gather(
-            _Summary(layout, self.overflowed, spilled, len(self._census.widths) > 1, self._survey.least())
-        )
+        least = None if self._least is None else self._least.cpu()
+        summaries = ranks.gather(_Summary(layout, self.overflowed, spilled, len(self._counter.widths) > 1, least))
         layouts = [summary.layout for summary in summaries if summary.layout is not None]
         if not layouts:
             raise NoRowsError
@@ -147,19 +147,20 @@ class Collector:
         if len({(found.task, ragged or found.n_classes) for found in layouts}) > 1:
             raise ValueError(f"All ranks must have the same task and classes, but have {layouts}.")
         widest = max(layouts, key=lambda found: found.n_classes)
-        census = self._census.census(ranks, widest.n_classes, evidence.weighting)
-        if census.n_samples == 0:
+        counts = self._counter.finish(ranks, widest.n_classes, evidence.weighting)
+        if counts.n_samples == 0:
             raise NoRowsError
         mode = "streamed" if any(summary.overflowed for summary in summaries) else "resident"
         if any(summary.spilled for summary in summaries):
             mode = "one_pass"
-        floor = floor_from([summary.least for summary in summaries])
-        self._raise_kept(floor)
+        floor = Floor()
+        if found := [summary.least for summary in summaries if summary.least is not None]:
+            self._raise_kept(floor := floor_from(found))
         kept = self.release()
         spread_out = kept if self._sample is None else self._sample.blocks()
         spread_out = list(map(floor.raised, spread_out)) if any(floor) and self._sample is not None else spread_out
         return Source(
-            widest, census, self.device, kept, spread_out, evidence, mode=mode, ranks=ranks, ragged=ragged, floor=floor
+            widest, counts, self.device, kept, spread_out, evidence, mode=mode, ranks=ranks, ragged=ragged, floor=floor
         )
 
     def _raise_kept(self, floor: Floor) -> None:
@@ -210,7 +211,7 @@ class Collector:
     def _count_kept(self) -> None:
         self._kept += [] if self._small is None else self._small.drain()
         for block in self._kept[self._n_counted :] if self._counts_late else ():
-            self._census.add(block)
+            self._counter.add(block)
         self._n_counted = len(self._kept)
 
     def _drop_ignored_rows(self) -> None:

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchcal._core.block import Block
 from torchcal._core.errors import NLLOverflowError, check_integer
 from torchcal._core.memory import parse_bytes
-from torchcal._core.precision import wide
+from torchcal._core.precision import to_float64
 from torchcal._data.accumulator import Accumulator
 from torchcal._data.batches import Step, unpack
 from torchcal._data.checks import RowError
@@ -25,7 +25,7 @@ from torchcal._data.model import save_random_state
 from torchcal._data.outputs import Output, labels_for, named_logits
 from torchcal._data.pages import as_one_page, column_array, is_stored, pages_of, stored_shards
 from torchcal._data.reader import Batch, Reader
-from torchcal._data.transfer import on_device, usable_device
+from torchcal._data.transfer import on_device
 from torchcal._storage.arrays import Array, as_array, masks_as_weights, to_tensor
 
 T = TypeVar("T")
@@ -212,11 +212,22 @@ class Feed:
             yield raw, None if weights is None else weights.read(rows)
 
 
+def usable_device(device: torch.device | str | int | None) -> torch.device | None:
+    """The device with its index filled in."""
+    if device is None:
+        return None
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).splitlines()[0]
+        raise ValueError(f"device must be one that torch can use here, but is {device!r}: {cause}") from error
+
+
 def _checksums(block: Block) -> torch.Tensor:
     """Sums that no order of the rows changes: their number, their weight, and one of their labels and scores."""
     scores = block.scores[:, 0] if block.soft else block.scores.gather(1, block.labels[:, None])[:, 0]
-    labels, weights = (wide(part.reshape(len(block), -1)[:, 0]) for part in (block.labels, block.all_weights()))
-    mixed = weights * (2 + (wide(scores).nan_to_num(0, 0, 0) + labels).sin())
+    labels, weights = (to_float64(part.reshape(len(block), -1)[:, 0]) for part in (block.labels, block.all_weights()))
+    mixed = weights * (2 + (to_float64(scores).nan_to_num(0, 0, 0) + labels).sin())
     return torch.stack([torch.ones_like(mixed), weights, mixed]).sum(1)
 
 

@@ -37,7 +37,7 @@ class Layout:
     """None if it was never declared, and the outputs had at most two axes."""
 
     @property
-    def independent(self) -> bool:
+    def sigmoid(self) -> bool:
         return self.n_classes == 1 or self.task == "multilabel"
 
     def axis_in(self, shape: Sequence[int], any_width: bool = False) -> int | None:

@@ -116,7 +116,7 @@ def in_eval_mode(model: nn.Module | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def undisturbed(model: nn.Module | None) -> Iterator[None]:
+def preserving_state(model: nn.Module | None) -> Iterator[None]:
     """Evaluate without gradients, then put back every submodule's mode and the global random state.
 
     Never yield from inside it: an abandoned generator would leave it at some arbitrary later time.

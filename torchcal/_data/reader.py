@@ -23,9 +23,12 @@ from torchcal._data.checks import (
 )
 from torchcal._data.layout import Contract, Layout, Shape, find_layout, index_shapes, mismatch
 
-BINARY_EVIDENCE = 32
-"""So many binary "logits" must all lie in [0, 1] before anything but a fit suspects them."""
+LOOK_LIKE_PROBABILITIES = (
+    'These outputs were declared as logits, but all look like probabilities. If they are, pass inputs="probs": '
+    "read as logits they give a plausible but wrong result."
+)
 
+_BEYOND_CHANCE = 32
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _WORTH_A_BLOCK = 2**18
 _TELLING_ROWS = 16
@@ -137,7 +140,7 @@ class Reader:
             self._rows_before += scores.shape[0]
             checks = DeferredChecks() if scores.is_cuda else Checks()
             try:
-                blocks.append(checked_block(scores, labels, weights, layout.independent, contract, checks, self.trusts))
+                blocks.append(checked_block(scores, labels, weights, layout.sigmoid, contract, checks, self.trusts))
             except RowError as fault:
                 self._note(fault, place)
                 continue
@@ -190,7 +193,7 @@ class Reader:
         if not self._could_be_probs:
             return
         # Rows that sum to 1 are no accident, so a few of them tell.
-        evidence = probability_evidence(block if block.independent else block[:: max(1, len(block) // _TELLING_ROWS)])
+        evidence = probability_evidence(block if block.sigmoid else block[:: max(1, len(block) // _TELLING_ROWS)])
         if evidence.is_cuda:
             self._pending_evidence = added(self._pending_evidence, evidence)
         else:
@@ -202,24 +205,28 @@ class Reader:
         self._fractions_seen += int(fractions)
         self._fractional_labels += int(fractional_labels)
 
-    def resembles_probabilities(self, binary_evidence: int = 1) -> bool:
-        """Whether all "logits" so far look like probabilities. A few binary logits can do so by chance."""
-        needed = binary_evidence if self.layout is not None and self.layout.independent else 1
-        is_suspect = self._could_be_probs and self._pending_evidence is None and self.contract.inputs == "logits"
-        return is_suspect and self._fractions_seen >= needed
+    @property
+    def may_be_probabilities(self) -> bool:
+        """No "logit" so far lies outside [0, 1], and every softmax row that was looked at sums to 1."""
+        return self._could_be_probs and self._pending_evidence is None and self.contract.inputs == "logits"
 
-    def warn_if_probabilities(self, binary_evidence: int = 1) -> None:
+    def looks_like_probabilities(self, fitting: bool = False) -> bool:
+        """The one rule for suspecting "logits": they may be probabilities, and some lie strictly inside (0, 1).
+
+        A few sigmoid logits can do so by chance, so it takes 32, unless they are all that a map is `fitting` on.
+        """
+        needed = _BEYOND_CHANCE if self.layout is not None and self.layout.sigmoid and not fitting else 1
+        return self.may_be_probabilities and self._fractions_seen >= needed
+
+    def warn_if_probabilities(self, fitting: bool = False) -> None:
         """Also if the labels are the probabilities."""
         if self._could_be_probs and self._fractional_labels and not self._fractions_seen:
             warn(
                 "Every output is 0 or 1, while the labels lie in between, so the two may be swapped. The outputs "
                 "come first and the labels second, which is the reverse of scikit-learn's order."
             )
-        if self.resembles_probabilities(binary_evidence):
-            warn(
-                "These outputs were declared as logits, but all look like probabilities. If they are, pass "
-                'inputs="probs": read as logits they give a plausible but wrong result.'
-            )
+        if self.looks_like_probabilities(fitting):
+            warn(LOOK_LIKE_PROBABILITIES)
 
 
 def check_floating(outputs: Tensor) -> None:
@@ -240,11 +247,11 @@ def _classes_last(batch: Batch, layout: Layout) -> tuple[Tensor, Tensor, Tensor 
         if labels is None:
             raise mismatch(shape, tuple(batch.labels.shape))
     else:  # A stand-in that breaks no rule.
-        labels = torch.zeros_like(scores) if layout.independent else scores.argmax(-1)
+        labels = torch.zeros_like(scores) if layout.sigmoid else scores.argmax(-1)
     if batch.weights is None:
         return scores, labels, None
 
-    row_shape = scores.shape if layout.independent else scores.shape[:-1]
+    row_shape = scores.shape if layout.sigmoid else scores.shape[:-1]
     given = moved(batch.weights, outputs.device)
     weights = given if given.shape == shape[:1] else _aligned(given, shape, axis, same_shape_only=False)
     if weights is None or weights.ndim > len(row_shape):

@@ -13,8 +13,8 @@ from torchcal._core.precision import HOST, is_masked
 from torchcal._core.ranks import Ranks
 from torchcal._core.zero_floor import Floor
 from torchcal._data.accumulator import Accumulator, Kernel
-from torchcal._data.census import Census, Counter
 from torchcal._data.evidence import Evidence
+from torchcal._data.label_counts import LabelCounter, LabelCounts
 from torchcal._data.layout import Layout
 from torchcal._data.progress import Progress
 
@@ -30,7 +30,7 @@ _SPREAD_OUT = 2**20
 @dataclass
 class Source:
     layout: Layout
-    census: Census
+    counts: LabelCounts
     """Of all ranks together."""
     device: torch.device | None
     """Where this rank's rows are worked on; None if it has none."""
@@ -52,7 +52,7 @@ class Source:
 
     @property
     def n_scores(self) -> int:
-        return self.census.n_samples * (1 if self.layout.independent else self.layout.n_classes)
+        return self.counts.n_samples * (1 if self.layout.sigmoid else self.layout.n_classes)
 
     def blocks(self) -> Iterator[Block]:
         """This rank's rows."""
@@ -68,7 +68,7 @@ class Source:
     def counted_pass(self) -> Iterator[Block]:
         """`blocks`, as one of `passes` and under the progress bar."""
         whole = self._whole or self
-        whole.passes += self.census.n_samples / whole.census.n_samples
+        whole.passes += self.counts.n_samples / whole.counts.n_samples
         return self.progress.over(self.blocks(), f"pass {math.ceil(whole.passes)}")
 
     def total(self, kernel: Kernel | Accumulator, size: int, device: torch.device = HOST) -> Tensor:
@@ -125,9 +125,9 @@ class Source:
         return self._recounted(kept=blocks, read_rest=None, spread_out=blocks, mode="resident")
 
     def _recounted(self, **changes: Any) -> "Source":
-        source, counter = replace(self, _whole=self._whole or self, **changes), Counter()
+        source, counter = replace(self, _whole=self._whole or self, **changes), LabelCounter()
         source.inspect(counter.add)
-        source.census = counter.census(self.ranks, self.layout.n_classes, self.census.weighting)
+        source.counts = counter.finish(self.ranks, self.layout.n_classes, self.counts.weighting)
         return source
 
     def widest_spread(self) -> float:
@@ -151,25 +151,25 @@ class Source:
         # Odd, so that it does not fall in step with batches or the rows of an image.
         stride = max(_LEAST_STRIDE, min(_USUAL_STRIDE, rows // _ENOUGH_ROWS), rows // _MOST_SAMPLE_ROWS) | 1
         kept = [block[::stride] for block in self.kept]
-        entries = sum(block.scores.numel() if block.independent else len(block) for block in kept)
+        entries = sum(block.scores.numel() if block.sigmoid else len(block) for block in kept)
         count = sum(self.ranks.gather(entries))
         if count < _LEAST_SAMPLE_ROWS:
             return None
-        share = min(1.0, count / self.census.n_samples)
-        census = replace(
-            self.census,
+        share = min(1.0, count / self.counts.n_samples)
+        counts = replace(
+            self.counts,
             n_samples=count,
-            weight=self.census.weight * share,
-            squared_weight=self.census.squared_weight * share,
+            weight=self.counts.weight * share,
+            squared_weight=self.counts.squared_weight * share,
         )
-        return replace(self, census=census, kept=kept, read_rest=None, _whole=self)
+        return replace(self, counts=counts, kept=kept, read_rest=None, _whole=self)
 
 
 def _survey(block: Block) -> Tensor:
     """(1, 3) the widest spread of a row, whether any logit is masked, and whether any weight is not 1."""
     spreads, masks = [], []
     for tile in block.tiles():
-        if tile.independent:
+        if tile.sigmoid:
             masks.append((masked := is_masked(tile.scores)).any())
             spreads.append(tile.scores.abs().masked_fill_(masked | (tile.all_weights() == 0), 0).max().float())
             continue

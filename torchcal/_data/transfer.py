@@ -10,17 +10,6 @@ from torchcal._core.precision import moved
 from torchcal._data.reader import Batch
 
 
-def usable_device(device: torch.device | str | int | None) -> torch.device | None:
-    """The device with its index filled in."""
-    if device is None:
-        return None
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).splitlines()[0]
-        raise ValueError(f"device must be one that torch can use here, but is {device!r}: {cause}") from error
-
-
 def on_device(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
     """From the host to a GPU, each batch travels while the one before it is worked on."""
     stream = _copy_stream(device) if device.type == "cuda" else None

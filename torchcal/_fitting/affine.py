@@ -1,4 +1,17 @@
-"""Fits vector and matrix scaling: temperature first, then L-BFGS on what the data justify adding to it."""
+"""Fits vector and matrix scaling: temperature first, then L-BFGS on what the data justify adding to it.
+
+With logits W u + b and p = softmax(W u + b), it minimises
+
+    L = -sum_i w_i log p_i[c_i] + sum_g ridge_g |x_g|^2 / 2
+    dNLL/db = sum_i w_i (p_i - y_i),    dNLL/dW = sum_i w_i (p_i - y_i) u_i^T, of which a vector keeps the diagonal
+
+The groups x_g (biases, slopes, cross terms) are 0 at the fitted temperature: see `affine_objective`. Each ridge r
+maximises the Laplace approximation to the evidence, from the group's gradients g and diagonal curvatures h at 0:
+
+    2 log evidence(r) = sum_j g_j^2 / (h_j + r) - log(1 + h_j / r)
+
+L-BFGS stops once the decrease that it still expects is under 1e-8 of L (1e-11 with a fixed penalty).
+"""
 
 import itertools
 import math
@@ -14,7 +27,6 @@ from torchcal._core.precision import HOST, moved, upcast, work_dtype
 from torchcal._data.source import Source
 from torchcal._fitting.affine_objective import AffineObjective, Groups
 from torchcal._fitting.lbfgs import Point, descend
-from torchcal._fitting.penalty import choose_ridge
 from torchcal._fitting.solution import Solution
 from torchcal._fitting.temperature import WORSE_THAN_CHANCE, fit_temperature
 
@@ -46,7 +58,7 @@ def fit_affine(source: Source, penalty: float | None, center: bool, matrix: bool
     """`penalty=None` chooses a ridge weight for each group of parameters from the data."""
     width = source.layout.n_classes
     base = fit_temperature(source)
-    # A class bias can hide a good model, and more parameters can mend that. No errors at all, they cannot.
+    # A class bias can hide a good model, and more parameters can fix that. No errors at all, they cannot.
     hopeful = base.problem in (None, WORSE_THAN_CHANCE)
     scale = base.scale * (1e3 if base.problem == WORSE_THAN_CHANCE else 1)
     weight = torch.full((width,), base.scale, dtype=torch.float64, device=HOST)
@@ -59,7 +71,7 @@ def fit_affine(source: Source, penalty: float | None, center: bool, matrix: bool
         flipped = base.problem is not None and float(candidate[0].mean()) <= 0
         found, to_beat = state.nll, nll
         if objective.hides_classes:  # Giving them back their share costs something on these rows.
-            found, to_beat = float(objective.sums(*candidate)[0]) / source.census.weight, base.nll_before
+            found, to_beat = float(objective.sums(*candidate)[0]) / source.counts.weight, base.nll_before
         if (found < to_beat or state.problem is not None) and not flipped:
             weight, bias, nll, problem = candidate[0].cpu(), candidate[1].cpu(), found, state.problem
             mixing = None if candidate[2] is None else candidate[2].cpu()
@@ -67,15 +79,15 @@ def fit_affine(source: Source, penalty: float | None, center: bool, matrix: bool
         weight = torch.diag(weight) + (0 if mixing is None else mixing)
     if hopeful and recentre and penalty is None and (offsets := objective.offsets()) is not None:
         other = _fit_without(offsets, objective, matrix)
-        census = source.census
-        gain = (nll - other.nll_after) * census.weight / (census.row_weight * census.dependence)
+        counts = source.counts
+        gain = (nll - other.nll_after) * counts.weight / (counts.row_weight * counts.dependence)
         if other.problem is None and 2 * gain > _OFFSET_DEVIANCE + 2 * width:
             return replace(other, nll_before=base.nll_before)
     caveats = base.caveats if nll > 0.99 * base.nll_after else ()
     if (
         penalty is None
-        and source.census.weighting == "frequency"
-        and source.census.weight < source.census.n_samples / 10
+        and source.counts.weighting == "frequency"
+        and source.counts.weight < source.counts.n_samples / 10
     ):
         caveats += (LIGHT_WEIGHTS,)
     return Solution({"weight": weight, "bias": bias}, base.nll_before, nll, problem, caveats)
@@ -89,7 +101,7 @@ def less_offsets(source: Source, offsets: Tensor) -> Source:
         return replace(block, scores=scores, true_scores=true_scores)
 
     changed = source.changed(shifted)
-    changed.census = source.census
+    changed.counts = source.counts
     return changed
 
 
@@ -102,7 +114,7 @@ def _fit_without(offsets: Tensor, objective: AffineObjective, matrix: bool) -> S
     # Masks make a row's mean differ from that of the offsets, so the NLL is measured anew.
     diagonal = weight.diagonal() if matrix else weight
     mixing = weight - diagonal.diag() if "mixing" in objective.curvature else None
-    nll = float(objective.sums(diagonal, bias, mixing)[0]) / source.census.weight
+    nll = float(objective.sums(diagonal, bias, mixing)[0]) / source.counts.weight
     return replace(found, parameters={"weight": weight, "bias": bias}, nll_after=nll)
 
 
@@ -131,7 +143,7 @@ def _fit_automatic(objective: AffineObjective) -> _State:
             pull = curvature * groups[name] - gradients[name]
             reach = float(curvature.mean() / objective.curvature["bias"].mean().clamp(min=1e-300)) ** 0.5
             # In units of independent rows.
-            effect = objective.design_effect[name] * (dependence := objective.source.census.dependence)
+            effect = objective.design_effect[name] * (dependence := objective.source.counts.dependence)
             sums = pull[free] / effect, curvature[free] / effect, objective.scatter[name][free] * dependence / effect**2
             ridge = effect * choose_ridge(*sums, 0.0 if name in lowest else reach, lowest.get(name, 0.0))
             if ridge < math.inf:
@@ -148,7 +160,7 @@ def _solve(
     objective: AffineObjective, start: Groups, ridges: dict[str, float], tolerance: float, plain_ridge: float = 0.0
 ) -> _State:
     """Minimise the mean penalised NLL until the decrease still expected is `tolerance` times its value."""
-    weight = objective.source.census.weight
+    weight = objective.source.counts.weight
     sizes = [values.numel() for values in start.values()]
 
     def pack(groups: Groups) -> Tensor:
@@ -183,3 +195,28 @@ def _solve(
         if expected_decrease <= tolerance * point.value:
             break
     return _State(unpack(point.x), nll_at[point.value], problem)
+
+
+_RIDGES = [2.0**power for power in range(-6, 31)]
+_LEAST_EVIDENCE = 1.0
+_CAUTION = 6.0
+
+
+def choose_ridge(pull: Tensor, curvature: Tensor, scatter: Tensor, reach: float, lowest: float = 0.0) -> float:
+    """The weight under which the data are likeliest; infinite if the group does not earn its place.
+
+    `pull` and `curvature` are the summed loss's gradient and diagonal curvature with the group at 0, and
+    `scatter` is the sum of the rows' squared gradients. `reach` is how far a unit of the group moves a logit.
+    """
+    # One confident mistake pulls hard where there is no curvature. So each row's product with itself is
+    # replaced by its expectation, and only rows that agree with each other count as evidence.
+    squared = pull.square() - scatter + curvature
+
+    def likeliest(ridges: list[float]) -> tuple[float, float]:
+        evidence = [(squared / (curvature + ridge)).sum() - torch.log1p(curvature / ridge).sum() for ridge in ridges]
+        return max(zip(torch.stack(evidence).tolist(), ridges, strict=True))
+
+    _, coarse = likeliest(sorted({max(ridge, lowest) for ridge in _RIDGES}))
+    evidence, best = likeliest([max(coarse * 2 ** (step / 4), lowest) for step in range(-3, 4)])
+    # A large correction does the most harm if it is wrong, so it needs more evidence.
+    return best if evidence > _LEAST_EVIDENCE + _CAUTION * reach / math.sqrt(best) else math.inf

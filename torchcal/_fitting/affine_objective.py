@@ -41,7 +41,7 @@ class AffineObjective:
         # A K x K gradient is too large to send to the host at every step.
         self.device = source.solver_device if matrix else HOST
         size = 3 * width + 2 * width**2 * matrix
-        census, sampling = source.census, penalised and source.census.weighting == "sampling"
+        counts, sampling = source.counts, penalised and source.counts.weighting == "sampling"
         kernel = partial(curvature_sums, scale=base_scale, center=center, cross=matrix, sampling=sampling)
         sums = source.total(kernel, (2 + sampling) * size, self.device)
         expected, *observed = (_moments(part, width) for part in sums.view(-1, size))
@@ -53,21 +53,21 @@ class AffineObjective:
         self.design_effect = dict.fromkeys(self.scatter, 1.0)
         """How many times the curvature the variance of each group's gradient is."""
         for name, seen in self._about_centres(observed[0]).items() if sampling else ():
-            self.design_effect[name] = float((self.scatter[name].sum() / seen.sum()).nan_to_num(census.row_weight))
+            self.design_effect[name] = float((self.scatter[name].sum() / seen.sum()).nan_to_num(counts.row_weight))
 
-        # Unchecked, a class with no rows is pushed towards probability 0, so it sits out the fit. Where chance
+        # Unchecked, a class with no rows is pushed towards probability 0, so it is left out. Where chance
         # explains its absence it stays in: leaving only the classes that did occur would bias them upwards.
-        absent = moved(source.census.absent(source.layout.independent), self.device)
+        absent = moved(source.counts.absent(source.layout.sigmoid), self.device)
         self.present = ~(
-            absent & (mass > math.log(20 * width) * census.row_weight * census.dependence if penalised else True)
+            absent & (mass > math.log(20 * width) * counts.row_weight * counts.dependence if penalised else True)
         )
-        self.hides_classes = not (source.layout.independent or bool(self.present.all()))
+        self.hides_classes = not (source.layout.sigmoid or bool(self.present.all()))
         self.free = {name: self._free_entries(name) for name in self.curvature}
 
     def offsets(self) -> Tensor | None:
         """The centres of u, if some lie so far out that no temperature can come near the right map."""
         centres, variance = self._centres["diagonal"], self.curvature["diagonal"].sum() / self.curvature["bias"].sum()
-        centres = centres if self.source.layout.independent else centres - centres.median()
+        centres = centres if self.source.layout.sigmoid else centres - centres.median()
         return centres / self.base_scale if (centres * self.present).square().max() > _FAR**2 * variance else None
 
     def _about_centres(self, moments: dict[str, Moments]) -> Groups:
@@ -85,7 +85,7 @@ class AffineObjective:
         return self.present
 
     def _fair(self, values: Tensor) -> Tensor:
-        """Centre on the classes that take part, so that those that sit out come back as average ones."""
+        """Centre on the classes that take part, so that those left out come back as average ones."""
         if not self.hides_classes:
             return values
         present = self.present.view(-1, *[1] * (values.ndim - 1))
@@ -112,7 +112,7 @@ class AffineObjective:
             mixing = None if mixing is None else moved(mixing, self.source.device)
 
         def kernel(block: Block) -> Tensor:
-            if mixing is None and not block.independent:
+            if mixing is None and not block.sigmoid:
                 return backend_for(block).vector_sums(block, weight, bias, self.center)
             return linear_sums(block, weight, bias, mixing, self.center)
 

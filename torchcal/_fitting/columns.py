@@ -9,7 +9,7 @@ from torch import Tensor
 from torchcal._core.block import Block
 from torchcal._core.errors import first_few
 from torchcal._core.log_odds import FARTHEST, column_scores
-from torchcal._core.precision import wide
+from torchcal._core.precision import to_float64
 from torchcal._data.layout import Layout
 from torchcal._data.source import Source
 
@@ -22,19 +22,19 @@ class Columns(NamedTuple):
     weights: Tensor
 
 
-def has_rivals(layout: Layout) -> bool:
+def is_one_vs_rest(layout: Layout) -> bool:
     """Whether each class is set against the rest. Two classes are one question."""
-    return not layout.independent and layout.n_classes > 2
+    return not layout.sigmoid and layout.n_classes > 2
 
 
 def n_columns(layout: Layout) -> int:
-    return layout.n_classes if layout.independent or has_rivals(layout) else 1
+    return layout.n_classes if layout.sigmoid or is_one_vs_rest(layout) else 1
 
 
 def columns_of(block: Block) -> Columns:
     """Scores as the map will see them, with float64 targets and weights."""
-    scores = column_scores(block.scores, block.independent, block.probs)
-    targets, weights = wide(block.targets()[:, -scores.shape[1] :]), wide(block.all_weights())
+    scores = column_scores(block.scores, block.sigmoid, block.probs)
+    targets, weights = to_float64(block.targets()[:, -scores.shape[1] :]), to_float64(block.all_weights())
     weights = weights.reshape(len(block), -1).expand(scores.shape)
     if block.masked:
         settled = scores.abs() >= FARTHEST / 2
@@ -62,7 +62,7 @@ def each_column(source: Source) -> Iterator[Columns]:
 
 def learnt_columns(layout: Layout, positives: Tensor, negatives: Tensor) -> Tensor:
     """The columns that get a map. A class never seen would be ruled out by one, so it keeps its own odds."""
-    return (positives > 0) & (negatives > 0) if has_rivals(layout) else positives + negatives > 0
+    return (positives > 0) & (negatives > 0) if is_one_vs_rest(layout) else positives + negatives > 0
 
 
 def in_columns(layout: Layout, affected: Tensor) -> str:
@@ -70,4 +70,4 @@ def in_columns(layout: Layout, affected: Tensor) -> str:
     if len(affected) == 1:
         return ""
     found = affected.nonzero()[:, 0].tolist()
-    return f" in {len(found)} of {len(affected)} {'labels' if layout.independent else 'classes'} ({first_few(found)})"
+    return f" in {len(found)} of {len(affected)} {'labels' if layout.sigmoid else 'classes'} ({first_few(found)})"

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.precision import HOST, finite_masks, upcast, wide
+from torchcal._core.precision import HOST, finite_masks, to_float64, upcast
 from torchcal._data.source import Source
 from torchcal._fitting.fit_statistics import summed
 from torchcal._fitting.outliers import rows_named
@@ -43,7 +43,7 @@ def without_finite_masks(source: Source) -> tuple[Source, float, str | None]:
 def _depth_of_masks(source: Source) -> tuple[float | None, int]:
     """Also the number of labels that such masks would rule out."""
     entries, trues = summed(source, _octave_counts, 2, _OCTAVES).tolist()
-    occupied, n_labels = [octave for octave, count in enumerate(entries) if count], source.census.n_samples
+    occupied, n_labels = [octave for octave, count in enumerate(entries) if count], source.counts.n_samples
     for real, far in itertools.pairwise(occupied):
         # Octave i ends at 2^i. A heavy tail can leave one or two values somewhat apart.
         is_apart = far - real > (2 if sum(entries[far:]) > 2 else 4) and 2.0 ** (far - 1) > LEAST_DEPTH
@@ -60,29 +60,29 @@ def _depth_of_masks(source: Source) -> tuple[float | None, int]:
 def _octave_counts(tile: Block) -> Tensor:
     """(2, octaves) how many logits lie at each depth, and how many of those are a true class."""
     logits = upcast(tile.scores)
-    depths = logits.abs() if tile.independent else logits.amax(1, keepdim=True) - logits
+    depths = logits.abs() if tile.sigmoid else logits.amax(1, keepdim=True) - logits
     counted = (tile.all_weights() > 0).reshape(len(tile), -1) & (depths > 0) & (depths < math.inf)
     octaves = depths.nan_to_num_(1, 1).log2_().ceil_().clamp_(0, _OCTAVES - 1).long().flatten()
-    true = counted & (tile.targets() > 0) & ((logits < 0) | (not tile.independent))
-    flags = wide(torch.stack([counted, true]).flatten(1))
+    true = counted & (tile.targets() > 0) & ((logits < 0) | (not tile.sigmoid))
+    flags = to_float64(torch.stack([counted, true]).flatten(1))
     return flags.new_zeros(2, _OCTAVES).index_add_(1, octaves.to(flags.device), flags)
 
 
 def _impossible(block: Block, masks: Tensor) -> Tensor:
     """In the shape of the weights: the labels that count, and that these masks rule out."""
     hit = masks & (block.labels > 0) if block.soft else masks.gather(1, block.labels[:, None])
-    return (hit if block.independent else hit.any(1)) & (block.all_weights() > 0)
+    return (hit if block.sigmoid else hit.any(1)) & (block.all_weights() > 0)
 
 
 def _impossible_rows(block: Block, depth: float) -> Tensor:
-    hit = _impossible(block, finite_masks(block.scores, depth, block.independent))
+    hit = _impossible(block, finite_masks(block.scores, depth, block.sigmoid))
     return block.row_numbers()[hit.reshape(len(block), -1).any(1).to(HOST)]
 
 
 def _masked(block: Block, depth: float) -> Block:
-    masks = finite_masks(block.scores, depth, block.independent)
+    masks = finite_masks(block.scores, depth, block.sigmoid)
     weights = block.all_weights().masked_fill(_impossible(block, masks), 0)
     scores = block.scores.masked_fill(masks, -math.inf)
-    if block.independent:
+    if block.sigmoid:
         return replace(block, scores=scores, labels=block.labels.masked_fill(masks, 0), weights=weights, masked=True)
     return replace(block, scores=scores, weights=weights, masked=True, padded=True)

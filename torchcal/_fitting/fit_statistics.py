@@ -8,12 +8,12 @@ from torch import Tensor
 
 from torchcal._core.block import Block
 from torchcal._core.log_odds import FARTHEST
-from torchcal._core.precision import upcast, wide
+from torchcal._core.precision import to_float64, upcast
 from torchcal._data.source import Source
-from torchcal._kernels.interface import correctness
+from torchcal._kernels.backends import correctness
 
 
-class Verdicts(NamedTuple):
+class RowResults(NamedTuple):
     """Each has the shape of a block's weights."""
 
     nll: Tensor
@@ -21,7 +21,7 @@ class Verdicts(NamedTuple):
     prediction: Tensor
 
 
-class Effect(NamedTuple):
+class FitStatistics(NamedTuple):
     nll_before: float
     nll_after: float
     accuracy_before: float
@@ -29,32 +29,32 @@ class Effect(NamedTuple):
     changed: int
 
 
-def judge(block: Block, logits: Tensor) -> Verdicts:
+def score_rows(block: Block, logits: Tensor) -> RowResults:
     """Score logits against a block's labels."""
     logits = upcast(logits).clamp_(min=-FARTHEST)
-    if block.independent:
+    if block.sigmoid:
         yes, prediction = block.labels, logits > 0
         nll = logits.clamp(min=0) - yes * logits + logits.abs().neg_().exp_().log1p_()
-        return Verdicts(nll, torch.where(prediction, yes, 1 - yes), prediction)
+        return RowResults(nll, torch.where(prediction, yes, 1 - yes), prediction)
     log_probs, prediction = logits.log_softmax(1), logits.argmax(1)
     true = (log_probs * block.labels).sum(1) if block.soft else log_probs.gather(1, block.labels[:, None])[:, 0]
-    return Verdicts(-true, correctness(block, prediction), prediction)
+    return RowResults(-true, correctness(block, prediction), prediction)
 
 
-def effect_of(source: Source, calibrate: Callable[[Block], Tensor]) -> Effect:
+def fit_statistics(source: Source, calibrate: Callable[[Block], Tensor]) -> FitStatistics:
     """One pass that sets the calibrated logits of each block beside its own."""
 
     def tile_sums(tile: Block) -> Tensor:
-        before, after = judge(tile, tile.as_logits().scores), judge(tile, calibrate(tile))
+        before, after = score_rows(tile, tile.as_logits().scores), score_rows(tile, calibrate(tile))
         changed = before.prediction != after.prediction
-        terms = wide(torch.stack([before.nll, after.nll, before.correct, after.correct]).flatten(1))
+        terms = to_float64(torch.stack([before.nll, after.nll, before.correct, after.correct]).flatten(1))
         if tile.weights is not None:
-            terms, changed = terms * wide(tile.weights).flatten(), changed & (tile.weights > 0)
-        return torch.cat([terms.sum(1), wide(changed.count_nonzero())[None]])
+            terms, changed = terms * to_float64(tile.weights).flatten(), changed & (tile.weights > 0)
+        return torch.cat([terms.sum(1), to_float64(changed.count_nonzero())[None]])
 
     *sums, changed = summed(source, tile_sums, 5).tolist()
-    nll_before, nll_after, accuracy_before, accuracy_after = (value / source.census.weight for value in sums)
-    return Effect(nll_before, nll_after, accuracy_before, accuracy_after, int(changed))
+    nll_before, nll_after, accuracy_before, accuracy_after = (value / source.counts.weight for value in sums)
+    return FitStatistics(nll_before, nll_after, accuracy_before, accuracy_after, int(changed))
 
 
 def summed(source: Source, tile_sums: Callable[[Block], Tensor], *shape: int) -> Tensor:

@@ -38,7 +38,7 @@ def split_repeats(block: Block, folds: Tensor, n_folds: int) -> tuple[Block, Ten
 
 
 def _strata(block: Block) -> Tensor:
-    if not block.independent:
+    if not block.sigmoid:
         return block.labels.argmax(1) if block.soft else block.labels
     # A row goes with the rarest of its labels, which is the one that a fold could lack.
     positive = block.labels > 0.5

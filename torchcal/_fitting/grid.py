@@ -1,6 +1,8 @@
 """The temperature in one pass: sums at fixed temperatures, and an interpolant between them.
 
-The state is a few dozen sums that add across batches and ranks.
+The NLL L(b) of `temperature` and its first four derivatives are summed at 21 scales b = 2^(k/2). Between the two nodes
+where L' changes sign, L' is replaced by the polynomial of degree 7 that matches L' to L'''' at both. 50 bisections
+find its root. The state is 147 sums, which add across batches and ranks.
 """
 
 import math
@@ -13,8 +15,7 @@ from torchcal._core.block import Block
 from torchcal._core.errors import NLLOverflowError
 from torchcal._fitting.lbfgs import bisect
 from torchcal._fitting.temperature import SEPARABLE, TemperatureFit, converged, most_confidence
-from torchcal._kernels.backends import backend_for
-from torchcal._kernels.interface import N_TEMPERATURE_SUMS, TemperatureSums
+from torchcal._kernels.backends import N_TEMPERATURE_SUMS, TemperatureSums, backend_for
 
 SCALES = tuple(2 ** (power / 2) for power in range(-12, 9))
 """b = 1/T at the nodes, rising: T runs from 64 down to 1/16."""

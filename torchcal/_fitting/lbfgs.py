@@ -2,6 +2,9 @@
 
 torch.optim.LBFGS takes no preconditioner, cannot tell why it stopped, and imports torch._dynamo (1.5 s) on
 first use. Here the caller supplies a rough inverse Hessian, and decides when to stop.
+
+The direction is d = -B g, with B from the last moves and changes of gradient. A step a must meet the strong Wolfe
+conditions, f(x + a d) <= f(x) + 1e-4 a g . d and |g(x + a d) . d| <= 0.9 |g . d|. The expected decrease is -g . d / 2.
 """
 
 import math

@@ -1,4 +1,12 @@
-"""Fits each column's logistic regression on features of its log-odds: Platt scaling and beta calibration."""
+"""Fits each column's logistic regression on features of its log-odds: Platt scaling and beta calibration.
+
+With features x (the last is 1), coefficients c, p = sigmoid(c . x) and targets t:
+
+    L = -sum w (t log p + (1 - t) log(1 - p)),    gradient = sum w (p - t) x,    Hessian = sum w p (1 - p) x x^T
+
+Platt's targets are t = (P + 1) / (P + 2) for the P positives, and 1 / (N + 2) for the N negatives.
+`newton` minimises L.
+"""
 
 import math
 from collections.abc import Callable
@@ -8,7 +16,7 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.precision import HOST, moved, wide
+from torchcal._core.precision import HOST, moved, to_float64
 from torchcal._data.source import Source
 from torchcal._fitting.columns import columns_of, in_columns, learnt_columns, n_columns
 from torchcal._fitting.fit_statistics import summed
@@ -49,8 +57,8 @@ def fit_logistic(source: Source, features: Features, *, smooth: bool, nonnegativ
     separable = has_both & varies & apart
 
     smoothed = separable | ~has_both | smooth
-    sampling = source.census.weighting == "sampling"
-    each_yes, each_no = source.census.outcome_weights[:, -len(positives) :] if sampling else (1, 1)
+    sampling = source.counts.weighting == "sampling"
+    each_yes, each_no = source.counts.outcome_weights[:, -len(positives) :] if sampling else (1, 1)
     no, yes = smoothed / (negatives / each_no + 2), 1 - smoothed / (positives / each_yes + 2)
     weight = positives + negatives
     rate = ((yes * positives + no * negatives) / weight).nan_to_num(0.5)
@@ -95,7 +103,7 @@ def _survey(source: Source, features: Features) -> _Survey:
 
     def tile_sums(tile: Block) -> Tensor:
         scores, targets, weights = columns_of(tile)
-        scores, yes = wide(scores), weights * targets
+        scores, yes = to_float64(scores), weights * targets
         no = weights - yes
         # Extremes are not sums, so they are kept aside: (least, minus greatest) of positives and negatives.
         signed = (scores, -scores)
@@ -121,7 +129,7 @@ def _quadratic(
     def tile_sums(tile: Block) -> Tensor:
         scores, targets, weights = columns_of(tile)
         floor, span, odds, *rest = moved(packed, weights.device)
-        centred = [x - mean for x, mean in zip(features(wide(scores)), rest[size - 1 :], strict=True)]
+        centred = [x - mean for x, mean in zip(features(to_float64(scores)), rest[size - 1 :], strict=True)]
         for x, slope in zip(centred, rest, strict=False):
             odds = torch.addcmul(odds, x, slope)
         # All is written from the unlikelier side, whose probability keeps its digits however small.

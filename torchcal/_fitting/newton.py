@@ -1,4 +1,8 @@
-"""Newton's method on many small logistic regressions at once, a row of coefficients each."""
+"""Newton's method on many small logistic regressions at once, a row of coefficients each.
+
+The step is -H^-1 g, quartered until the loss falls. A problem is done once the expected gain g . H^-1 g / 2 is under
+1e-9 of its loss, and the step moves the log-odds of neither extreme score by more than 0.1%.
+"""
 
 import itertools
 import math
@@ -31,12 +35,12 @@ class Quadratic(NamedTuple):
         return self.centre + (self.hessian[:, -1, :-1] / self.hessian[:, -1, -1:]).nan_to_num(0, 0, 0)
 
 
-Objective = Callable[[Tensor, Tensor], Quadratic]
+QuadraticObjective = Callable[[Tensor, Tensor], Quadratic]
 """(coefficients, centre) -> Quadratic, in one pass over the data."""
 
 
 def minimise(
-    objective: Objective, start: Tensor, at_start: Quadratic, free: Tensor, ends: Tensor, nonnegative: bool
+    objective: QuadraticObjective, start: Tensor, at_start: Quadratic, free: Tensor, ends: Tensor, nonnegative: bool
 ) -> tuple[Tensor, Tensor]:
     """The best coefficients, and for each problem whether they were reached.
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchcal._core.block import Block
 from torchcal._core.errors import first_few
-from torchcal._core.precision import HOST, upcast, wide
+from torchcal._core.precision import HOST, to_float64, upcast
 from torchcal._data.source import Source
 from torchcal._fitting.temperature import fit_temperature
 
@@ -32,7 +32,7 @@ class Outliers(NamedTuple):
 
 def gaps_of(block: Block) -> Tensor:
     """In the shape of the weights, and 0 for labels that do not count."""
-    if block.independent:
+    if block.sigmoid:
         logits = upcast(block.scores)
         gaps = torch.where(logits > 0, logits * (1 - block.labels), -logits * block.labels).nan_to_num_(0, math.inf)
     else:
@@ -44,7 +44,7 @@ def gaps_of(block: Block) -> Tensor:
 
 def find_outliers(source: Source) -> Outliers | None:
     """Rows with far larger gaps than the rest, if the temperature is another without them."""
-    if (source.census.impossible_outcomes and not any(source.floor)) or source.census.n_samples < _LEAST_ROWS:
+    if (source.counts.impossible_outcomes and not any(source.floor)) or source.counts.n_samples < _LEAST_ROWS:
         return None  # Stated probabilities of 0 have a warning of their own.
     n_rows = max(_LEAST_ROWS, min(_MARGIN_ROWS, _MARGIN_SCORES // source.layout.n_classes))
     margins = source.gathered(_margins, source.thinned(n_rows))
@@ -54,8 +54,8 @@ def find_outliers(source: Source) -> Outliers | None:
     limit = _FAR * float(margins.median())
 
     def gap_sums(block: Block) -> Tensor:
-        gaps = wide(gaps_of(block.as_logits()))
-        weighted = gaps if block.weights is None else gaps * wide(block.weights)
+        gaps = to_float64(gaps_of(block.as_logits()))
+        weighted = gaps if block.weights is None else gaps * to_float64(block.weights)
         return torch.stack([weighted.sum(), weighted.masked_fill(gaps <= limit, 0).sum()])[None]
 
     total, outlying = source.gathered(gap_sums).sum(0).tolist()
@@ -68,10 +68,10 @@ def find_outliers(source: Source) -> Outliers | None:
     others = source.changed(lambda block: replace(block, weights=block.all_weights().masked_fill(is_far(block), 0)))
     # Many such rows, or most of one class, are a bias of the model.
     n_far, left = (
-        source.census.n_samples - others.census.n_samples,
-        others.census.by_class[:2] / source.census.by_class[:2],
+        source.counts.n_samples - others.counts.n_samples,
+        others.counts.by_class[:2] / source.counts.by_class[:2],
     )
-    if n_far > _A_HANDFUL and (n_far > _MOST_SHARE * source.census.n_samples or bool((left < 0.5).any())):
+    if n_far > _A_HANDFUL and (n_far > _MOST_SHARE * source.counts.n_samples or bool((left < 0.5).any())):
         return None
     with_them, without = (fit_temperature(rows, baseline=False).temperature for rows in (source, others))
     if with_them < _LEAST_CHANGE * without:
@@ -95,7 +95,7 @@ def _margins(block: Block) -> Tensor:
     """How far each true class lies from the best of the others, on either side."""
     block = block.as_logits()
     logits = upcast(block.scores)
-    if block.independent:
+    if block.sigmoid:
         margins = logits.abs_()
     else:
         margins = torch.maximum(logits.topk(2).values.diff()[:, 0].abs(), gaps_of(block))

@@ -1,6 +1,10 @@
 """Estimates a class prior from unlabelled outputs by EM (Saerens, Latinne and Decaestecker, 2002).
 
-Priors are (G, K): one row of K classes, or a row of (no, yes) for each independent column.
+For outputs p that are calibrated under the prior `old`, it maximises L = sum_i w_i log sum_k p_ik new_k / old_k:
+
+    posterior_ik = p_ik (new_k / old_k) / (its sum over k),    new_k <- the weighted mean of posterior_ik
+
+It stops once no log-prior moves by 1e-8. Priors are (G, K): one row of K classes, or (no, yes) for each sigmoid.
 """
 
 from typing import NamedTuple
@@ -10,7 +14,7 @@ from torch import Tensor
 
 from torchcal._core.block import Block
 from torchcal._core.log_odds import FARTHEST
-from torchcal._core.precision import upcast, wide
+from torchcal._core.precision import to_float64, upcast
 from torchcal._data.source import Source
 from torchcal._fitting.fit_statistics import summed
 
@@ -42,9 +46,9 @@ def expectation(source: Source, old: Tensor, new: Tensor) -> Expectation:
     groups, width = old.shape
 
     def tile_sums(tile: Block) -> Tensor:
-        logits = wide(upcast(tile.scores))
-        logits = torch.stack([torch.zeros_like(logits), logits], 2) if tile.independent else logits[:, None]
-        weights = wide(tile.all_weights()).reshape(len(tile), groups, 1)
+        logits = to_float64(upcast(tile.scores))
+        logits = torch.stack([torch.zeros_like(logits), logits], 2) if tile.sigmoid else logits[:, None]
+        weights = to_float64(tile.all_weights()).reshape(len(tile), groups, 1)
         joint = logits.log_softmax(2) + shift.to(logits.device)
         evidence = joint.logsumexp(2, keepdim=True)
         posterior = joint.softmax(2)
@@ -56,7 +60,7 @@ def expectation(source: Source, old: Tensor, new: Tensor) -> Expectation:
 
 def estimate_prior(source: Source, old: Tensor) -> tuple[Tensor, bool]:
     """The likeliest prior, and whether it was reached. Every two steps of EM are extrapolated (SQUAREM)."""
-    pseudo = old * _PSEUDO_ROWS * min(1.0, source.census.weight / source.census.n_samples)
+    pseudo = old * _PSEUDO_ROWS * min(1.0, source.counts.weight / source.counts.n_samples)
 
     def step(log_prior: Tensor) -> tuple[Tensor, Tensor]:
         found = expectation(source, old, log_prior.exp())
@@ -72,7 +76,7 @@ def estimate_prior(source: Source, old: Tensor) -> tuple[Tensor, bool]:
         length = (change.norm(dim=1, keepdim=True) / bend.norm(dim=1, keepdim=True)).nan_to_num(1).clamp(min=1)
         length = torch.minimum(length, reach)
         leap, leap_value = step((point + 2 * length * change + length**2 * bend).log_softmax(1))
-        better = (leap_value >= value - 1e-13 * source.census.weight)[:, None]
+        better = (leap_value >= value - 1e-13 * source.counts.weight)[:, None]
         point = torch.where(better, leap, second)
         reach = torch.where(better, torch.maximum(reach, 4 * length), (length / 4).clamp(min=1))
     return point.exp(), False

@@ -10,18 +10,19 @@ Sigmoid outputs have a bias and a slope for each label, with u = b z. Columns ho
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.design_effect import centred, effective_count, shows_dependence
-from torchcal._core.precision import moved, upcast, wide
+from torchcal._core.design_effect import FEW_GROUPS, centred, effective_count, few_groups_note, shows_dependence
+from torchcal._core.precision import moved, to_float64, upcast
 from torchcal._data.evidence import Evidence, n_buckets_for
 from torchcal._data.layout import Layout
 from torchcal._data.source import Source
-from torchcal._kernels.torch_ops.linear import subtract_targets
+from torchcal._fitting.temperature import fit_temperature
 
 _FARTHEST = 40.0
 """Logits are clipped here, so that no square of a probability becomes denormal."""
@@ -56,21 +57,21 @@ class ResidualKernel:
     def __init__(self, layout: Layout, scale: float, evidence: Evidence, buckets: bool, by_segment: bool) -> None:
         self._scale, self._evidence = scale, evidence
         self._n_segments = len(evidence.segments.names) if by_segment and evidence.segments is not None else 1
-        self._n_columns = layout.n_classes + (layout.n_classes if layout.independent else 1)
+        self._n_columns = layout.n_classes + (layout.n_classes if layout.sigmoid else 1)
         self._n_cells = self._n_segments * self._n_columns
         self._n_buckets = n_buckets_for(self._n_cells) if buckets else 0
         self.size = (5 + self._n_buckets) * self._n_cells + self._n_buckets
 
     def __call__(self, block: Block) -> Tensor:
-        flat = wide(block.scores.new_zeros(0)).new_zeros(self.size)
+        flat = to_float64(block.scores.new_zeros(0)).new_zeros(self.size)
         sums, device = self.unpack(flat), flat.device
         for tile in block.tiles(shrink=4):
-            weights = None if tile.weights is None else wide(tile.weights).reshape(len(tile), -1)
+            weights = None if tile.weights is None else to_float64(tile.weights).reshape(len(tile), -1)
             segments = self._evidence.segments_of(tile) if self._n_segments > 1 else None
             segments = None if segments is None else moved(segments, device)
             if self._n_buckets:
                 cells = moved(self._evidence.groups_of(tile) % self._n_buckets, device)
-                sums.bucket_weights.index_add_(0, cells, wide(tile.all_weights()).reshape(len(tile), -1).sum(1))
+                sums.bucket_weights.index_add_(0, cells, to_float64(tile.all_weights()).reshape(len(tile), -1).sum(1))
                 cells = cells * self._n_segments + (0 if segments is None else segments)
             for columns, residual, variance, drift in _terms(tile.as_logits(), self._scale):
                 if self._n_buckets:
@@ -90,15 +91,15 @@ class ResidualKernel:
 
 def _add(total: Tensor, terms: Tensor, weights: Tensor | None, cells: Tensor | None) -> None:
     if cells is None:
-        total += wide((terms if weights is None else wide(terms) * weights).sum(0))
+        total += to_float64((terms if weights is None else to_float64(terms) * weights).sum(0))
     else:
-        total.index_add_(0, cells, wide(terms) if weights is None else wide(terms) * weights)
+        total.index_add_(0, cells, to_float64(terms) if weights is None else to_float64(terms) * weights)
 
 
 def _terms(tile: Block, scale: float) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
     """The columns, residuals, variances and drifts of the biases, and then of the slopes."""
     biases, slopes, logits = slice(tile.width), slice(tile.width, None), upcast(tile.scores)
-    if tile.independent:
+    if tile.sigmoid:
         logits.mul_(scale).clamp_(-_FARTHEST, _FARTHEST)
         yes, no = logits.sigmoid(), (-logits).sigmoid_()
         residual, variance = tile.labels * no - (1 - tile.labels) * yes, yes * no
@@ -115,9 +116,26 @@ def _terms(tile: Block, scale: float) -> Iterator[tuple[slice, Tensor, Tensor, T
     yield slopes, true - mean, variance, variance
     drift.addcmul_(stated, mean, value=-1)
     variance = torch.addcmul(stated, stated, stated, value=-1, out=gaps)
-    yield biases, subtract_targets(tile, stated).neg_(), variance, drift
+    yield biases, tile.subtract_targets(stated).neg_(), variance, drift
 
 
 def residuals_of(source: Source, scale: float, buckets: bool) -> Residuals:
     kernel = ResidualKernel(source.layout, scale, source.evidence, buckets, by_segment=False)
     return kernel.unpack(source.total(kernel, kernel.size))
+
+
+def measure_dependence(source: Source) -> str | None:
+    """Set `counts.dependence`, from the residuals of a temperature. Gives a caveat if groups are too few."""
+    if not any(source.ranks.gather(source.evidence.is_grouped)):
+        return None
+    found = residuals_of(source, fit_temperature(source, baseline=False).scale, buckets=True)
+    width, n_groups = source.layout.n_classes, effective_count(found.bucket_weights)
+    effect = max(found.dependence(slice(width)), found.dependence(slice(width, None)))
+    if effect == 1:
+        return None
+    # The variance of Student's t, since few groups give a rough estimate.
+    effect *= (n_groups - 1) / (n_groups - 3) if n_groups > 4 else 3
+    # A weight of 2 repeats a row within its group, so it adds no evidence.
+    weighting = source.counts.weighting and "sampling"
+    source.counts = replace(source.counts, dependence=effect, weighting=weighting)
+    return few_groups_note(n_groups) if n_groups < FEW_GROUPS else None

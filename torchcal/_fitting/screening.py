@@ -14,11 +14,10 @@ from torchcal._core.block import Block
 from torchcal._core.precision import upcast
 from torchcal._data.source import Source
 from torchcal._fitting.affine import fit_affine
-from torchcal._fitting.dependence import measure_dependence
 from torchcal._fitting.finite_masks import without_finite_masks
 from torchcal._fitting.outliers import find_outliers, gaps_of
+from torchcal._fitting.residuals import measure_dependence
 from torchcal._fitting.temperature import WORSE_THAN_CHANCE, TemperatureFit, fit_temperature
-from torchcal._kernels.torch_ops.linear import subtract_targets
 
 BIAS_LEFT = "A temperature cannot fix this model"
 
@@ -42,19 +41,19 @@ class Trial(NamedTuple):
 
 def try_vector_scaling(source: Source) -> Trial:
     rows = source.subset(_TRIAL_SCORES)
-    is_whole = rows.census.n_samples == source.census.n_samples
+    is_whole = rows.counts.n_samples == source.counts.n_samples
     rows = without_finite_masks(rows)[0]
     measure_dependence(rows)
-    base, found, census = fit_temperature(rows), fit_affine(rows, None, not rows.layout.independent, False), rows.census
-    deviance = 2 * (base.nll_after - found.nll_after) * min(census.n_effective, census.weight / census.row_weight)
-    return Trial(base.nll_before, base.nll_after, found.nll_after, deviance / census.dependence, is_whole)
+    base, found, counts = fit_temperature(rows), fit_affine(rows, None, not rows.layout.sigmoid, False), rows.counts
+    deviance = 2 * (base.nll_after - found.nll_after) * min(counts.n_effective, counts.weight / counts.row_weight)
+    return Trial(base.nll_before, base.nll_after, found.nll_after, deviance / counts.dependence, is_whole)
 
 
 def temperature_caveats(source: Source, fit: TemperatureFit, check_bias: bool = True) -> tuple[str, ...]:
     """`fit.caveats` and what the checks add. An outlier explains the rest, so it is named alone."""
     if fit.problem not in (None, WORSE_THAN_CHANCE):
         return fit.caveats
-    may_have_outliers, may_have_bias = _glance(source, fit, check_bias and not source.ragged)
+    may_have_outliers, may_have_bias = _quick_check(source, fit, check_bias and not source.ragged)
     if may_have_outliers and (caveat := outlier_caveat(source, fit)) is not None:
         return (caveat,)
     if may_have_bias and (caveat := _bias_caveat(source)) is not None:
@@ -66,12 +65,12 @@ def outlier_caveat(source: Source, fit: TemperatureFit) -> str | None:
     if source.mode != "one_pass":
         return None if (found := find_outliers(source)) is None else found.description
     sample = source.subset(_TRIAL_SCORES)
-    if sample.census.n_samples == 0:
+    if sample.counts.n_samples == 0:
         return None
     if (found := find_outliers(sample)) is not None:
         return f"On a sample of the rows: {found.description}"
     on_sample = fit_temperature(sample, baseline=False)
-    noise = 1 / math.sqrt(max(on_sample.curvature * sample.census.n_effective, 1e-9))
+    noise = 1 / math.sqrt(max(on_sample.curvature * sample.counts.n_effective, 1e-9))
     if on_sample.problem is not None or math.log(on_sample.scale / fit.scale) < max(math.log(1.2), 5 * noise):
         return None
     return (
@@ -80,7 +79,7 @@ def outlier_caveat(source: Source, fit: TemperatureFit) -> str | None:
     )
 
 
-def _glance(source: Source, fit: TemperatureFit, check_bias: bool) -> tuple[bool, bool]:
+def _quick_check(source: Source, fit: TemperatureFit, check_bias: bool) -> tuple[bool, bool]:
     width = source.layout.n_classes
     n_rows = max(_LEAST_ROWS, max(_GLANCE_SCORES, source.n_scores // _GLANCE_SHARE) // width)
     check_bias &= 4 * n_rows > width
@@ -109,18 +108,18 @@ def _glance(source: Source, fit: TemperatureFit, check_bias: bool) -> tuple[bool
     may_have_outliers = bool(uneven or fit.mean_gap * len(gaps) > mistakes.sum() * (1.1 + 2 / len(mistakes) ** 0.5))
     if not check_bias:
         return may_have_outliers, False
-    mean_weight = source.census.weight / source.census.n_samples
+    mean_weight = source.counts.weight / source.counts.n_samples
     score, variance = sums[1:].reshape(2, -1) / mean_weight
     excess = (score**2 / (variance + 1)).sum() - (variance / (variance + 1)).sum()
     enough = max(3 * math.sqrt(2 * width), _LARGE_GAIN * fit.nll_after * len(gaps))
-    return may_have_outliers, bool(excess * max(1.0, source.census.n_effective / source.census.n_samples) > enough)
+    return may_have_outliers, bool(excess * max(1.0, source.counts.n_effective / source.counts.n_samples) > enough)
 
 
 def _class_sums(block: Block, scale: float) -> list[Tensor]:
     """sum w (p - y) and sum w p (1 - p)."""
     logits = upcast(block.scores).mul_(scale)
-    stated = logits.sigmoid_() if block.independent else logits.softmax(1)
-    terms = [torch.addcmul(stated, stated, stated, value=-1), subtract_targets(block, stated)][::-1]
+    stated = logits.sigmoid_() if block.sigmoid else logits.softmax(1)
+    terms = [torch.addcmul(stated, stated, stated, value=-1), block.subtract_targets(stated)][::-1]
     if block.weights is not None:
         terms = [part.mul_(block.weights.to(part.dtype).reshape(len(block), -1)) for part in terms]
     return [part.sum(0).float() for part in terms]

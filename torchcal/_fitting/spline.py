@@ -16,14 +16,14 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.precision import HOST, is_masked, wide
+from torchcal._core.precision import HOST, is_masked, to_float64
 from torchcal._data.source import Source
 from torchcal._fitting.affine import less_offsets
 from torchcal._fitting.fit_statistics import summed
 from torchcal._fitting.lbfgs import Point, descend
 from torchcal._fitting.solution import Solution
 from torchcal._fitting.spline_features import N_BUMPS
-from torchcal._fitting.spline_objective import Curvature, Shape, SplineObjective
+from torchcal._fitting.spline_objective import Curvature, SplineForm, SplineObjective
 from torchcal._fitting.temperature import WORSE_THAN_CHANCE, fit_temperature
 
 _SIGMAS = {
@@ -55,7 +55,7 @@ _UNFINISHED = "L-BFGS stopped before it converged. Check the logits for extreme 
 class _Coefficients:
     """x holds the scale, the curve's shape, and then each class's own coefficients. At 0 it is a temperature."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: SplineForm) -> None:
         self._shape = shape
         k, f = shape.n_columns, shape.n_own
         self.basis = torch.eye(shape.n_shared, dtype=torch.float64, device=HOST)
@@ -114,7 +114,7 @@ class _Inverse:
 
 
 def fit_spline(source: Source, keep_order: bool) -> Solution:
-    base, shape, census = fit_temperature(source), Shape.of(source.layout, keep_order), source.census
+    base, shape, counts = fit_temperature(source), SplineForm.of(source.layout, keep_order), source.counts
     nll_before, offset = base.nll_before, torch.zeros(shape.n_columns, dtype=torch.float64, device=HOST)
     if not keep_order and (base.problem == WORSE_THAN_CHANCE or (base.problem is None and base.curvature < _FLAT)):
         # An offset that dwarfs the signal hides it from a temperature.
@@ -123,8 +123,8 @@ def fit_spline(source: Source, keep_order: bool) -> Solution:
             fit_temperature(less_offsets(source, means)),
             -(means if len(means) == shape.n_columns else means.diff()),
         )
-    unit, nll = census.row_weight * census.dependence, base.nll_after
-    smoothing = 0.0 if keep_order else _SMOOTHING / (census.weight / unit + 1)
+    unit, nll = counts.row_weight * counts.dependence, base.nll_after
+    smoothing = 0.0 if keep_order else _SMOOTHING / (counts.weight / unit + 1)
     coefficients, hides_a_model = _Coefficients(shape), base.problem == WORSE_THAN_CHANCE and not keep_order
     scale, problem = base.scale * (1e3 if hides_a_model else 1), base.problem
     offset = offset * scale
@@ -153,7 +153,7 @@ def fit_spline(source: Source, keep_order: bool) -> Solution:
 def _mean_logits(source: Source) -> Tensor:
     def tile_sums(tile: Block) -> Tensor:
         counted = (tile.all_weights() > 0).reshape(len(tile), -1) & ~is_masked(tile.scores)
-        return torch.stack([wide(tile.scores.masked_fill(~counted, 0)), wide(counted)]).sum(1)
+        return torch.stack([to_float64(tile.scores.masked_fill(~counted, 0)), to_float64(counted)]).sum(1)
 
     total, count = summed(source, tile_sums, 2, source.layout.n_classes)
     return torch.div(total, count.clamp(min=1))
@@ -163,7 +163,7 @@ def _maximise_evidence(
     objective: SplineObjective, coefficients: _Coefficients, x: Tensor, unit: float, smoothing: float
 ) -> tuple[Tensor, float, str | None]:
     """The coefficients, their mean NLL and any problem. `unit` is the weight of one independent row."""
-    n_rows, groups = objective.source.census.weight / unit, coefficients.groups
+    n_rows, groups = objective.source.counts.weight / unit, coefficients.groups
     variances = torch.tensor(list(_SIGMAS.values()), dtype=torch.float64, device=HOST).square()
     ridges, last = (1 / variances)[groups], dict[str, tuple[Tensor, float, Tensor, float]]()
     if objective.shape.n_columns == 1:

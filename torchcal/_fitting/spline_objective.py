@@ -16,11 +16,11 @@ from torch import Tensor
 
 from torchcal._core.block import Block
 from torchcal._core.log_odds import FARTHEST, column_scores, log_sigmoid
-from torchcal._core.precision import moved, product_dtype, upcast, wide, without_autocast
+from torchcal._core.precision import moved, product_dtype, to_float64, upcast, without_autocast
 from torchcal._data.accumulator import Accumulator
 from torchcal._data.layout import Layout
 from torchcal._data.source import Source
-from torchcal._fitting.columns import has_rivals, n_columns
+from torchcal._fitting.columns import is_one_vs_rest, n_columns
 from torchcal._fitting.spline_features import N_BUMPS, N_RAMPS, Features
 from torchcal._kernels.backends import native_for
 
@@ -36,7 +36,7 @@ def mixed_logs(logs: Tensor, smoothing: Tensor | float, n_classes: Tensor | int)
     return (logs.clamp(min=-60).exp() * (1 - smoothing) + smoothing / n_classes).log()
 
 
-class Shape(NamedTuple):
+class SplineForm(NamedTuple):
     """Which features a spline has."""
 
     sigmoid: bool
@@ -44,8 +44,8 @@ class Shape(NamedTuple):
     n_columns: int
 
     @staticmethod
-    def of(layout: Layout, keep_order: bool) -> "Shape":
-        return Shape(not has_rivals(layout), keep_order, n_columns(layout))
+    def of(layout: Layout, keep_order: bool) -> "SplineForm":
+        return SplineForm(not is_one_vs_rest(layout), keep_order, n_columns(layout))
 
     @property
     def mixes(self) -> bool:
@@ -74,9 +74,9 @@ class Curvature(NamedTuple):
 class _Tile:
     """Few classes lie along axis 0, so that sums over them are vectorised."""
 
-    def __init__(self, block: Block, shape: Shape, scale: float, offset: Tensor, spare: Tensor | None) -> None:
+    def __init__(self, block: Block, shape: SplineForm, scale: float, offset: Tensor, spare: Tensor | None) -> None:
         self.shape, self.axis = shape, int(shape.n_columns > _MOST_CLASS_MAJOR)
-        logits = column_scores(block.scores, block.independent, False) if shape.sigmoid else upcast(block.scores)
+        logits = column_scores(block.scores, block.sigmoid, False) if shape.sigmoid else upcast(block.scores)
         dtype, weights = product_dtype(logits), None if block.weights is None else block.weights.reshape(len(block), -1)
         if shape.sigmoid and block.masked:  # A mask settles the answer.
             settled = logits.abs() >= FARTHEST / 2
@@ -133,11 +133,11 @@ class _Tile:
         losses = torch.stack([losses, smoothed if smoothing else losses])
         if self.weights is not None:
             losses, residuals = (losses * self.weights).nan_to_num_(0, torch.inf), residuals.mul_(self.weights)
-        sums = [wide(losses).sum((1, 2)), self.shared.flatten(1) @ residuals.flatten()]
+        sums = [to_float64(losses).sum((1, 2)), self.shared.flatten(1) @ residuals.flatten()]
         if not self.shape.keep_order:
             own = [residuals.sum(1 - axis)[:, None], (self.own * residuals).sum(2 - axis).T]
             sums.append(torch.cat(own if self.mixed is None else [*own, residuals @ self.mixed.T], 1).flatten())
-        return torch.cat([wide(part) for part in sums])
+        return torch.cat([to_float64(part) for part in sums])
 
     def curvature_sums(self, curve: Tensor, weight: Tensor) -> Tensor:
         """Each logit counts as a yes-or-no question of its own, which keeps the matrix positive definite."""
@@ -153,13 +153,13 @@ class _Tile:
             own = torch.cat([root[None], self.own * root]).movedim(axis + 1, 0).contiguous()
             own = own if self.mixed is None else torch.cat([own, self.mixed * root[:, None]], 1)
             sums += [own @ shared.movedim(axis + 1, 0).contiguous().mT, own @ own.mT]
-        return torch.cat([wide(part).flatten() for part in sums])
+        return torch.cat([to_float64(part).flatten() for part in sums])
 
 
 class SplineObjective:
     """Of the logits times `scale`, plus `offset`."""
 
-    def __init__(self, source: Source, shape: Shape, scale: float, offset: Tensor) -> None:
+    def __init__(self, source: Source, shape: SplineForm, scale: float, offset: Tensor) -> None:
         self.source, self.shape, self._scale, self._offset = source, shape, scale, offset
         self.is_large = source.n_scores > _CURVATURE_SCORES
         self._cached: list[_Tile] | None = None
@@ -185,7 +185,7 @@ class SplineObjective:
         source = self.source.thinned_to(_CURVATURE_SCORES) if self.is_large else self.source
         (k, f), j = weight.shape, len(curve)
         sums = self._total(_Tile.curvature_sums, curve, weight, j * j + k * f * (j + f), source)
-        parts = (sums * self.source.census.weight / source.census.weight).split([j * j, k * f * j, k * f * f])
+        parts = (sums * self.source.counts.weight / source.counts.weight).split([j * j, k * f * j, k * f * f])
         return Curvature(parts[0].view(j, j), parts[1].view(k, f, j), parts[2].view(k, f, f))
 
     def _keep(self, block: Block) -> None:

@@ -1,7 +1,16 @@
 """The temperature that minimises the NLL, or the reason why there is none.
 
-The search is over log b, with b = 1/T. Each pass also gives the third and fourth derivatives, so the last
-step is taken on a Taylor polynomial with a bounded error, and needs no pass to confirm it.
+With b = 1/T, logits z, the true class c and q = softmax(b z), as means over weighted rows:
+
+    L(b)   = logsumexp(b z) - b z_c
+    L'(b)  = E_q[z] - z_c
+    L''(b) = Var_q[z] >= 0, so L is convex
+
+The third and fourth derivatives are the next cumulants of z under q, and one pass gives all four. The search takes
+Newton steps in log b, with a line search. It stops once the root of the Taylor polynomial of L' has an estimated
+relative error under 3e-6 (1e-9 on small inputs), and returns that root with no pass to confirm it.
+
+There is no optimum if every row is right (L falls as b grows), or if L'(0) >= 0 (no better than chance).
 """
 
 import contextlib
@@ -17,8 +26,7 @@ from torchcal._core.precision import HOST
 from torchcal._data.source import Source
 from torchcal._fitting.lbfgs import bisect, line_search
 from torchcal._fitting.solution import Solution
-from torchcal._kernels.backends import backend_for
-from torchcal._kernels.interface import N_TEMPERATURE_SUMS, TemperatureSums
+from torchcal._kernels.backends import N_TEMPERATURE_SUMS, TemperatureSums, backend_for
 
 SEPARABLE = (
     "Every calibration row is predicted correctly, so the NLL has no finite optimum. T was set to claim a mean "
@@ -82,7 +90,7 @@ def most_confidence(n_rows: float) -> float:
     return 1 - 1 / (max(n_rows, 1) + 2)
 
 
-class _Profile:
+class _Objective:
     """The mean `TemperatureSums` of a source at any scale. The first pass can also give the unscaled NLL."""
 
     def __init__(self, source: Source, baseline: bool) -> None:
@@ -110,7 +118,7 @@ class _Profile:
         def kernel(block: Block) -> Tensor:
             return backend_for(block).softmax_sums(block.as_softmax(), scales, n_derived, 0)
 
-        total, weight = self.source.total(kernel, N_TEMPERATURE_SUMS * len(scales)).tolist(), self.source.census.weight
+        total, weight = self.source.total(kernel, N_TEMPERATURE_SUMS * len(scales)).tolist(), self.source.counts.weight
         means = [value / weight for value in total]
         losses = means[::N_TEMPERATURE_SUMS]
         if not all(map(math.isfinite, means[: n_derived * N_TEMPERATURE_SUMS] + losses)):
@@ -133,12 +141,12 @@ def fit_temperature(
 
     `start` is a guess at T, and affects only the number of passes. If it `is_near`, a small sample would not better it.
     """
-    scale, profile = _bounded(1 / start), _Profile(source, baseline)
+    scale, profile = _bounded(1 / start), _Objective(source, baseline)
     if (sample := source.sample(only_if_enough=is_near)) is None:
         scale = profile.starting_point(scale)
     else:
         # A sample can mislead, so it only chooses where the search on all rows begins.
-        on_sample = _Profile(sample, baseline=False)
+        on_sample = _Objective(sample, baseline=False)
         if on_sample(near := on_sample.starting_point(scale)).shortfall > 0:
             guess = _search(on_sample, near, _SAMPLE_TOLERANCE)
             scale = guess.scale if guess.problem is None else scale
@@ -151,7 +159,7 @@ def _bounded(scale: float) -> float:
     return min(max(scale, _SMALLEST_SCALE), _LARGEST_SCALE)
 
 
-def _search(profile: _Profile, scale: float, tolerance: float) -> TemperatureFit:
+def _search(profile: _Objective, scale: float, tolerance: float) -> TemperatureFit:
     mean_gap = profile(scale).shortfall / scale
     if not 1e-4 < scale * mean_gap < 20:  # Far from any likely optimum: start from the logits' own scale.
         scale = _bounded(0.5 / mean_gap)
@@ -164,7 +172,7 @@ def _search(profile: _Profile, scale: float, tolerance: float) -> TemperatureFit
             change = step * (
                 sums.slope + step * (sums.curvature / 2 + step * (sums.third + step * sums.fourth / 4) / 6)
             )
-            n_rows = profile.source.census.n_effective
+            n_rows = profile.source.counts.n_effective
             return converged(scale * (1 + step), profile.nll_before, sums.nll + change, sums, scale, n_rows)
         heads_for_zero = iteration > 0 and sums.slope > sums.curvature / 2
         if heads_for_zero and _rises_from_zero(profile, min(origin, 1 / mean_gap)):
@@ -175,7 +183,7 @@ def _search(profile: _Profile, scale: float, tolerance: float) -> TemperatureFit
     return profile.unfinished(scale, _STALLED)
 
 
-def _descend(profile: _Profile, scale: float) -> float | None:
+def _descend(profile: _Objective, scale: float) -> float | None:
     """One step of L-BFGS in log b. With one parameter the exact curvature beats any history, so it keeps none."""
     here = profile(scale)
     direction = -_inverse_curvature(here) * here.slope
@@ -223,14 +231,14 @@ def _taylor_step(sums: TemperatureSums) -> tuple[float, float]:
     return step, growth**3 * step**4 / 12 + abs(residual)
 
 
-def _rises_from_zero(profile: _Profile, scale: float) -> bool:
+def _rises_from_zero(profile: _Objective, scale: float) -> bool:
     """By convexity there is no optimum at any b > 0 if the NLL does not fall as b leaves 0."""
     sums = profile(_bounded(scale * 1e-9))
     return sums.slope >= -1e-6 * sums.shortfall
 
 
-def _most_confident(profile: _Profile) -> TemperatureFit:
-    target = most_confidence(profile.source.census.n_effective)
+def _most_confident(profile: _Objective) -> TemperatureFit:
+    target = most_confidence(profile.source.counts.n_effective)
     low, high = math.log(1e-20), math.log(1e20)
     floor, ceiling = profile(math.exp(low)).confidence, profile(math.exp(high)).confidence
     if ceiling - floor < 1e-7:

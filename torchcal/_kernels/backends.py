@@ -1,21 +1,79 @@
-"""Which back end serves a device."""
+"""What a back end computes, and which one serves a device.
+
+Every function of a back end takes a softmax block of logits, and reads nothing back from a GPU.
+"""
 
 import functools
 import importlib
 import os
-from typing import Any, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 
+from torchcal._core.bins import N_BIN_SUMS
 from torchcal._core.block import Block
 from torchcal._core.errors import check_choice
 from torchcal._core.precision import is_free_to_read
-from torchcal._kernels.interface import Backend
 
 _FOLDERS = {"native": "native", "triton": "triton", "torch": "torch_ops"}
 _FASTEST = {"cpu": "native", "cuda": "triton"}
 """For each type of device. torch serves the others, and these where their own is not installed."""
+
+
+class TemperatureSums(NamedTuple):
+    """Sums over rows at one scale b = 1/T, with y = b (z - max z) and q = softmax(y).
+
+    `slope` to `fourth` are the derivatives of the NLL in r, where the scale is b (1 + r).
+    From `curvature` on, they are the cumulants of y under q.
+    """
+
+    nll: float
+    slope: float
+    curvature: float
+    third: float
+    fourth: float
+    confidence: float
+    shortfall: float
+    """-y of the true class: 0 only if every prediction is right."""
+
+
+N_TEMPERATURE_SUMS = len(TemperatureSums._fields)
+
+
+class RowScores(NamedTuple):
+    """Each is (n,). Rows of weight 0 have some finite value."""
+
+    confidence: Tensor
+    correct: Tensor
+    """The target probability of the first class that has the top score."""
+    nll: Tensor
+
+
+class Backend(Protocol):
+    def softmax_sums(self, block: Block, scales: tuple[float, ...], n_derived: int, n_bins: int) -> Tensor:
+        """(scales, `sums_per_scale`) in float64, from one read of the logits. There are at most 32 scales.
+
+        Each row holds `TemperatureSums`, then the N_BIN_SUMS x `n_bins` sums of the top class's confidence in bins
+        of equal width. Past the first `n_derived` scales, which rise, only the NLL of the former is defined.
+        It is not finite if a row that counts has a NaN, a +inf or a masked true class.
+        """
+
+    def vector_sums(self, block: Block, weight: Tensor, bias: Tensor, center: bool) -> Tensor:
+        """The NLL of `weight * u + bias`, then its gradients in weight and in bias. Float64, 1 + 2K."""
+
+    def row_scores(self, block: Block, scale: float) -> RowScores:
+        """What metrics need of each row of `scale * z`."""
+
+
+def sums_per_scale(n_bins: int) -> int:
+    return N_TEMPERATURE_SUMS + N_BIN_SUMS * n_bins
+
+
+def correctness(block: Block, predictions: Tensor) -> Tensor:
+    if block.soft:
+        return block.labels.gather(1, predictions[:, None])[:, 0]
+    return (predictions == block.labels).float()
 
 
 def backend(device: torch.device | str = "cpu") -> str:
@@ -24,8 +82,12 @@ def backend(device: torch.device | str = "cpu") -> str:
     A CPU gets "native" if a C compiler was at hand when torchcal was installed, and CUDA gets "triton" if Triton is
     installed and has not failed. The environment variable TORCHCAL_BACKEND overrides the choice.
 
-    >>> backend("meta")
-    'torch'
+    Returns:
+        One of those three names.
+
+    Examples:
+        >>> backend("meta")
+        'torch'
     """
     name = _choose(device, forced := os.environ.get("TORCHCAL_BACKEND") or None)
     return "torch" if name == "triton" and not forced and cast(Any, _module(name)).failures else name

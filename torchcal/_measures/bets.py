@@ -16,7 +16,7 @@ from torch import Tensor
 
 from torchcal._core.block import Block
 from torchcal._core.log_odds import FARTHEST
-from torchcal._core.precision import constant, upcast, wide
+from torchcal._core.precision import constant, to_float64, upcast
 from torchcal._data.layout import Layout
 
 TEMPERATURES = (0.5, 0.7, 1.4, 2.0)
@@ -30,7 +30,7 @@ BETS_EACH = len(_BLENDS) * len(_STAKES)
 def biased_columns(layout: Layout) -> list[int | None]:
     """The classes or labels that get a candidate of each shift, after the temperatures. None is all labels at once."""
     each: list[int | None] = list(range(layout.n_classes)) if layout.n_classes <= MOST_CLASSES else []
-    if layout.independent:
+    if layout.sigmoid:
         return [None, *each] if layout.n_classes > 1 else [None]
     return each[1:] if layout.n_classes == 2 else each
 
@@ -46,12 +46,12 @@ def log_shares(layout: Layout) -> Tensor:
 def gains(block: Block, tolerance: float, least_inclusion: float) -> Tensor:
     """(blends, candidates, n) w (d - e). The block's weights are 1 / inclusion."""
     logits, weights = upcast(block.as_logits().scores).clamp_(min=-FARTHEST), block.weights
-    ratios = (_sigmoid_ratios if block.independent else _softmax_ratios)(logits, block)
+    ratios = (_sigmoid_ratios if block.sigmoid else _softmax_ratios)(logits, block)
     blends = constant(_BLENDS, ratios.dtype, ratios.device).view(-1, *[1] * ratios.ndim)
     found = (blends * ratios.clamp_(max=_MOST_LOG_RATIO).expm1_()).log1p_().sub_(tolerance)
     if weights is not None:
         found = found.mul_(weights.to(found.dtype) * least_inclusion).masked_fill_(weights == 0, 0)
-    if not block.independent or block.width == 1:
+    if not block.sigmoid or block.width == 1:
         return found.flatten(2)
     counts = block.width if weights is None else weights.count_nonzero(1).clamp(min=1)
     each = [found[:, len(TEMPERATURES) :].permute(0, 3, 1, 2).flatten(1, 2)] * (block.width <= MOST_CLASSES)
@@ -62,7 +62,7 @@ def log_factors(unit_gains: Tensor, tolerance: float) -> Tensor:
     """(candidates x blends x stakes,) the summed logarithm of what independent units multiply each bet by."""
     sizes = tuple(stake / (tolerance - math.log(1 - blend)) for blend in _BLENDS for stake in _STAKES)
     stakes = constant(sizes, unit_gains.dtype, unit_gains.device).view(len(_BLENDS), -1, 1, 1)
-    return wide((stakes * unit_gains[:, None]).log1p_().sum(3)).permute(2, 0, 1).flatten()
+    return to_float64((stakes * unit_gains[:, None]).log1p_().sum(3)).permute(2, 0, 1).flatten()
 
 
 def _softmax_ratios(logits: Tensor, block: Block) -> Tensor:
@@ -99,5 +99,5 @@ def described(bet: int, layout: Layout) -> str:
         return "overconfident" if TEMPERATURES[candidate] > 1 else "underconfident"
     place, shift = divmod(candidate - len(TEMPERATURES), len(_SHIFTS))
     column, how = biased_columns(layout)[place], "more" if _SHIFTS[shift] > 0 else "less"
-    what = "positives are" if column is None else f"{'label' if layout.independent else 'class'} {column} is"
+    what = "positives are" if column is None else f"{'label' if layout.sigmoid else 'class'} {column} is"
     return f"prior shift: {what} {how} common than stated"

@@ -19,9 +19,9 @@ from torchcal._core.design_effect import (
     weight_effect,
 )
 from torchcal._core.errors import warn
-from torchcal._core.precision import upcast, wide
-from torchcal._data.census import Census
+from torchcal._core.precision import to_float64, upcast
 from torchcal._data.evidence import Evidence, Weighting
+from torchcal._data.label_counts import LabelCounts
 from torchcal._data.layout import Layout
 from torchcal._measures.binned import BinSums, warn_of_light_weights
 from torchcal._measures.forecasts import Forecasts, Kind, forecasts
@@ -47,15 +47,15 @@ class Units(NamedTuple):
         return "rows" if self.weighting is None else "rows of equal weight; weights read as sampling weights"
 
 
-def units_of(census: Census, layout: Layout, evidence: Evidence, bucket_weights: Tensor) -> Units:
+def units_of(counts: LabelCounts, layout: Layout, evidence: Evidence, bucket_weights: Tensor) -> Units:
     if not evidence.is_grouped or len(bucket_weights) == 0:
-        count = census.n_effective
-        if layout.independent:  # The labels of a row are one unit.
-            count *= float(census.by_class[:2].sum(0).max()) / census.weight
-        return Units(count, census.weighting)
+        count = counts.n_effective
+        if layout.sigmoid:  # The labels of a row are one unit.
+            count *= float(counts.by_class[:2].sum(0).max()) / counts.weight
+        return Units(count, counts.weighting)
     each_has_a_bucket = evidence.n_groups <= len(bucket_weights)
     count = int(bucket_weights.count_nonzero()) if each_has_a_bucket else evidence.n_groups
-    return Units(count, census.weighting, effective_count(bucket_weights))
+    return Units(count, counts.weighting, effective_count(bucket_weights))
 
 
 def warn_of_little_evidence(table: BinSums, units: Units) -> None:
@@ -121,11 +121,11 @@ def scaled_forecasts(block: Block, kind: Kind, scale: float = 1.0) -> Iterator[t
 
 def sums_by_cell(rows: Forecasts, cells: Tensor, n_cells: int, edges: Tensor, gaps_only: bool) -> Tensor:
     """(N_BIN_SUMS, cells, n_bins), or (2, cells, n_bins) weights and gaps. The forecasts of a row share its cell."""
-    n_bins, weight = edges.shape[1] - 1, wide(rows.weight)
+    n_bins, weight = edges.shape[1] - 1, to_float64(rows.weight)
     cells = cells.to(rows.probability.device).repeat_interleave(len(weight) // len(cells))
     indices = bin_indices(rows.probability, edges) + n_bins * cells[:, None]
     if gaps_only:
-        terms = torch.stack([weight, weight * (wide(rows.outcome) - wide(rows.probability))])
+        terms = torch.stack([weight, weight * (to_float64(rows.outcome) - to_float64(rows.probability))])
     else:
         terms = bin_terms(*rows)
     return sum_by_bin(indices, terms, n_cells * n_bins).view(2 if gaps_only else N_BIN_SUMS, n_cells, n_bins)

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from torchcal._core.block import Block
 from torchcal._core.errors import check_choice
-from torchcal._core.precision import upcast, wide, work_dtype
+from torchcal._core.precision import to_float64, upcast, work_dtype
 from torchcal._data.layout import Layout
-from torchcal._kernels.backends import backend_for
-from torchcal._kernels.interface import correctness
+from torchcal._kernels.backends import backend_for, correctness
 
 Kind = Literal["top_label", "positive", "classwise"]
 
@@ -25,8 +24,8 @@ class Forecasts(NamedTuple):
 
     def packed(self) -> Tensor:
         """(n, C, 3) in float64, without the rows that do not count, unless leaving them out would make a GPU wait."""
-        rows = torch.stack([wide(part) for part in self], -1)
-        return rows if rows.is_cuda else rows[wide(self.weight).any(1)]
+        rows = torch.stack([to_float64(part) for part in self], -1)
+        return rows if rows.is_cuda else rows[to_float64(self.weight).any(1)]
 
     @staticmethod
     def unpacked(rows: Tensor) -> "Forecasts":
@@ -38,7 +37,7 @@ def check_kind(kind: Kind | None) -> None:
 
 
 def kind_for(layout: Layout, kind: Kind | None) -> Kind:
-    if kind == "positive" and layout.n_classes > 2 and not layout.independent:
+    if kind == "positive" and layout.n_classes > 2 and not layout.sigmoid:
         raise ValueError(
             f'kind="positive" needs two classes, but there are {layout.n_classes}. Use "top_label" or "classwise".'
         )
@@ -50,7 +49,7 @@ def probabilities(block: Block) -> Tensor:
     # Only float16's mask is near enough to the other logits to matter.
     needs_masks = block.masked and block.scores.dtype == torch.float16
     scores = upcast(block.scores) if needs_masks else block.scores.to(work_dtype(block.scores.dtype))
-    return scores if block.probs else scores.sigmoid() if block.independent else scores.softmax(1)
+    return scores if block.probs else scores.sigmoid() if block.sigmoid else scores.softmax(1)
 
 
 def forecasts(block: Block, kind: Kind) -> Iterator[Forecasts]:
@@ -60,7 +59,7 @@ def forecasts(block: Block, kind: Kind) -> Iterator[Forecasts]:
         return
     for tile in block.small_tiles():
         stated, weight = probabilities(tile), tile.all_weights().reshape(len(tile), -1)
-        if kind == "top_label" and not tile.independent:
+        if kind == "top_label" and not tile.sigmoid:
             confidence, predictions = stated.max(1)
             yield Forecasts(confidence[:, None], correctness(tile, predictions)[:, None], weight)
             continue
@@ -72,9 +71,9 @@ def forecasts(block: Block, kind: Kind) -> Iterator[Forecasts]:
         if kind == "classwise":
             yield Forecasts(*parts)
         else:
-            yield Forecasts(*(part.reshape(-1, 1) if tile.independent else part[:, 1:] for part in parts))
+            yield Forecasts(*(part.reshape(-1, 1) if tile.sigmoid else part[:, 1:] for part in parts))
 
 
 def is_softmax_of_logits(block: Block) -> bool:
     """Whether a back end takes the block as it is."""
-    return not (block.independent or block.probs)
+    return not (block.sigmoid or block.probs)

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from torchcal._core.bins import N_BIN_SUMS, mass_edges, width_edges
 from torchcal._core.block import Block
-from torchcal._core.precision import wide
+from torchcal._core.precision import to_float64
 from torchcal._core.ranks import Ranks
-from torchcal._data.census import Counter
 from torchcal._data.evidence import Evidence, n_buckets_for
+from torchcal._data.label_counts import LabelCounter
 from torchcal._data.layout import Layout
 from torchcal._measures.bin_noise import (
     BinNoise,
@@ -29,7 +29,7 @@ class IntervalTally(Tally):
 
     def __init__(self, kind: Kind | None, n_bins: int, keeps_rows: bool, evidence: Evidence) -> None:
         self._sums, self._keeps_rows, self._evidence = ForecastTally(kind, n_bins), keeps_rows, evidence
-        self._n_bins, self._counter = n_bins, Counter()
+        self._n_bins, self._counter = n_bins, LabelCounter()
         self._n_buckets: int | None = None
 
     @property
@@ -64,16 +64,16 @@ class IntervalTally(Tally):
         else:
             table, squared = state[:size].view(2, N_BIN_SUMS, 1, -1)
             buckets = state[size:].view(2, n_buckets, self._n_bins)
-        census = self._counter.census(Ranks(), layout.n_classes, self._evidence.weighting)
+        counts = self._counter.finish(Ranks(), layout.n_classes, self._evidence.weighting)
         is_grouped = self._evidence.is_grouped and n_buckets > 0
-        noise = bin_noise(BinSums(*table), BinSums(*squared), buckets, census.weighting == "sampling", is_grouped)
-        return BinSums(*table), noise, units_of(census, layout, self._evidence, buckets[0].sum(1))
+        noise = bin_noise(BinSums(*table), BinSums(*squared), buckets, counts.weighting == "sampling", is_grouped)
+        return BinSums(*table), noise, units_of(counts, layout, self._evidence, buckets[0].sum(1))
 
     def _buckets_of(self, tile: Block) -> Tensor:
         return self._evidence.groups_of(tile) % (self._n_buckets or 1)
 
     def _packed(self, tile: Block, rows: Forecasts) -> Tensor:
-        parts = [wide(part) for part in rows]
+        parts = [to_float64(part) for part in rows]
         if self._n_buckets:
             parts.append(self._buckets_of(tile).repeat_interleave(len(parts[0]) // len(tile))[:, None].to(parts[0]))
         packed = torch.stack(parts, -1)

@@ -17,7 +17,7 @@ from torchcal._core.ranks import Ranks
 from torchcal._data.collector import NoRowsError
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Contract, Inputs, Layout, Task
-from torchcal._data.reader import BINARY_EVIDENCE, Reader
+from torchcal._data.reader import Reader
 from torchcal._measures.tallies import GridTally, Tally, accumulate, add_up
 
 _REFUSED_ELSEWHERE = (
@@ -95,7 +95,7 @@ class TallyMetric(Metric):
             self._reader.wait()
             if self._reader.fault is not None:
                 raise self._reader.fault
-            self._reader.warn_if_probabilities(BINARY_EVIDENCE)
+            self._reader.warn_if_probabilities()
         if self.total_weight.isnan():
             raise ValueError(_REFUSED_ELSEWHERE)
         if not self.total_weight > 0:

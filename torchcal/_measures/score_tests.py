@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from torchcal._core.design_effect import group_effect, weight_effect
-from torchcal._data.census import Census
+from torchcal._data.label_counts import LabelCounts
 from torchcal._fitting.residuals import Residuals
 
 
@@ -38,18 +38,18 @@ class ScoreTests(NamedTuple):
 
 
 def score_tests(
-    sums: Residuals, census: Census, is_grouped: bool, step: float = 0.0, apart_from_all: bool = False
+    sums: Residuals, counts: LabelCounts, is_grouped: bool, step: float = 0.0, apart_from_all: bool = False
 ) -> ScoreTests:
     """`step` moves the scores to where log b is so much higher. `apart_from_all` tests what sets segments apart."""
-    width = len(census.positives)
+    width = len(counts.positives)
     score, variance = sums.score - step * sums.drift, sums.variance.clamp(min=1e-12)
     if apart_from_all:
         shares = variance / variance.sum(0)
         score = (score - shares * score.sum(0)) / (1 - shares).clamp(min=1e-6).sqrt()
     effect = torch.ones_like(score)
-    if is_grouped or census.weighting == "sampling":
-        unseen = torch.full_like(score, census.row_weight)
-        unseen[:, :width] = torch.where(score[:, :width] < 0, census.outcome_weights[0], census.outcome_weights[1])
+    if is_grouped or counts.weighting == "sampling":
+        unseen = torch.full_like(score, counts.row_weight)
+        unseen[:, :width] = torch.where(score[:, :width] < 0, counts.outcome_weights[0], counts.outcome_weights[1])
         effect = weight_effect(sums.variance, sums.seen, sums.scatter, unseen)
         # A segment that happens to lack the heavy rows has both a large score and too small a scatter.
         effect = effect.maximum(sums.scatter.sum(0) / sums.seen.sum(0).clamp(min=1e-300))
@@ -63,13 +63,13 @@ def score_tests(
     return ScoreTests(score, variance, effect, deviance / effect)
 
 
-def temperature_effect(sums: Residuals, census: Census, is_grouped: bool) -> float:
+def temperature_effect(sums: Residuals, counts: LabelCounts, is_grouped: bool) -> float:
     """The design effect of the one slope that all classes or labels share."""
-    slopes, pooled = slice(len(census.positives), None), sums.pooled()
+    slopes, pooled = slice(len(counts.positives), None), sums.pooled()
     variance, seen, scatter = (part[:, slopes].sum() for part in (pooled.variance, pooled.seen, pooled.scatter))
     effect = 1.0
-    if is_grouped or census.weighting == "sampling":
-        effect = float(weight_effect(variance, seen, scatter, census.row_weight))
+    if is_grouped or counts.weighting == "sampling":
+        effect = float(weight_effect(variance, seen, scatter, counts.row_weight))
     if is_grouped:
         return effect * float(group_effect(pooled.totals[:, 0, slopes].sum(1), scatter))
     return effect * pooled.dependence(slopes, added=True) if len(pooled.totals) else effect

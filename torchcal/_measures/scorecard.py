@@ -15,8 +15,7 @@ from torchcal._core.block import Block
 from torchcal._core.precision import constant, upcast, work_dtype
 from torchcal._data.source import Source
 from torchcal._fitting.grid import SCALES
-from torchcal._kernels.backends import backend_for
-from torchcal._kernels.interface import N_TEMPERATURE_SUMS, sums_per_scale
+from torchcal._kernels.backends import N_TEMPERATURE_SUMS, backend_for, sums_per_scale
 from torchcal._measures.binned import BinSums, bin_sums, error_of
 from torchcal._measures.forecasts import Forecasts, Kind, forecasts
 from torchcal._measures.scores import nll_sum

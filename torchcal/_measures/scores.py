@@ -4,18 +4,18 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.precision import HOST, constant, upcast, wide
+from torchcal._core.precision import HOST, constant, to_float64, upcast
 from torchcal._data.layout import Layout
 from torchcal._kernels.backends import backend_for
-from torchcal._kernels.torch_ops.linear import binary_nll, subtract_targets
+from torchcal._kernels.torch_ops.linear import binary_nll
 from torchcal._measures.forecasts import Kind, forecasts, is_softmax_of_logits, probabilities
 
 
 def weight_sum(block: Block) -> Tensor:
     if block.weights is not None:
-        return wide(block.weights).sum()
+        return to_float64(block.weights).sum()
     device = HOST if block.scores.is_mps else block.scores.device
-    return constant(block.scores.numel() if block.independent else len(block), torch.float64, device)
+    return constant(block.scores.numel() if block.sigmoid else len(block), torch.float64, device)
 
 
 def nll_sum(block: Block) -> Tensor:
@@ -28,15 +28,15 @@ def nll_sum(block: Block) -> Tensor:
 def _tile_nll(tile: Block) -> Tensor:
     if not tile.probs:
         losses = binary_nll(upcast(tile.scores), tile.labels)
-    elif tile.independent:
+    elif tile.sigmoid:
         stated = probabilities(tile)
         losses = -torch.xlogy(tile.labels, stated) - torch.special.xlog1py(1 - tile.labels, -stated)
     elif tile.soft:
         losses = -torch.xlogy(tile.labels, probabilities(tile)).sum(1)
     else:
         losses = -probabilities(tile).gather(1, tile.labels[:, None])[:, 0].log()
-    weights = wide(tile.all_weights())
-    return torch.where(weights > 0, wide(losses) * weights, 0).sum()
+    weights = to_float64(tile.all_weights())
+    return torch.where(weights > 0, to_float64(losses) * weights, 0).sum()
 
 
 def brier_kind(layout: Layout) -> Kind:
@@ -47,7 +47,9 @@ def brier_kind(layout: Layout) -> Kind:
 def brier_sum(block: Block, layout: Layout) -> Tensor:
     if layout.task == "multiclass" and not block.probs:
         tiles = block.tiles(shrink=2)
-        parts = [tile.weighted_sum(subtract_targets(tile, probabilities(tile)).square_().sum(1)) for tile in tiles]
+        parts = [tile.weighted_sum(tile.subtract_targets(probabilities(tile)).square_().sum(1)) for tile in tiles]
     else:
-        parts = [wide((p - y).square()).mul(wide(w)).sum() for p, y, w in forecasts(block, brier_kind(layout))]
+        parts = [
+            to_float64((p - y).square()).mul(to_float64(w)).sum() for p, y, w in forecasts(block, brier_kind(layout))
+        ]
     return torch.stack(parts).sum()

@@ -16,10 +16,9 @@ from torchcal._data.collector import NoRowsError
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Contract, Inputs, Layout, Task
 from torchcal._data.progress import Progress
-from torchcal._data.reader import BINARY_EVIDENCE, Reader
+from torchcal._data.reader import Reader
 from torchcal._fitting.grid import grid_sums
-from torchcal._kernels.backends import backend_for
-from torchcal._kernels.interface import N_TEMPERATURE_SUMS
+from torchcal._kernels.backends import N_TEMPERATURE_SUMS, backend_for
 from torchcal._measures.binned import BinSums, bin_sums
 from torchcal._measures.classwise import classwise_sums, is_sparse
 from torchcal._measures.decomposition import BrierParts, binned_parts, isotonic_parts
@@ -152,7 +151,7 @@ def accumulate(tally: Tally, feed: Feed, show_progress: bool | None = False) -> 
         return found
 
     found = feed.on_trust(work) if tally.notices_bad_logits(reader.contract) else work()
-    reader.warn_if_probabilities(BINARY_EVIDENCE)
+    reader.warn_if_probabilities()
     return found
 
 

@@ -19,6 +19,7 @@ _MISSING_NUMBER = {"none", "-", "--", "\u2013", "\u2014", ".", "?"}
 """These may also be the names of classes."""
 
 _NUMBER = re.compile(r"([-+]?(?:\d+(?:\.\d*)?|\.\d+))(e[-+]?\d+| ?%)?|[-+]?inf(?:inity)?", re.ASCII | re.IGNORECASE)
+_LIST = re.compile(r"\s*\[(?:[-+.,\de\s]|inf(?:inity)?|nan|null)*\]\s*", re.IGNORECASE)
 _THOUSANDS = r"^\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*$"
 
 
@@ -65,7 +66,10 @@ def spellings(cells: Any) -> tuple[list[str], NDArray[Any]]:
 def is_list(table: Table, column: int) -> bool:
     """Whether each cell holds several numbers, also as text such as "[0.2, 0.8]"."""
     cells = table.columns[column]
-    return bool(pc.any(pc.starts_with(cells[:100], "[")).as_py() if _is_text(cells) else pa.types.is_nested(cells.type))
+    if not _is_text(cells):
+        return bool(pa.types.is_nested(cells.type))
+    first = [cell for cell in cells[:100].to_pylist() if cell and not is_missing(cell)]
+    return 2 * sum(bool(_LIST.fullmatch(cell)) for cell in first) > len(first)
 
 
 def _is_text(cells: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from torchcal._core.batch_buffer import BatchBuffer
+from torchcal._core.block import BatchBuffer
 from torchcal._core.errors import check_integer
 from torchcal._storage.arrays import (
     ARRAY_SUFFIXES,
@@ -42,6 +42,12 @@ class Shards:
     """Stored model outputs: one array file, or a folder of them, read in blocks.
 
     A path can be passed wherever these can; the class is for giving each rank a part.
+
+    Examples:
+        >>> import numpy as np, torchcal
+        >>> np.savez("val.npz", logits=[[4.0, 0.0]] * 4, labels=[0, 0, 0, 1])
+        >>> round(torchcal.TemperatureScaler().fit(Shards("val.npz").split(rank=0, world_size=1)).temperature, 3)
+        3.641
     """
 
     def __init__(self, path: PathLike) -> None:

@@ -31,6 +31,8 @@ class Table:
     """The line on which each row starts, from 1. Parquet has none."""
     text: Any = None
     """The `Text` that it was read from."""
+    typed: Any = None
+    """The Arrow table of a Parquet or JSON file, with its metadata."""
 
     def __len__(self) -> int:
         return len(self.columns[0])
@@ -88,7 +90,7 @@ def name_key(name: str) -> str:
 
 
 def tidied(names: Sequence[str]) -> list[str]:
-    """Without spaces round them, unless those tell two apart, as in the tokens " the" and "the"."""
+    """Without spaces around them, unless those tell two apart, as in the tokens " the" and "the"."""
     stripped = [name.strip() for name in names]
     return stripped if len(set(stripped)) == len(set(names)) else list(names)
 

@@ -56,12 +56,23 @@ def read_table(path: Path, sought: Sequence[str], *, encoding: str | None = None
         return _delimited(path, lines, encoding, sought, has_header)
     rows = np.flatnonzero(pc.not_equal(pc.utf8_trim_whitespace(lines), ""))
     try:
-        content = pa.json.read_json(_stream(lines), pa.json.ReadOptions(block_size=2 * LONGEST_LINE))
+        content = _exact_json(lines)
     except pa.ArrowException:
         content = ()
     if len(content) != len(rows) or len(rows) == 0:
         content = _loose_json(path, lines, rows)
     return _typed(path, content, Text(lines, encoding, rows))
+
+
+def _exact_json(lines: Any) -> Any:
+    """Empty where Arrow would change a value: it takes text for times, and rounds very long whole numbers."""
+    options = pa.json.ReadOptions(block_size=2 * LONGEST_LINE)
+    content = pa.json.read_json(_stream(lines), options)
+    if times := [(field.name, pa.string()) for field in content.schema if pa.types.is_timestamp(field.type)]:
+        as_text = pa.json.ParseOptions(explicit_schema=pa.schema(times))
+        content = pa.json.read_json(_stream(lines), options, as_text).select(content.column_names)
+    sizes = (pc.max(pc.abs(column)).as_py() for column in content.columns if column.type == pa.float64())
+    return () if "timestamp[" in str(content.schema) or any(size >= 2**53 for size in sizes) else content
 
 
 def _loose_json(path: Path, lines: Any, rows: Any) -> Any:
@@ -92,7 +103,13 @@ def _typed(path: Path, content: Any, text: Text | None) -> Table:
     _limit(path, content.num_columns, MOST_COLUMNS, "columns")
     if len(content) == 0 or content.num_columns == 0:
         raise ValueError(f"{path} has no rows of data.")
-    return Table(path, content.column_names, content.columns, text and text.rows + 1, text)
+    names, columns = content.column_names, content.columns
+    for index in (content.schema.pandas_metadata or {}).get("index_columns", ()):
+        # pandas stores consecutive ids as a range, and not as a column.
+        ids = range(index["start"], index["stop"], index["step"]) if isinstance(index, dict) else range(0)
+        if len(ids) == len(content) and (index["name"] or ids != range(len(content))):
+            names, columns = [str(index["name"] or ""), *names], [pa.chunked_array([np.asarray(ids)]), *columns]
+    return Table(path, names, columns, text and text.rows + 1, text, content)
 
 
 def _read_lines(path: Path, encoding: str | None) -> tuple[Any, str]:
@@ -236,9 +253,12 @@ def _delimited(path: Path, lines: Any, encoding: str, sought: Sequence[str], has
     cells = cells[rows[0] : rows[-1] + 1] if rows[-1] - rows[0] < len(rows) else cells.take(rows)
     if has_header:
         names = tidied([name.removeprefix("# ") if k == 0 else name for k, name in enumerate(names)])
-        # R gives its row names no name. Unquoted beside commas, they could be a decimal comma's doing.
-        named = ('^"' if separator == "," else "^") + f"(?s:.*)[^\\s{mark}] *[\r\n]*$"
+        # R gives its row names no name, and quotes them as it does the header.
+        quote = '"' * lines[start].as_py().startswith('"')
+        named = f"^{quote}(?s:.*)[^\\s{mark}] *[\r\n]*$" if quote or separator != "," else "^$"
         if (widths[rows] == len(names) + 1).all() and pc.all(pc.match_substring_regex(cells, named)).as_py():
+            if not quote:
+                warn(f"The header of {path} is one cell short, so the first column was taken as R's row names.")
             names, widths[start] = ["", *names], len(names) + 1
     if not has_header or (widths[rows] != len(names)).any():  # Separators at the ends of lines make no columns.
         filled = np.asarray(pc.count_substring(pc.utf8_rtrim(bare.take(rows), f"{separator} \r\n"), separator)) + 1
@@ -250,7 +270,7 @@ def _delimited(path: Path, lines: Any, encoding: str, sought: Sequence[str], has
                 f"({listed(names, 4)}). Look for a line that was cut short, a note, a separator or decimal comma in a "
                 "cell that is not quoted, or an index column with no name."
             )
-        trimmed = pc.utf8_rtrim(cells, f"{separator} \r\n")
+        trimmed = pc.replace_substring_regex(cells, f"(?:{mark} *)*[\r\n]*$", "", max_replacements=1)
         cells = pc.binary_join_element_wise(trimmed, pc.binary_repeat(separator, len(names) - filled), "\n", "")
     _limit(path, len(names), MOST_COLUMNS, "columns")
     _check_nothing_above(path, lines, start * has_header, numbers[rows[:_LINES_SEARCHED]], separator)

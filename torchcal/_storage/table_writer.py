@@ -4,6 +4,7 @@ import codecs
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import pyarrow.parquet
 
 from torchcal._core.errors import warn
 from torchcal._storage.atomic import atomic_path
+from torchcal._storage.cells import read_numbers
 from torchcal._storage.table import JSON_SUFFIXES, TEXT_SUFFIXES, Table, kind_of
 
 _CELLS = 2**18
@@ -22,9 +24,12 @@ _FORMULA = r"^(?:[=@]|[-+].*\()"
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
 
-def write_with_columns(path: Path, table: Table, added: dict[str, Any], decimal: str) -> None:
-    """`added` holds arrays with a number, or a list of them, for each row. NaN is written as empty."""
-    kind, text, new = kind_of(path), table.text, as_arrow(added)
+def write_with_columns(path: Path, table: Table, added: dict[str, Any], decimal: str, scores: Iterable[int]) -> None:
+    """`added` holds arrays with a number, or a list of them, for each row. NaN is written as empty.
+
+    Of a CSV that goes into a typed format, the columns `scores` become numbers and the others stay text.
+    """
+    kind, text, new, counts = kind_of(path), table.text, as_arrow(added), Counter(table.names)
     was_csv, had_tabs = bool(text and text.separator), kind_of(table.path) in (".tsv", ".tab")
     separator = (
         "\t" if kind in (".tsv", ".tab") else text.separator if was_csv and not (had_tabs and kind == ".csv") else ","
@@ -32,8 +37,21 @@ def write_with_columns(path: Path, table: Table, added: dict[str, Any], decimal:
     if text and (separator == text.separator and kind in TEXT_SUFFIXES if was_csv else kind in JSON_SUFFIXES):
         _write_text(path, _extended(text, new, decimal), text.encoding)
     else:
-        whole = pa.table([*table.columns, *new.columns], [*table.names, *new.column_names])
-        write_tables(path, [whole], separator, decimal, text if was_csv else None)
+        names, columns, metadata = list(table.names), list(table.columns), None
+        if was_csv and kind not in TEXT_SUFFIXES:
+            names = [f"{name}.{k + 1}" if counts[name] > 1 or not name else name for k, name in enumerate(names)]
+            for k in scores:
+                columns[k] = as_arrow({"": read_numbers(table, k, decimal)})[0]
+        elif kind == ".parquet":
+            names, columns, metadata = table.typed.column_names, table.typed.columns, table.typed.schema.metadata
+        whole = pa.table([*columns, *new.columns], [*names, *new.column_names], metadata=metadata)
+        try:
+            write_tables(path, [whole], separator, decimal, text if was_csv else None)
+        except pa.ArrowException as error:
+            raise ValueError(
+                f"{path} cannot hold every column of {table.path}, such as bytes or empty objects ({error}). "
+                "Give the output the input's suffix."
+            ) from None
     for column, cells in enumerate(table.columns if was_csv and kind in TEXT_SUFFIXES else ()):
         if (row := pc.index(pc.match_substring_regex(cells, _FORMULA), True).as_py()) >= 0:
             shown = f"{table.place(row, column)}: {cells[row].as_py()[:40]!r}"
@@ -113,7 +131,9 @@ def _joined(table: Any, separator: str, decimal: str, guard: bool) -> Any:
 
 def _as_cells(column: Any, separator: str, decimal: str, guard: bool) -> Any:
     """`guard` puts an apostrophe before text that a spreadsheet would take for a formula."""
-    if pa.types.is_nested(column.type):
+    if isinstance(column.type, pa.BaseExtensionType):  # Such as a UUID.
+        column = pa.array([value if value is None else str(value) for value in column.to_pylist()], pa.string())
+    elif pa.types.is_nested(column.type):
         column = pa.array([json.dumps(value, default=str) for value in column.to_pylist()])
     # Runs of spaces count as one, so an empty cell would vanish.
     cells = column.cast(pa.string()).fill_null("nan" if separator == " " else "")
@@ -121,7 +141,8 @@ def _as_cells(column: Any, separator: str, decimal: str, guard: bool) -> Any:
         if decimal == ".":
             return cells
         cells = pc.replace_substring(cells, ".", decimal)
-    elif guard and not pa.types.is_integer(column.type):
-        cells = pc.replace_substring_regex(cells, r"^([-+=@\t\r])", r"'\1")
+    elif guard:
+        guarded = pc.replace_substring_regex(cells, r"^([-+=@\t\r])", r"'\1")
+        cells = pc.if_else(pc.match_substring_regex(cells, r"^-[\d.]+$"), cells, guarded)
     quoted = pc.binary_join_element_wise('"', pc.replace_substring(cells, '"', '""'), '"', "")
     return pc.if_else(pc.match_substring_regex(cells, f'["\r\n{re.escape(separator)}]'), quoted, cells)

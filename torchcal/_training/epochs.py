@@ -19,12 +19,12 @@ from torchcal._data.checks import NotFiniteError
 from torchcal._data.collector import Collector, NoRowsError
 from torchcal._data.evidence import Evidence
 from torchcal._data.layout import Contract, Layout
-from torchcal._data.reader import BINARY_EVIDENCE, Batch, Reader
+from torchcal._data.reader import LOOK_LIKE_PROBABILITIES, Batch, Reader
 from torchcal._data.source import Source
 from torchcal._fitting.grid import fit_on_grid
 from torchcal._fitting.screening import BIAS_LEFT, temperature_caveats
 from torchcal._fitting.temperature import fit_temperature
-from torchcal._kernels.interface import sums_per_scale
+from torchcal._kernels.backends import sums_per_scale
 from torchcal._measures.forecasts import kind_for
 from torchcal._measures.scorecard import (
     BIN_SCALES,
@@ -34,17 +34,13 @@ from torchcal._measures.scorecard import (
     scorecard_sums,
     scorecards_of,
 )
-from torchcal._training.capture.logit_source import Origin
+from torchcal._training.capture.logit_source import LogitSource
 
 WORST_NLL = torch.finfo(torch.float32).max
 WORST_SCORES = {"ece_before": 1.0, "ece_after": 1.0, "nll_before": WORST_NLL, "nll_after": WORST_NLL}
 
-_SOFTMAX_EVIDENCE = 8
-"""How many values must look like probabilities before chance is ruled out."""
-_LOOK_LIKE_PROBABILITIES = (
-    'The outputs were declared as logits, but all look like probabilities. If they are, pass inputs="probs": '
-    "read as logits they give a plausible but wrong T."
-)
+_ENOUGH_TO_STOP = 8
+"""So many softmax outputs must look like probabilities before a run is stopped for it."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +81,7 @@ class Epoch:
         self.ranks, self.calibrator, self._max_memory = ranks, calibrator, max_memory
         self.error: Exception | None = None
         """Held back until all ranks can raise it."""
-        self.obstacle: str | None = None
+        self.skip_reason: str | None = None
         """Why the epoch cannot be scored."""
         self.caveats: list[str] = []
         self._n_bins, self._temperature = n_bins, temperature
@@ -98,19 +94,19 @@ class Epoch:
         self._spilled = Accumulator(self._sums)
         self._collector = Collector(max_memory, self._spilled)
 
-    def add(self, logits: Tensor, labels: Tensor, origin: Origin, name: str, lent: bool = False) -> None:
+    def add(self, logits: Tensor, labels: Tensor, logit_source: LogitSource, name: str, lent: bool = False) -> None:
         """On a GPU, an error may come from a later batch or from `finish`. It still names its own batch."""
-        reader = self._reader = self._reader or Reader(origin.contract, any_width=self.calibrator is None)
-        self._declared_by_loss = origin.watches_loss
-        if self.obstacle is not None:
+        reader = self._reader = self._reader or Reader(logit_source.contract, any_width=self.calibrator is None)
+        self._declared_by_loss = logit_source.watches_loss
+        if self.skip_reason is not None:
             return
         # A loss's arguments were copied already.
         batch = Batch(
-            logits, labels, name=name, memory="lent" if lent else "ours" if origin.watches_loss else "volatile"
+            logits, labels, name=name, memory="lent" if lent else "ours" if logit_source.watches_loss else "volatile"
         )
         blocks = reader.take(batch, poll=True)
         self._layout, self._n_values = reader.layout, self._n_values + logits.numel()
-        self._heed(reader)
+        self._handle_faults(reader)
         self._collector.add(batch, self._evidence.rows.numbered(batch, blocks))
 
     def check(self) -> None:
@@ -118,40 +114,40 @@ class Epoch:
         try:
             if self._reader is not None and self.error is None:
                 self._collector.wait(self._reader)
-                self._heed(self._reader)
+                self._handle_faults(self._reader)
         except Exception as error:
             self.error = error
         self.ranks.raise_together(self.error)
 
     def finish(self) -> Scored | None:
-        """A collective. Afterwards `obstacle` and `caveats` are those of all ranks; None goes with an obstacle."""
+        """A collective. Afterwards `skip_reason` and `caveats` are those of all ranks; None means skipped."""
         self.check()
         reader = self._reader
-        if reader is not None and not self._declared_by_loss and reader.resembles_probabilities(BINARY_EVIDENCE):
-            self.caveats.append(_LOOK_LIKE_PROBABILITIES)
-        obstacles, caveats = zip(*self.ranks.gather((self.obstacle, self.caveats)), strict=True)
-        self.obstacle = next(filter(None, obstacles), None)
+        if reader is not None and not self._declared_by_loss and reader.looks_like_probabilities():
+            self.caveats.append(LOOK_LIKE_PROBABILITIES)
+        skip_reasons, caveats = zip(*self.ranks.gather((self.skip_reason, self.caveats)), strict=True)
+        self.skip_reason = next(filter(None, skip_reasons), None)
         self.caveats = list(dict.fromkeys(caveat for part in caveats for caveat in part))
-        if self.obstacle is None:
+        if self.skip_reason is None:
             try:
                 return self._score(self._collector.finish(self._layout, self.ranks, self._evidence))
             except (NoRowsError, NLLOverflowError) as fault:
-                self.obstacle = str(fault)
+                self.skip_reason = str(fault)
         return None
 
     def release(self) -> None:
         """Free the rows now: the collector refers back to this object, so they would wait for the garbage collector."""
         self.__dict__.clear()
 
-    def _heed(self, reader: Reader) -> None:
+    def _handle_faults(self, reader: Reader) -> None:
         """Diverged logits spoil only this epoch. Any other fault is the user's to fix."""
         if isinstance(reader.fault, NotFiniteError):
-            self.obstacle = self.obstacle or str(reader.fault)
+            self.skip_reason = self.skip_reason or str(reader.fault)
         elif reader.fault is not None:
             raise reader.fault
-        softmax = reader.layout is not None and not reader.layout.independent
-        if softmax and self._n_values >= _SOFTMAX_EVIDENCE and reader.resembles_probabilities():
-            raise ValueError(_LOOK_LIKE_PROBABILITIES)
+        softmax = reader.layout is not None and not reader.layout.sigmoid
+        if softmax and self._n_values >= _ENOUGH_TO_STOP and reader.looks_like_probabilities():
+            raise ValueError(LOOK_LIKE_PROBABILITIES)
 
     def _sums(self, block: Block) -> Tensor:
         assert self._layout is not None
@@ -228,7 +224,7 @@ class FittingEpoch(Epoch):
     def _score_temperature(self, source: Source) -> Scored:
         if source.mode == "one_pass":
             totals = self._totals(source)
-            fit = fit_on_grid(grid_of(totals), source.census.weight)
+            fit = fit_on_grid(grid_of(totals), source.counts.weight)
             before, after = (interpolated_scorecard(totals, scale) for scale in (1.0, fit.scale))
             before = before._replace(nll=fit.nll_before)
             caveats = (

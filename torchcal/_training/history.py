@@ -1,11 +1,14 @@
 """What the callback remembers: every fit and the weights that it was made on, stored as plain values."""
 
 import copy
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.loading import restored
@@ -14,7 +17,7 @@ from torchcal._core.errors import warn
 from torchcal._core.ranks import Ranks
 from torchcal._data.layout import Contract, Inputs, Layout
 from torchcal._data.outputs import Output
-from torchcal._training.capture.logit_source import Origin
+from torchcal._training.capture.logit_source import LogitSource
 from torchcal._training.capture.module_outputs import Shapes
 from torchcal._training.epochs import WORST_SCORES, Epoch, Scored
 
@@ -40,7 +43,7 @@ class Fit:
 
 @dataclass(frozen=True)
 class Subject:
-    """What T was fitted on, as far as a calibrator round the model needs to know."""
+    """What T was fitted on, as far as a calibrator around the model needs to know."""
 
     source: str
     inputs: Inputs
@@ -54,7 +57,7 @@ class Subject:
 
 
 @dataclass
-class Ledger:
+class FitLog:
     prefix: str
     history: list[Fit] = field(default_factory=list)
     latest: Fit | None = None
@@ -66,7 +69,12 @@ class Ledger:
     """Where the user said that the logits lie."""
 
     def record(
-        self, scored: Scored | None, origin: Origin, weights: str | None, when: dict[str, Any], training: bool
+        self,
+        scored: Scored | None,
+        logit_source: LogitSource,
+        weights: str | None,
+        when: dict[str, Any],
+        training: bool,
     ) -> dict[str, Any]:
         """Remember a validation, and give its entry. `when` holds its epoch and step."""
         entry = {
@@ -77,9 +85,15 @@ class Ledger:
         }
         self.latest = Fit(entry, weights, scored is not None)
         if scored is not None:
-            contract, layout = origin.contract, origin.layout or scored.layout
-            found = origin.module, origin.forward_differs, origin.output, origin.example, origin.head
-            self.subject = Subject(origin.description, contract.inputs, contract.ignore_index, layout, *found)
+            contract, layout = logit_source.contract, logit_source.layout or scored.layout
+            found = (
+                logit_source.module,
+                logit_source.forward_differs,
+                logit_source.output,
+                logit_source.example,
+                logit_source.head,
+            )
+            self.subject = Subject(logit_source.description, contract.inputs, contract.ignore_index, layout, *found)
             if (calibrator := scored.calibrator) is not None:
                 self.latest = replace(self.latest, method=calibrator._kind)
                 tensors = {name: values.cpu() for name, values in calibrator._fitted_values().items()}
@@ -176,7 +190,7 @@ class Ledger:
                 **{**state["subject"], "layout": Layout(**state["subject"]["layout"])}
             )
             latest = state["latest"] and fit(state["latest"])
-            return Ledger(
+            return FitLog(
                 state["prefix"],
                 list(map(fit, state["history"])),
                 latest,
@@ -220,3 +234,23 @@ class BiasNotice:
         if self._last is not None and not self.is_said:
             self.is_said = True
             warn(self._last)
+
+
+_VALUES_PER_TENSOR = 64
+
+
+def fingerprint(parameters: Iterable[Tensor]) -> str:
+    """A hash of evenly spaced values of each tensor, as float32, so that device and widening do not change it.
+
+    Checkpoints store it, so its definition is part of their format.
+    """
+    flat = (values.detach().reshape(-1) for values in parameters if not is_lazy(values) and not values.is_meta)
+    samples = [values[:: (len(values) // _VALUES_PER_TENSOR) | 1].real.float() for values in flat]
+    if not samples:
+        return ""
+    joined = torch.cat([sample.to(samples[0].device) for sample in samples]).nan_to_num()
+    return hashlib.sha256(joined.cpu().numpy().astype("<f4").tobytes()).hexdigest()[:16]
+
+
+Ledger = FitLog
+"""The name that pickles of version 0.1.0 hold."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torchcal._core.errors import warn
-from torchcal._data.model import batch_on, device_of, undisturbed
+from torchcal._data.model import batch_on, device_of, preserving_state
 from torchcal._data.outputs import Output
 from torchcal._training.capture.containers import tensors_in
 from torchcal._training.capture.module_outputs import OutputWatch, Producer, Shapes
@@ -38,7 +38,7 @@ def module_to_wrap(root: nn.Module, subject: Subject) -> tuple[nn.Module, Output
         return validated, subject.output
     fitted_on = f"The calibrator was fitted on the output of {name!r}"
     if not subject.forward_differs:
-        # The step went round forward, so only a call can show what that does.
+        # The step went around forward, so only a call can show what that does.
         if (tried := _try_forward(root, subject.example)) is None:
             if (twin := _twin_of(root, name)) is not None:
                 warn(f"{fitted_on}. If {forward} runs {twin!r} instead, apply .calibrate to the logits of {name!r}.")
@@ -53,7 +53,7 @@ def module_to_wrap(root: nn.Module, subject: Subject) -> tuple[nn.Module, Output
             found = modules.producer_of(values, lambda module: module == name)
             if (found is not None and found.output == subject.output) or not modules.ran(name):
                 return root, Producer("", place).output
-        if not subject.layout.independent and any(_are_log_probabilities(values) for values in returned.values()):
+        if not subject.layout.sigmoid and any(_are_log_probabilities(values) for values in returned.values()):
             return root, subject.output
     warn(
         f"{fitted_on}, which {forward} does not seem to return, so calling the calibrator would scale the wrong "
@@ -69,7 +69,7 @@ def _try_forward(
     if not example:
         return None
     modules, generator = OutputWatch(), torch.Generator().manual_seed(0)
-    with contextlib.suppress(Exception), undisturbed(root), modules.attached(root):
+    with contextlib.suppress(Exception), preserving_state(root), modules.attached(root):
         made = {}
         for key, (shape, dtype_name) in example.items():
             dtype, shape = getattr(torch, dtype_name.removeprefix("torch.")), (*[1][: len(shape)], *shape[1:])

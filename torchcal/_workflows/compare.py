@@ -18,22 +18,23 @@ from torchcal._core.block import Block, join
 from torchcal._core.design_effect import effective_count, few_groups_note
 from torchcal._core.errors import check_choice, check_integer, quietly, warn
 from torchcal._core.memory import default_budget, format_bytes
-from torchcal._core.precision import HOST, upcast, wide, work_dtype
+from torchcal._core.precision import HOST, to_float64, upcast, work_dtype
 from torchcal._core.ranks import Ranks
 from torchcal._data.collector import collect
 from torchcal._data.evidence import Evidence, Weighting
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Contract, Inputs, Layout, Task
-from torchcal._data.model import undisturbed
+from torchcal._data.model import preserving_state
 from torchcal._data.progress import Progress
 from torchcal._data.reader import Reader
 from torchcal._data.source import Source
-from torchcal._fitting.columns import has_rivals
-from torchcal._fitting.dependence import measure_dependence
-from torchcal._fitting.fit_statistics import judge
+from torchcal._fitting.columns import is_one_vs_rest
+from torchcal._fitting.fit_statistics import score_rows
 from torchcal._fitting.folds import assign_folds, mean_and_error, split_repeats
 from torchcal._fitting.outliers import find_outliers
+from torchcal._fitting.residuals import measure_dependence
 from torchcal._measures.bin_noise import Units, units_of
+from torchcal._workflows import notebook
 
 METHODS = ("none", *registry.FITTED_ON_LABELS)
 """From the simplest."""
@@ -90,22 +91,29 @@ class Comparison:
         return {"method": self.method, "rows": rows, "skipped": dict(self.skipped), **sizes}
 
     def __repr__(self) -> str:
-        lines = [
-            f"  {'method':<12}{'NLL':>9}{'s.e.':>8}{'excess':>9}{'s.e.':>8}{'Brier':>8}{'ECE':>8}{'accuracy':>10}"
-            f"{'fit (s)':>9}"
-        ]
-        for name, row in self.rows.items():
-            lines.append(
-                f"{'*' if name == self.method else ' '} {name:<12}{row.nll:9.4f}{row.nll_error:8.4f}{row.excess:9.4f}"
-                f"{row.excess_error:8.4f}{row.brier:8.4f}{row.ece:8.4f}{row.accuracy_change:+10.2%}"
-                f"{row.fit_seconds:9.3f}{'' if row.converged else '  not converged in some fold'}"
-            )
+        lines = ["{:<14}{:>9}{:>8}{:>9}{:>8}{:>8}{:>8}{:>10}{:>9}  {}".format(*row).rstrip() for row in self._cells()]
         lines += [f"  {name:<12}skipped: {reason}" for name, reason in self.skipped.items()]
+        return "\n".join([*lines, *self.notes, self._verdict()])
+
+    def _repr_html_(self) -> str:
+        header, *rows = self._cells()
+        skipped = (f"{name} was skipped: {reason}" for name, reason in self.skipped.items())
+        return notebook.table(header, rows) + notebook.paragraphs([*skipped, *self.notes, self._verdict()])
+
+    def _cells(self) -> list[list[str]]:
+        cells = [["  method", "NLL", "s.e.", "excess", "s.e.", "Brier", "ECE", "accuracy", "fit (s)", ""]]
+        for name, row in self.rows.items():
+            scores = [*(f"{value:.4f}" for value in row[:6]), f"{row.accuracy_change:+.2%}", f"{row.fit_seconds:.3f}"]
+            remark = "" if row.converged else "not converged in some fold"
+            cells.append([f"{'*' if name == self.method else ' '} {name}", *scores, remark])
+        return cells
+
+    def _verdict(self) -> str:
         verdict = f"best: {self.method}, the simplest within 1.5 standard errors and 2% of the lowest NLL"
         sizes = f"{self.n_folds} folds, {self.n_samples:,} samples"
         if self.n_units not in (0, self.n_samples) or self.weighting is not None:
             sizes += f", {self.n_units:,.0f} independent units" + f", {self.weighting} weights" * bool(self.weighting)
-        return "\n".join([*lines, *self.notes, f"{verdict} ({sizes})"])
+        return f"{verdict} ({sizes})"
 
 
 class _Data(NamedTuple):
@@ -125,7 +133,9 @@ class _Data(NamedTuple):
         weights = _row_weights(self.rows)
         if self.groups is not None:
             return mean_and_error(self.groups.bincount(totals), self.groups.bincount(weights))
-        repeats = wide(self.rows.all_weights()).reshape(len(totals), -1).amax(1).cpu() if self.counts_repeats else None
+        repeats = (
+            to_float64(self.rows.all_weights()).reshape(len(totals), -1).amax(1).cpu() if self.counts_repeats else None
+        )
         return mean_and_error(totals, weights, repeats)
 
 
@@ -175,9 +185,14 @@ def compare(
 
     The other arguments are those of `Calibrator` and its `fit`.
 
-    >>> logits, labels = torch.tensor([4.0, -4.0]).repeat_interleave(100), torch.tensor([1] * 75 + [0] * 100 + [1] * 25)
-    >>> compare(logits, labels).method
-    'temperature'
+    Returns:
+        A `Comparison`, which prints as a table. Its `best` is the chosen method, fitted on all rows.
+
+    Examples:
+        >>> logits = torch.tensor([4.0, -4.0]).repeat_interleave(100)
+        >>> labels = torch.tensor([1] * 75 + [0] * 100 + [1] * 25)
+        >>> compare(logits, labels).method
+        'temperature'
     """
     names = _method_names(methods)
     n_folds, seed, n_bins = check_integer("n_folds", n_folds, 2), check_integer("seed", seed, 0), check_bins(n_bins)
@@ -186,7 +201,7 @@ def compare(
     reader = Reader(contract)
     reading = {"weights": weights, "classes": classes, "positive": positive, "device": device, "max_memory": max_memory}
     feed = Feed(reader, logits, labels, evidence=evidence, **reading)
-    with undisturbed(None), Progress(progress) as bar:
+    with preserving_state(None), Progress(progress) as bar:
         source = collect(feed, Ranks(), bar)
         if (outliers := find_outliers(source)) is not None:
             warn(f"{outliers.description} compare left them out.")
@@ -212,13 +227,13 @@ def compare(
         warn("All rows come from one image, text or group, so the folds split it, and may favour a complex method.")
     best = build(method)
     if method == "none":
-        reader.warn_if_probabilities()
+        reader.warn_if_probabilities(fitting=True)
     else:
         data.fit(best, None, progress)
     # It was fitted on flat rows, but must take outputs in the shape in which they came.
     best._expect(contract, layout)
     notes = (few_groups_note(units.effective_groups or 0),) * units.are_too_few
-    sizes = source.census.n_samples, int(data.folds.max()) + 1, units.number
+    sizes = source.counts.n_samples, int(data.folds.max()) + 1, units.number
     return Comparison(method, best, rows, skipped, *sizes, units.weighting, notes)
 
 
@@ -238,14 +253,14 @@ def _method_names(methods: Sequence[str] | None) -> list[str]:
 
 
 def _folded(source: Source, max_memory: int | None, n_folds: int, seed: int) -> tuple[_Data, Units]:
-    rows, evidence, weighting = _all_rows(source, max_memory), source.evidence, source.census.weighting
+    rows, evidence, weighting = _all_rows(source, max_memory), source.evidence, source.counts.weighting
     groups = evidence.groups_of(rows).unique(return_inverse=True)[1] if evidence.is_grouped else None
     weights = _row_weights(rows)
     if groups is None:
         # Whole weights that were not declared may be sampling weights, whose copies must not meet across folds.
         counts_repeats = evidence.weighting == weighting == "frequency"
-        census = source.census if counts_repeats or weighting is None else replace(source.census, weighting="sampling")
-        units = units_of(census, source.layout, evidence, weights[:0])._replace(weighting=weighting)
+        counts = source.counts if counts_repeats or weighting is None else replace(source.counts, weighting="sampling")
+        units = units_of(counts, source.layout, evidence, weights[:0])._replace(weighting=weighting)
     else:
         counts_repeats, units = (
             False,
@@ -287,7 +302,7 @@ def _reason_to_skip(name: str, layout: Layout, n_rows: int, n_rarer: float) -> s
     width = layout.n_classes
     if name in ("histogram", "isotonic") and n_rarer < 2 * _FEW_POSITIVES:
         return "a table would win on so few rows of the rarer outcome only by chance"
-    if name == "matrix" and width <= (1 if layout.independent else 2):
+    if name == "matrix" and width <= (1 if layout.sigmoid else 2):
         return "on a binary task it is the same as vector"
     too_large = n_rows * width**2 > _MOST_MATRIX_WORK if name == "matrix" else False
     if too_large or (name != "none" and n_rows * width > registry.METHODS[name].most_scores):
@@ -313,17 +328,17 @@ def _cross_validate(build: Callable[[], Calibrator], name: str, folded: _Data, n
         options: functional.Options = {"task": task, "ignore_index": None, "weights": data.weights, "progress": False}
         brier = functional.brier_score(held_out, data.labels, **options)
         ece = functional.calibration_error(held_out, data.labels, n_bins=n_bins, **options)
-    verdicts = judge(data, held_out)
-    losses, accuracy = _row_totals(data, verdicts.nll), _accuracy(data, verdicts.correct)
+    scored = score_rows(data, held_out)
+    losses, accuracy = _row_totals(data, scored.nll), _accuracy(data, scored.correct)
     return _Trial(losses, accuracy, float(brier), float(ece), sum(seconds) / len(seconds), converged)
 
 
 def _row_totals(data: Block, values: Tensor) -> Tensor:
-    return (wide(values) * wide(data.all_weights())).reshape(len(data), -1).sum(1).cpu()
+    return (to_float64(values) * to_float64(data.all_weights())).reshape(len(data), -1).sum(1).cpu()
 
 
 def _row_weights(data: Block) -> Tensor:
-    return wide(data.all_weights()).reshape(len(data), -1).sum(1).cpu()
+    return to_float64(data.all_weights()).reshape(len(data), -1).sum(1).cpu()
 
 
 def _accuracy(data: Block, correct: Tensor) -> float:
@@ -332,7 +347,7 @@ def _accuracy(data: Block, correct: Tensor) -> float:
 
 def _rows_of(trials: dict[str, _Trial], folded: _Data) -> dict[str, Row]:
     data, lowest = folded.rows, min(trials.values(), key=lambda trial: float(trial.losses.sum()))
-    accuracy = _accuracy(data, judge(data, data.as_logits().scores).correct)
+    accuracy = _accuracy(data, score_rows(data, data.as_logits().scores).correct)
     return {
         name: Row(
             *folded.mean_and_error(trial.losses),
@@ -350,10 +365,10 @@ def _rows_of(trials: dict[str, _Trial], folded: _Data) -> dict[str, Row]:
 def _rarer_count(source: Source, data: _Data) -> float:
     if data.groups is not None:
         measure_dependence(source)
-    census = source.census
-    counts = census.by_class[:2] / (1 if data.counts_repeats else census.outcome_weights) / census.dependence
+    counts = source.counts
+    effective = counts.by_class[:2] / (1 if data.counts_repeats else counts.outcome_weights) / counts.dependence
     # Among many classes, the choice rests on all of them together.
-    return float(counts[1].min() if has_rivals(source.layout) else counts.min())
+    return float(effective[1].min() if is_one_vs_rest(source.layout) else effective.min())
 
 
 def _warn_if_rare(count: float) -> None:

@@ -101,22 +101,22 @@ class Diagnosis:
     """The text of a repair, from a method's name and an index into the rows."""
 
     def __post_init__(self) -> None:
-        layout, census, evidence = self.source.layout, self.source.census, self.source.evidence
+        layout, counts, evidence = self.source.layout, self.source.counts, self.source.evidence
         self._width, self._alpha = layout.n_classes, _ALPHA / (3 if self.segment_table is None else 4)
         self._is_grouped = evidence.is_grouped and len(self.stated.residuals.totals) > 0
-        self._is_multilabel = layout.independent and self._width > 1
+        self._is_multilabel = layout.sigmoid and self._width > 1
         self._step = math.log(self.fit.scale / self.scaled.scale)
-        self._overall = score_tests(self.stated.residuals.pooled(), census, self._is_grouped)
-        self._by_segment = score_tests(self.stated.residuals, census, self._is_grouped)
+        self._overall = score_tests(self.stated.residuals.pooled(), counts, self._is_grouped)
+        self._by_segment = score_tests(self.stated.residuals, counts, self._is_grouped)
         self._class_p = self._class_p_values(self._overall)
         self._segment_p = self._segment_p_values(self._by_segment)
         self.verdict, self.findings = self._conclude()
 
     def per_class(self) -> dict[Any, ClassRow]:
-        census = self.source.census
-        weight = census.positives + census.negatives
-        stated = (census.positives - self._overall.score[0, : self._width]).clamp(min=0) / weight
-        rows = torch.stack([census.positives, stated, census.positives / weight, self._class_p], 1).tolist()
+        counts = self.source.counts
+        weight = counts.positives + counts.negatives
+        stated = (counts.positives - self._overall.score[0, : self._width]).clamp(min=0) / weight
+        rows = torch.stack([counts.positives, stated, counts.positives / weight, self._class_p], 1).tolist()
         return dict(zip(self.class_names, map(ClassRow._make, rows), strict=True))
 
     def segments(self) -> dict[Any, SegmentRow]:
@@ -130,9 +130,9 @@ class Diagnosis:
 
     def _conclude(self) -> tuple[str, tuple[Finding, ...]]:
         """The verdict and the findings. The tables' p-values become those of what the earlier findings leave."""
-        fit, census = self.fit, self.source.census
-        effect = temperature_effect(self.stated.residuals, census, self._is_grouped)
-        p_temperature = p_value_of(2 * census.weight * (fit.nll_before - fit.nll_after) / effect)
+        fit, counts = self.fit, self.source.counts
+        effect = temperature_effect(self.stated.residuals, counts, self._is_grouped)
+        p_temperature = p_value_of(2 * counts.weight * (fit.nll_before - fit.nll_after) / effect)
         has_bias = float(self._class_p.min()) < self._alpha
         has_segment = self.segment_table is not None and float(self._segment_p.min()) < self._alpha
         if min(p_temperature, self.before.p_value) >= self._alpha and not has_bias and not has_segment:
@@ -170,14 +170,14 @@ class Diagnosis:
 
         if not is_scaled or fit.problem == WORSE_THAN_CHANCE or remains:
             return BEYOND_TEMPERATURE, tuple(found)
-        shares = {name: row.weight / census.weight for name, row in self.segments().items()}
+        shares = {name: row.weight / counts.weight for name, row in self.segments().items()}
         left = sum(f.gain * (shares[f.where[0]] if f.kind == "segment" else 1) for f in found[1:])
         by_temperature = OVERCONFIDENT if fit.temperature > 1 else UNDERCONFIDENT
         return BEYOND_TEMPERATURE if left > found[0].gain else by_temperature, tuple(found)
 
     def _at_temperature(self, pooled: bool) -> ScoreTests:
         sums = self.scaled.residuals.pooled() if pooled else self.scaled.residuals
-        return score_tests(sums, self.source.census, self._is_grouped, self._step, apart_from_all=not pooled)
+        return score_tests(sums, self.source.counts, self._is_grouped, self._step, apart_from_all=not pooled)
 
     def _class_p_values(self, tests: ScoreTests) -> Tensor:
         p_values = tests.p_values()[0]
@@ -195,13 +195,13 @@ class Diagnosis:
         biases = (tests.score.square() / (tests.variance * tests.effect))[0, :width]
         # Rare classes are too far from normal for the square to mean much.
         biases = torch.where(tests.variance[0, :width] < tests.effect[0, :width], tests.deviance[0, :width], biases)
-        share = 1 if self.source.layout.independent else 1 - 1 / width
+        share = 1 if self.source.layout.sigmoid else 1 - 1 / width
         slope = float(tests.score[0, width:].sum() ** 2 / tests.variance[0, width:].sum()) / slope_effect
         return share * (float(biases.sum()) - 2 * width) > slope - 2
 
     def _shared_bias(self, slope_effect: float, has_bias: bool) -> Finding | None:
         """Where all labels are rare, one bias of them all passes for a temperature, and no label alone shows it."""
-        tests, width, census = self._overall, self._width, self.source.census
+        tests, width, counts = self._overall, self._width, self.source.counts
         biases, slopes = slice(width), slice(width, None)
         effect = (
             self.stated.residuals.pooled().dependence(biases, added=True) if len(self.stated.residuals.totals) else 1
@@ -217,7 +217,7 @@ class Diagnosis:
             return None
         message = (
             f"The model {'overstates' if score < 0 else 'understates'} positives across its labels, by "
-            f"{100 * abs(score) / census.weight:.2g} points. A temperature cannot fix that."
+            f"{100 * abs(score) / counts.weight:.2g} points. A temperature cannot fix that."
         )
         trial = try_vector_scaling(self.source)
         return self._finding("label", (), message, p_value_of(deviance), trial.nll_before - trial.nll_vector, "vector")
@@ -261,13 +261,13 @@ class Diagnosis:
         trial = try_vector_scaling(self.source)
         gain = (trial.nll_temperature if is_scaled else trial.nll_before) - trial.nll_vector
         if not trial.is_whole:  # A sample hides what is small, or spread over many classes.
-            share = 1 if self.source.layout.independent else 1 - 1 / width
-            gain = max(gain, share * float(tests.gains()[0, :width].sum()) / self.source.census.weight)
+            share = 1 if self.source.layout.sigmoid else 1 - 1 / width
+            gain = max(gain, share * float(tests.gains()[0, :width].sum()) / self.source.counts.weight)
         where, kind = [self.class_names[k] for k in order], "label" if self._is_multilabel else "class_bias"
         return self._finding(kind, where, message, float(p_values.min()), gain, "platt" if width == 1 else "vector")
 
     def _weight_of(self, column: int) -> float:
-        return float(self.source.census.by_class[:2, column % self._width].sum())
+        return float(self.source.counts.by_class[:2, column % self._width].sum())
 
     def _fault(self, tests: ScoreTests, segment: int, column: int, weight: float) -> str:
         score, name = float(tests.score[segment, column]), self.class_names[column % self._width]
@@ -302,7 +302,7 @@ class Diagnosis:
             name, stated = ids.names[segment], self._by_segment
             column, row = int(tests.deviance[segment].argmax()), rows[name]
             fault = self._fault(stated, segment, column, row.weight / (self._width if self._is_multilabel else 1))
-            stated_as, seen_as = ("stated", "observed") if self.source.layout.independent else ("confident", "accurate")
+            stated_as, seen_as = ("stated", "observed") if self.source.layout.sigmoid else ("confident", "accurate")
             message = (
                 f"In segment {name!r} the model {fault}: {row.stated:.1%} {stated_as}, {row.observed:.1%} {seen_as}."
             )

@@ -14,14 +14,14 @@ from torchcal._calibrators.matrix import MatrixScaler
 from torchcal._calibrators.temperature import TemperatureScaler
 from torchcal._calibrators.vector import VectorScaler
 from torchcal._core.precision import is_masked, without_autocast
-from torchcal._data.model import batch_on, device_of, undisturbed
+from torchcal._data.model import batch_on, device_of, preserving_state
 from torchcal._data.outputs import Output, logits_of
 
 _Scaler = TemperatureScaler | VectorScaler | MatrixScaler
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _RESIZINGS = {3: ("linear",), 4: ("bilinear", "bicubic"), 5: ("trilinear",)}
-_KEEP_WRAPPER = "Keep the calibrator round the model instead."
+_KEEP_WRAPPER = "Keep the calibrator around the model instead."
 _TOLERANCE = 1e-3
 """Of the largest logit. It allows for TF32 products; a layer that is not the last misses by far more."""
 
@@ -29,16 +29,22 @@ _TOLERANCE = 1e-3
 def fold_into_linear(calibrator: Calibrator, example: Any = None, *, model: nn.Module | None = None) -> nn.Module:
     """A copy of the model whose last linear layer or convolution gives calibrated logits. Raises if not exact.
 
+    A layer A x + c under the map W z + b becomes (W A) x + (W c + b).
+
     Args:
         calibrator: A fitted `TemperatureScaler`, `VectorScaler` or `MatrixScaler` on logits.
         example: A batch of the model's inputs: a tensor, a tuple of arguments or a dict of keyword arguments.
             It finds the layer and checks the result. A plain `nn.Sequential` that ends in the layer needs none.
         model: The network, if the calibrator does not wrap it.
 
-    >>> net = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
-    >>> folded = fold_into_linear(TemperatureScaler(net, temperature=2.0))
-    >>> torch.equal(folded[2].weight, net[2].weight / 2)
-    True
+    Returns:
+        A module of the model's own class, which needs no torchcal.
+
+    Examples:
+        >>> net = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
+        >>> folded = fold_into_linear(TemperatureScaler(net, temperature=2.0))
+        >>> torch.equal(folded[2].weight, net[2].weight / 2)
+        True
     """
     scaler = _checked_scaler(calibrator)
     model = scaler.model if model is None else model
@@ -79,7 +85,7 @@ def _run(model: nn.Module, example: Any, output: Output) -> Tensor:
     # Copied, since a model may work in place on its input.
     example = example.detach().clone() if isinstance(example, Tensor) else copy.deepcopy(example)
     example = batch_on(example, device_of(model))
-    with undisturbed(model), without_autocast(next(model.parameters(), torch.empty(0)).device):
+    with preserving_state(model), without_autocast(next(model.parameters(), torch.empty(0)).device):
         if isinstance(example, Mapping):
             return logits_of(model(**example), output)
         return logits_of(model(*example) if isinstance(example, tuple) else model(example), output)
@@ -159,7 +165,7 @@ def _check_precision(name: str, dtype: torch.dtype) -> None:
     if dtype not in (torch.float32, torch.float64):
         raise ValueError(
             f"The layer {name!r} works in {dtype}, which would round the map and move probabilities. "
-            "Fold into model.float(), or keep the calibrator round the model, where it works in float32."
+            "Fold into model.float(), or keep the calibrator around the model, where it works in float32."
         )
 
 
@@ -185,7 +191,7 @@ def _check_layer(model: nn.Module, name: str) -> None:
             raise ValueError(
                 f"The layer {name!r} is tied to {other!r}, which folding would change too. "
                 "Give the layer its own copy of the weights (in Hugging Face, also set config.tie_word_embeddings "
-                "to False), or keep the calibrator round the model. To sample text, use generate(temperature=T)."
+                "to False), or keep the calibrator around the model. To sample text, use generate(temperature=T)."
             )
 
 

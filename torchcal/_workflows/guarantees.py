@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchcal._core.block import Block
 from torchcal._core.errors import NotFittedError, check_choice, check_number, first_few, naming_unknown_keywords, warn
-from torchcal._core.precision import is_masked, upcast, wide
+from torchcal._core.precision import is_masked, to_float64, upcast
 from torchcal._data.evidence import Evidence
 from torchcal._data.layout import Contract, Inputs, Layout, Task
 from torchcal._data.reader import Batch, Reader
@@ -64,7 +64,15 @@ def _ranked(preds: Any, target: Any, options: Options) -> tuple[Tensor, Tensor, 
 
 @naming_unknown_keywords(Options)
 def risk_coverage(preds: Any, target: Any = None, **options: Unpack[Options]) -> RiskCoverage:
-    """The error rate of the most confident predictions, against their share. Confidence is the top probability."""
+    """The error rate of the most confident predictions, against their share. Confidence is the top probability.
+
+    Returns:
+        A `RiskCoverage` of 1-d tensors, with an entry for each distinct confidence.
+
+    Examples:
+        >>> risk_coverage(torch.tensor([0.9, 0.6]), torch.tensor([1, 0]), inputs="probs").risk.tolist()
+        [0.0, 0.5]
+    """
     thresholds, accepted, errors, _ = _ranked(preds, target, options)
     return RiskCoverage(thresholds, accepted / accepted[-1], errors / accepted)
 
@@ -76,11 +84,15 @@ def threshold_for_risk(
     """The top probability above which new rows are wrong at a rate of at most `risk`, with this `confidence`.
 
     Up to 50 thresholds get exact binomial tests, from the strictest. Each has an equal part of 1 - `confidence`, and
-    hands it on to the next if it passes. The result is the lowest that passes; if none does, infinity, with a warning.
+    hands it on to the next if it passes.
 
-    >>> probs = torch.tensor([0.99] * 900 + [0.6] * 100)
-    >>> round(threshold_for_risk(probs, torch.arange(1000) < 960, inputs="probs"), 3)
-    0.795
+    Returns:
+        The lowest threshold that passes; if none does, infinity, with a warning.
+
+    Examples:
+        >>> probs = torch.tensor([0.99] * 900 + [0.6] * 100)
+        >>> round(threshold_for_risk(probs, torch.arange(1000) < 960, inputs="probs"), 3)
+        0.795
     """
     from scipy.special import bdtr
 
@@ -109,8 +121,8 @@ def threshold_for_risk(
 
 def _outcome_probabilities(block: Block) -> Tensor:
     """Float64 (n, K), or for sigmoid scores (n x labels, 2). A masked class has -1, so that no set holds it."""
-    scores = wide(upcast(block.scores))
-    if block.independent:
+    scores = to_float64(upcast(block.scores))
+    if block.sigmoid:
         scores = scores.reshape(-1, 1)
         return torch.cat([1 - scores, scores], 1) if block.probs else torch.cat([-scores, scores], 1).sigmoid()
     return scores if block.probs else scores.softmax(1).masked_fill(is_masked(scores), -1)
@@ -127,9 +139,9 @@ class _TrueClassTally(Tally):
             targets = tile.as_softmax().labels if tile.soft else None
             shares, labels = (torch.ones_like(tile.labels), tile.labels) if targets is None else targets.max(1)
             stated = _outcome_probabilities(tile).gather(1, labels[:, None])[:, 0]
-            if tile.independent:  # Each label has a no and a yes of its own.
+            if tile.sigmoid:  # Each label has a no and a yes of its own.
                 labels = labels + 2 * torch.arange(tile.width, device=labels.device).repeat(len(tile))
-            parts.append(torch.stack([stated, *map(wide, (labels, shares, tile.all_weights().flatten()))], 1))
+            parts.append(torch.stack([stated, *map(to_float64, (labels, shares, tile.all_weights().flatten()))], 1))
         return torch.cat(parts)
 
 
@@ -144,9 +156,10 @@ class PredictionSets:
 
     `task`, `inputs`, `class_dim` and `ignore_index` are `Calibrator`'s.
 
-    >>> probs = torch.tensor([[0.7, 0.2, 0.1]] * 20)
-    >>> PredictionSets(alpha=0.1, inputs="probs").fit(probs, [0] * 15 + [1] * 4 + [2])(probs[:1])
-    tensor([[ True,  True, False]])
+    Examples:
+        >>> probs = torch.tensor([[0.7, 0.2, 0.1]] * 20)
+        >>> PredictionSets(alpha=0.1, inputs="probs").fit(probs, [0] * 15 + [1] * 4 + [2])(probs[:1])
+        tensor([[ True,  True, False]])
     """
 
     def __init__(
@@ -173,7 +186,7 @@ class PredictionSets:
         assert layout is not None
         stated, labels, shares, weights = rows[rows[:, 3] > 0].T
         _require_plain(shares, weights)
-        n_outcomes = layout.n_classes * (1 + layout.independent)
+        n_outcomes = layout.n_classes * (1 + layout.sigmoid)
         order = stated.argsort()
         order = order[labels[order].argsort(stable=True)] if self.per_class else order
         counts = labels.long().bincount(minlength=n_outcomes) if self.per_class else torch.tensor([len(stated)])
@@ -200,9 +213,10 @@ class PredictionSets:
         if (axis := layout.axis_in(outputs.shape)) is None:
             return flat.view(*outputs.shape, 2)
         shape = outputs.movedim(axis, -1).shape
-        return flat.view(*shape, 2).movedim(-2, axis) if layout.independent else flat.view(shape).movedim(-1, axis)
+        return flat.view(*shape, 2).movedim(-2, axis) if layout.sigmoid else flat.view(shape).movedim(-1, axis)
 
     def save(self, path: PathLike) -> None:
+        """Write the thresholds and settings, atomically and with no pickle."""
         thresholds, layout = self._fitted()
         settings = {"alpha": self.alpha, "per_class": self.per_class, **asdict(self._contract)}
         description = {"version": _VERSION, "kind": "set predictor", "settings": settings, "layout": asdict(layout)}
@@ -210,6 +224,7 @@ class PredictionSets:
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
+        """The sets that `save` wrote."""
         description, tensors = read_record(path, "set predictor", _VERSION)
         with naming_damage(Path(path)):
             sets = cls(**description["settings"])

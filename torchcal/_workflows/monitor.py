@@ -20,12 +20,12 @@ from torch import Tensor
 from torchcal._calibrators.base import Calibrator
 from torchcal._core.block import Block
 from torchcal._core.errors import NotFittedError, check_number
-from torchcal._core.precision import HOST, constant, moved, wide
+from torchcal._core.precision import HOST, constant, moved, to_float64
 from torchcal._data.accumulator import Accumulator
 from torchcal._data.evidence import Evidence
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Contract, Inputs, Layout, Task
-from torchcal._data.reader import BINARY_EVIDENCE, Reader
+from torchcal._data.reader import Reader
 from torchcal._measures import bets
 from torchcal._storage.arrays import naming_damage, to_tensor
 from torchcal._storage.atomic import PathLike
@@ -55,6 +55,9 @@ class Status(NamedTuple):
 class Monitor:
     """Raises an alarm once the labels show that a simple repair would lower the served log loss by over `tolerance`.
 
+    It bets on each of a few repairs. The evidence is the wealth of those bets, which without a fault ever reaches
+    1 / alpha with a probability of at most alpha.
+
     Args:
         tolerance: In nats a row. About 2 / (the rows that the calibrator was fitted on) excuses its own error.
         alpha: The chance of ever raising a false alarm, across resets.
@@ -62,11 +65,12 @@ class Monitor:
 
     `task`, `inputs`, `class_dim` and `ignore_index` are `Calibrator`'s.
 
-    >>> monitor, stated = Monitor(inputs="probs"), torch.full((1000,), 0.9)
-    >>> monitor.update(stated, torch.arange(1000) < 900).alarm
-    False
-    >>> monitor.update(stated, torch.arange(1000) < 700).since
-    1000
+    Examples:
+        >>> monitor, stated = Monitor(inputs="probs"), torch.full((1000,), 0.9)
+        >>> monitor.update(stated, torch.arange(1000) < 900).alarm
+        False
+        >>> monitor.update(stated, torch.arange(1000) < 700).since
+        1000
     """
 
     def __init__(
@@ -99,6 +103,7 @@ class Monitor:
 
     @property
     def status(self) -> Status:
+        """What the latest `update` returned."""
         evidence = math.exp(min(self._log_evidence(), 700))
         if not self._alarm or self._layout is None:
             return Status(False, evidence, None, None, self._n_rows)
@@ -116,6 +121,9 @@ class Monitor:
             inclusion: For an audited sample, each sample's probability of having been labelled.
             groups: An id for each sample. Rows that share one may depend on each other, and must come in one update.
                 By default each image or text is a group.
+
+        Returns:
+            The new `Status`.
         """
         weights, least = self._audit(inclusion)
         reader, evidence = Reader(self._contract, layout=self._layout), Evidence(None, groups)
@@ -127,7 +135,7 @@ class Monitor:
             for block in feed.blocks():
                 cohort.add(block)
         factors, n_rows, n_units, largest = cohort.result(self._largest_group)
-        reader.warn_if_probabilities(BINARY_EVIDENCE)
+        reader.warn_if_probabilities()
         if n_rows and reader.layout is not None:
             self._recent = self._recent.extended(cohort.sampler.rows(evidence, self._n_rows), self._n_rows + n_rows)
             self._bet(factors, reader.layout, n_rows, n_units)
@@ -184,7 +192,7 @@ class Monitor:
         """Each sample's weight, and the inclusion probability that has the full stake."""
         if inclusion is None:
             return None, None
-        chances = wide(to_tensor("inclusion", inclusion))
+        chances = to_float64(to_tensor("inclusion", inclusion))
         if chances.numel() == 0:
             return chances, None
         low, high = float(chances.min()), float(chances.max())
@@ -243,7 +251,7 @@ class _Cohort:
                 continue
             ids, places = self._evidence.groups_of(tile).unique(return_inverse=True)
             gains, weights = self._gains(tile), tile.all_weights().reshape(len(tile), -1).amax(1)
-            terms = wide(torch.cat([gains.flatten(0, 1), (weights > 0)[None]]))
+            terms = to_float64(torch.cat([gains.flatten(0, 1), (weights > 0)[None]]))
             self._groups.append(
                 (ids, terms.new_zeros(len(terms), len(ids)).index_add_(1, moved(places, terms.device), terms))
             )

@@ -102,7 +102,7 @@ class Sampler:
         found = []
         for block in [] if self._sample is None else self._sample.blocks():
             block = replace(block, scores=upcast(block.scores)).on_host()
-            labels = block.labels.argmax(1) if block.soft and not block.independent else block.labels
+            labels = block.labels.argmax(1) if block.soft and not block.sigmoid else block.labels
             groups = evidence.groups_of(block) if evidence.is_grouped else torch.full((len(block),), -1, device=HOST)
             found.append((block.scores, labels, block.all_weights(), groups, torch.full_like(groups, start)))
         return RecentRows(*(torch.cat(parts).double() for parts in zip(*found, strict=True)))

@@ -19,7 +19,7 @@ from torchcal._data.collector import collect
 from torchcal._data.evidence import Evidence, Weighting
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Contract, Inputs, Task
-from torchcal._data.model import contract_for, mode_caveat, undisturbed
+from torchcal._data.model import contract_for, mode_caveat, preserving_state
 from torchcal._data.progress import Progress
 from torchcal._data.reader import Reader
 from torchcal._data.source import Source
@@ -32,6 +32,7 @@ from torchcal._measures.forecasts import forecasts, kind_for
 from torchcal._measures.scorecard import interpolated_scorecard
 from torchcal._measures.scores import brier_kind
 from torchcal._measures.uncertainty import check_level, interval_of
+from torchcal._workflows import notebook
 from torchcal._workflows.findings import (
     BEYOND_TEMPERATURE,
     NO_EVIDENCE,
@@ -49,6 +50,7 @@ _LEVEL = 0.95
 _ISOTONIC_BYTES, _ISOTONIC_MEMORY = 50, 10**9
 """What the isotonic split holds for each score, and may hold in all unless max_memory is given."""
 _SHOWN = 5
+_COLUMNS, _ROW = ("rows", "stated", "observed", "p"), "{:<16}{:>12}{:>10}{:>10}{:>8}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -99,6 +101,7 @@ class Report:
         vars(self).update({"per_class": {}, "segments": {}, "n_units": state["n_samples"]} | state)
 
     def to_dict(self) -> dict[str, Any]:
+        """Every field, as plain values that JSON can hold."""
         values = {entry.name: getattr(self, entry.name) for entry in dataclasses.fields(self)}
         for name in ("per_class", "segments"):
             values[name] = {str(key): row._asdict() for key, row in values[name].items()}
@@ -106,6 +109,21 @@ class Report:
         return values | {"findings": findings, "notes": list(self.notes)}
 
     def __repr__(self) -> str:
+        lines, findings = (
+            [f"{name:<16}{value:>12}  {note}".rstrip() for name, value, note in self._figures()],
+            self._findings(),
+        )
+        for title, rows, more in self._tables():
+            lines += ["", _ROW.format(title, *_COLUMNS) + f"  {more}".rstrip(), *(_ROW.format(*row) for row in rows)]
+        gap = [""] * bool(self._tables() or findings)
+        return "\n".join([*lines, *gap, *(f"- {text}" for text in findings), *self.notes, f"verdict: {self.verdict}"])
+
+    def _repr_html_(self) -> str:
+        tables = (notebook.table((title, *_COLUMNS), rows, more) for title, rows, more in self._tables())
+        figures = notebook.table(("", "value", ""), self._figures(), f"verdict: {self.verdict}")
+        return "".join([figures, *tables, notebook.paragraphs([*self._findings(), *self.notes])])
+
+    def _figures(self) -> list[tuple[str, str, str]]:
         ece_notes = f"{self.kind}, {self.n_bins} bins; 95% interval {self.ece_low:.4f} to {self.ece_high:.4f}"
         rates = [
             ("positive rate", self.positive_rate, ""),
@@ -124,30 +142,40 @@ class Report:
             ("  NLL at that T", self.nll_after, ""),
             ("  ECE at that T", self.ece_after, "compare tries other methods" * (self.verdict == BEYOND_TEMPERATURE)),
         ]
-        lines = [f"{name:<16}{value:>12.6f}  {note}".rstrip() for name, value, note in rows]
-        counts = [f"{'samples':<16}{self.n_samples:>12,}", f"{'independent':<16}{self.n_units:>12,.0f}  {self.units}"]
-        tables = [
-            *_worst("class", self.per_class if len(self.per_class) > 1 else {}),
-            *_worst("segment", self.segments),
+        counts = [("samples", f"{self.n_samples:,}", ""), ("independent", f"{self.n_units:,.0f}", self.units)]
+        return [*counts, *((name, f"{value:.6f}", note) for name, value, note in rows)]
+
+    def _tables(self) -> list[tuple[str, list[list[str]], str]]:
+        """The title, the worst few rows, and a remark if there are more."""
+        tables: dict[str, Mapping[Any, ClassRow | SegmentRow]] = {
+            "class": self.per_class if len(self.per_class) > 1 else {},
+            "segment": self.segments,
+        }
+        return [
+            (title, _worst(rows), f"the worst {_SHOWN} of {len(rows):,}" * (len(rows) > _SHOWN))
+            for title, rows in tables.items()
+            if rows
         ]
-        findings = [f"- {finding}" for finding in self.findings[:_SHOWN]]
-        findings += [f"- and {len(self.findings) - _SHOWN} more findings"] * (len(self.findings) > _SHOWN)
-        gap = [""] * bool(tables or findings)
-        return "\n".join([*counts, *lines, *tables, *gap, *findings, *self.notes, f"verdict: {self.verdict}"])
+
+    def _findings(self) -> list[str]:
+        n_more = len(self.findings) - _SHOWN
+        return [*map(str, self.findings[:_SHOWN]), *[f"and {n_more} more findings"] * (n_more > 0)]
 
 
-def _worst(title: str, rows: Mapping[Any, ClassRow | SegmentRow]) -> list[str]:
-    """The lines of a table of the few rows with the lowest p-values."""
-    if not rows:
-        return []
-    counted = [(name, row) for name, row in rows.items() if row.stated == row.stated]
+def _worst(rows: Mapping[Any, ClassRow | SegmentRow]) -> list[list[str]]:
+    """The cells of the few rows with the lowest p-values."""
+    counted = [(str(name), row) for name, row in rows.items() if row.stated == row.stated]
     worst = sorted(counted, key=lambda item: (item[1].p_value, -abs(item[1].stated - item[1].observed)))[:_SHOWN]
-    more = f"  the worst {_SHOWN} of {len(rows):,}" * (len(rows) > _SHOWN)
-    lines = ["", f"{title:<16}{'rows':>12}{'stated':>10}{'observed':>10}{'p':>8}{more}"]
-    for name, row in worst:
-        shown = str(name) if str(name).isprintable() else repr(name)
-        lines.append(f"{shown:<16}{row[0]:>12,.6g}{row.stated:>10.2%}{row.observed:>10.2%}{row.p_value:>8.3f}")
-    return lines
+    return [
+        [
+            name if name.isprintable() else repr(name),
+            f"{row[0]:,.6g}",
+            f"{row.stated:.2%}",
+            f"{row.observed:.2%}",
+            f"{row.p_value:.3f}",
+        ]
+        for name, row in worst
+    ]
 
 
 def report(
@@ -177,11 +205,23 @@ def report(
     """Accuracy, proper scores, the ECE with its uncertainty, the optimal temperature, what is wrong, and a verdict.
 
     Args:
+        preds: (N,) or (N, K) outputs, or more axes for pixels or tokens; or batches, or a path.
+        target: Class indices, or soft labels.
         by: A segment for each sample, in order, such as its country. Each segment is tested too.
         model: Run it on `preds`, which then holds its inputs. `report(model, loader)` does the same.
         top_label: `preds` holds only each prediction's confidence, and `target` whether it was right.
 
     The other arguments are those of `functional.calibration_interval` and `Calibrator.fit`.
+
+    Returns:
+        A `Report`, which prints as a table.
+
+    Examples:
+        >>> logits = torch.tensor([4.0, -4.0]).repeat_interleave(100)
+        >>> labels = torch.tensor([1] * 75 + [0] * 100 + [1] * 25)
+        >>> found = report(logits, labels)
+        >>> found.verdict, round(found.temperature, 2)
+        ('overconfident', 3.64)
     """
     n_bins = check_bins(n_bins)
     check_level(_LEVEL, seed)
@@ -194,22 +234,22 @@ def report(
     reader = Reader(contract)
     reading = {"weights": weights, "classes": classes, "positive": positive, "device": device, "max_memory": max_memory}
     feed = Feed(reader, preds, target, model=model, step=step, batch_size=batch_size, evidence=evidence, **reading)
-    with undisturbed(model), Progress(progress) as bar:
+    with preserving_state(model), Progress(progress) as bar:
         one_pass = OnePassSums(reader, evidence, n_bins)
         source = collect(feed, Ranks(), bar, spill=one_pass)
-        layout, census = source.layout, source.census
+        layout, counts = source.layout, source.counts
         if top_label and layout.n_classes != 1:
             raise ValueError(f"top_label=True takes one confidence a row, but there are {layout.n_classes}.")
         is_isotonic = source.mode == "resident" and source.n_scores * _ISOTONIC_BYTES <= (
             feed.max_memory or _ISOTONIC_MEMORY
         )
         if source.mode == "one_pass":
-            fit, totals, sums = one_pass.finish(census)
+            fit, totals, sums = one_pass.finish(counts)
         else:
             fit = fit_temperature(source)
             sums = ReportSums(layout, evidence, n_bins, fit.scale, binned_brier=not is_isotonic)
             source.inspect(sums.add, source.counted_pass())
-        stated, scaled = sums.at_scales(census)
+        stated, scaled = sums.at_scales(counts)
         if source.mode == "one_pass":
             scaled = scaled._replace(card=interpolated_scorecard(totals, fit.scale)._replace(nll=fit.nll_after))
         parts = _split_brier(source, None if is_isotonic else BinSums(*sums.total("brier")))
@@ -233,15 +273,15 @@ def report(
         )
         verdict = diagnosis.verdict
 
-    reader.warn_if_probabilities()
-    if count := census.impossible_outcomes:
+    reader.warn_if_probabilities(fitting=True)
+    if count := counts.impossible_outcomes:
         warn(
             f"{count} of the true outcomes were given a probability of 0, or nearly. At 0 the NLL is infinite; "
             f"for the temperature it was raised to {PROBABILITY_FLOOR:g}."
         )
     for message in filter(None, (fit.problem, *caveats, mode_caveat(model))):
         warn(message)
-    units = units_of(census, layout, evidence, stated.residuals.bucket_weights)
+    units = units_of(counts, layout, evidence, stated.residuals.bucket_weights)
     if verdict == NO_EVIDENCE or not units.are_too_few:
         warn_of_little_evidence(stated.card.table, units)
 
@@ -253,7 +293,7 @@ def report(
         one_sided = abs(confidence - accuracy) > interval.estimate / 2
         verdict = (OVERCONFIDENT if confidence > accuracy else UNDERCONFIDENT) if one_sided else verdict
     return Report(
-        n_samples=source.census.n_samples,
+        n_samples=source.counts.n_samples,
         accuracy=accuracy,
         mean_confidence=confidence,
         positive_rate=rate,
@@ -295,7 +335,7 @@ def _means(table: BinSums) -> tuple[float, float]:
 
 def _split_brier(source: Source, table: BinSums | None) -> BrierParts:
     """By these bins, or without any by isotonic regression."""
-    weight = torch.tensor(source.census.weight, dtype=torch.float64)
+    weight = torch.tensor(source.counts.weight, dtype=torch.float64)
     if table is not None:
         return binned_parts(table, weight)
     parts = [part for block in source.blocks() for part in forecasts(block, brier_kind(source.layout))]

@@ -8,8 +8,8 @@ from torch import Tensor
 from torchcal._core.bins import width_edges
 from torchcal._core.block import Block, join
 from torchcal._data.accumulator import Accumulator, Kernel
-from torchcal._data.census import Census
 from torchcal._data.evidence import Evidence, n_buckets_for
+from torchcal._data.label_counts import LabelCounts
 from torchcal._data.layout import Layout
 from torchcal._data.reader import Reader
 from torchcal._fitting.grid import fit_on_grid
@@ -68,14 +68,14 @@ class ReportSums:
         assert found is not None
         return found.cpu()
 
-    def at_scales(self, census: Census) -> tuple[AtScale, AtScale]:
+    def at_scales(self, counts: LabelCounts) -> tuple[AtScale, AtScale]:
         """The model as it is, and at the temperature."""
         cards, found = self.total("cards"), []
         buckets = self.total("buckets") if self._n_buckets else cards.new_zeros(2, 2, 0, self._n_bins)
         for index, name in enumerate(("stated", "scaled")):
             card, squared = map(Scorecard.from_sums, cards[:, index])
             noise = bin_noise(
-                card.table, squared.table, buckets[index], census.weighting == "sampling", self._is_grouped
+                card.table, squared.table, buckets[index], counts.weighting == "sampling", self._is_grouped
             )
             found.append(AtScale(self._scales[index], card, noise, self._residuals[index].unpack(self.total(name))))
         return found[0], found[1]
@@ -124,10 +124,10 @@ class OnePassSums(Accumulator):
         if (n_rows >= _PILOT_ROWS or n_rows * block.width >= _PILOT_SCORES) and self._weight() > 0:
             self._start()
 
-    def finish(self, census: Census) -> tuple[TemperatureFit, Tensor, ReportSums]:
+    def finish(self, counts: LabelCounts) -> tuple[TemperatureFit, Tensor, ReportSums]:
         """The fit, the totals at `BIN_SCALES`, and the other sums."""
         sums, totals = self._sums or self._start(), self._totals()
-        return fit_on_grid(grid_of(totals), census.weight, census.n_effective), totals, sums
+        return fit_on_grid(grid_of(totals), counts.weight, counts.n_effective), totals, sums
 
     def _start(self) -> ReportSums:
         assert self._reader.layout is not None

@@ -16,7 +16,7 @@ from torchcal._data.batches import Step
 from torchcal._data.checks import RowError
 from torchcal._data.feed import Feed
 from torchcal._data.layout import Contract
-from torchcal._data.model import undisturbed
+from torchcal._data.model import preserving_state
 from torchcal._data.progress import Progress
 from torchcal._data.reader import Batch, Reader, check_floating
 from torchcal._storage.atomic import PathLike
@@ -43,13 +43,23 @@ def write_shards(
         shard_size: Batches are joined into files of about this many bytes.
 
     The other arguments are those of `Calibrator.fit`.
+
+    Returns:
+        The new `Shards`.
+
+    Examples:
+        >>> import torch, torchcal
+        >>> logits, labels = torch.tensor([[4.0, 0.0]] * 4), torch.tensor([0, 0, 0, 1])
+        >>> shards = write_shards(None, logits, "val-logits", labels=labels)
+        >>> round(torchcal.TemperatureScaler().fit("val-logits").temperature, 3)
+        3.641
     """
     check_choice("dtype", dtype, (torch.float16, torch.bfloat16, torch.float32, torch.float64, None))
     if model is None and step is None and hasattr(data, "shape"):
         step = _as_given  # Storing needs no class axis, so none is looked for.
     reader = Reader(Contract(), needs_labels=False)
     feed = Feed(reader, data, labels, model=model, step=step, batch_size=batch_size)
-    with undisturbed(model):
+    with preserving_state(model):
         batches = (replace(batch, outputs=_narrowed(batch.outputs, dtype)) for batch in feed.batches())
         return _write(batches, path, "logits", shard_size, progress)
 
@@ -68,6 +78,17 @@ def apply_to_shards(
 
     Args:
         probabilities: Write probabilities, under the name "probs", and not logits.
+
+    Returns:
+        The new `Shards`.
+
+    Examples:
+        >>> import torch, torchcal
+        >>> logits, labels = torch.tensor([[4.0, 0.0]] * 4), torch.tensor([0, 0, 0, 1])
+        >>> raw = write_shards(None, logits, "raw", labels=labels)
+        >>> calibrated = apply_to_shards(torchcal.TemperatureScaler().fit(raw), raw, "calibrated")
+        >>> round(float(torchcal.functional.nll(calibrated)), 3)
+        0.562
     """
     batches = calibrated_batches(calibrator, source, probabilities=probabilities, device=device, whole_samples=True)
     with torch.no_grad():

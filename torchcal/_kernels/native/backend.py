@@ -6,7 +6,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from torchcal._core.block import Block
 from torchcal._core.precision import HOST, constant, is_free_to_read
-from torchcal._kernels.interface import RowScores, sums_per_scale
+from torchcal._kernels.backends import RowScores, sums_per_scale
 from torchcal._kernels.native import _compiled
 from torchcal._kernels.torch_ops import backend as torch_backend
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchcal._core.bins import binned_sums, width_edges
 from torchcal._core.block import Block
 from torchcal._core.precision import added, constant, upcast
-from torchcal._kernels.interface import N_TEMPERATURE_SUMS, RowScores, correctness
+from torchcal._kernels.backends import N_TEMPERATURE_SUMS, RowScores, correctness
 from torchcal._kernels.torch_ops.linear import linear_sums
 from torchcal._kernels.torch_ops.workspace import LOG2_E, LOWEST_EXPONENT, Workspace
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.precision import is_masked, moved, product_dtype, wide, without_autocast
+from torchcal._core.precision import is_masked, moved, product_dtype, to_float64, without_autocast
 from torchcal._kernels.torch_ops.workspace import LOG2_E, LOWEST_EXPONENT, Workspace
 
 # Leaves room for the products that follow, which must not become denormal either.
@@ -28,7 +28,7 @@ def linear_sums(block: Block, weight: Tensor, bias: Tensor, mixing: Tensor | Non
             _add_product(logits, features, mixing)
         if mask is not None:
             logits.masked_fill_(mask, -math.inf)
-        nll, residuals = (_sigmoid_loss if tile.independent else _softmax_loss)(tile, logits)
+        nll, residuals = (_sigmoid_loss if tile.sigmoid else _softmax_loss)(tile, logits)
         crossed = [] if mixing is None else [_product(residuals, features)]
         bias_gradient = residuals.sum(0)
         _accumulate(totals, [nll, residuals.mul_(features).sum(0), bias_gradient, *crossed])
@@ -50,11 +50,11 @@ def curvature_sums(block: Block, scale: float, center: bool, cross: bool, sampli
         logits = torch.mul(unscaled, scale, out=features)
         if mask is not None:
             logits = variances.copy_(logits).masked_fill_(mask, -math.inf)
-        if tile.independent:
+        if tile.sigmoid:
             torch.sigmoid(logits, out=variances)
         else:
             variances.mul_(1 / _exponentiate(torch.sub(logits, logits.amax(1, keepdim=True), out=variances)))
-        subtract_targets(tile, errors.copy_(variances)).square_()
+        tile.subtract_targets(errors.copy_(variances)).square_()
         variances.addcmul_(variances, variances, value=-1)
         squared = [errors * tile.all_weights().to(errors.dtype).reshape(len(tile), -1)] if sampling else []
         for total, terms in zip(totals, (variances, errors, *squared), strict=True):
@@ -84,16 +84,10 @@ def _add_product(logits: Tensor, features: Tensor, mixing: Tensor) -> None:
 
 def _accumulate(totals: list[Tensor], parts: list[Tensor]) -> None:
     if not totals:
-        totals.extend(wide(part) for part in parts)
+        totals.extend(to_float64(part) for part in parts)
         return
     for total, part in zip(totals, parts, strict=True):
         total += part.to(total.device)
-
-
-def subtract_targets(tile: Block, probabilities: Tensor) -> Tensor:
-    if tile.soft:
-        return probabilities.sub_(tile.labels)
-    return probabilities.scatter_add_(1, tile.labels[:, None], probabilities.new_full((len(tile), 1), -1))
 
 
 def _features(workspace: Workspace, tile: Block, center: bool, out: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -120,7 +114,7 @@ def _softmax_loss(tile: Block, logits: Tensor) -> tuple[Tensor, Tensor]:
     else:
         true_gaps = gaps.gather(1, tile.labels[:, None])
     total = _exponentiate(gaps)
-    residuals = subtract_targets(tile, gaps.div_(total))
+    residuals = tile.subtract_targets(gaps.div_(total))
     if tile.weights is not None:
         residuals *= tile.weights.to(residuals.dtype)[:, None]
     return tile.weighted_sum((total.log() - true_gaps)[:, 0]), residuals
@@ -133,7 +127,7 @@ def _sigmoid_loss(tile: Block, logits: Tensor) -> tuple[Tensor, Tensor]:
         weights = tile.weights.to(residuals.dtype)
         losses *= weights
         residuals *= weights
-    return wide(losses).sum(), residuals
+    return to_float64(losses).sum(), residuals
 
 
 def binary_nll(logits: Tensor, targets: Tensor) -> Tensor:

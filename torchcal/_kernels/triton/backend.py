@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchcal._core.block import Block, true_scores_of
 from torchcal._core.errors import warn
-from torchcal._kernels.interface import N_TEMPERATURE_SUMS, RowScores
+from torchcal._kernels.backends import N_TEMPERATURE_SUMS, RowScores
 from torchcal._kernels.torch_ops import backend as torch_backend
 from torchcal._kernels.triton import launches
 
@@ -113,7 +113,7 @@ def _probe_rows(block: Block) -> Block:
     labels = torch.where(steps[:, 0] % 2 == 0, scores.argmax(1), 0)
     scores = scores if block.scores.stride(1) == 1 else scores.T.contiguous().T
     weights = ((steps[:, 0] // block.width + 1) % 3).double()
-    rows = Block(scores, labels, weights, independent=False, probs=False, masked=True, padded=True)
+    rows = Block(scores, labels, weights, sigmoid=False, probs=False, masked=True, padded=True)
     if block.soft:
         return replace(rows, labels=rows.targets(), true_scores=true_scores_of(scores, rows.targets()))
     return rows

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchcal._core.bins import N_BIN_SUMS
 from torchcal._core.block import Block
 from torchcal._core.precision import constant, moved
-from torchcal._kernels.interface import N_TEMPERATURE_SUMS, RowScores
+from torchcal._kernels.backends import N_TEMPERATURE_SUMS, RowScores
 from torchcal._kernels.torch_ops.workspace import LOG2_E
 from torchcal._kernels.triton.softmax_kernel import softmax_kernel
 from torchcal._kernels.triton.vector_kernels import vector_columns_kernel, vector_rows_kernel

@@ -16,14 +16,14 @@ from torchcal._storage.shards import LABEL_KEYS
 from torchcal._training.capture.containers import Place, parts_of, spelled, tensors_in
 from torchcal._training.capture.loss_hooks import LossCall
 from torchcal._training.capture.module_outputs import OutputWatch, Producer, Shapes, is_copy
-from torchcal._training.capture.provenance import independent_layout, is_telling, layout_within, origins_of_target
+from torchcal._training.capture.provenance import independent_layout, is_telling, layout_within, sources_of_target
 
 Extract = Callable[[Any, Any], tuple[Any, Any]]
 
 _SHIFT = "Pass extract=, returning logits[:, :-1] and labels[:, 1:]."
 
 
-class Step(NamedTuple):
+class SeenStep(NamedTuple):
     """What was seen of one validation or test step."""
 
     name: str
@@ -41,11 +41,11 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Origin:
+class LogitSource:
     description: str
     contract: Contract
     """How to read the pair."""
-    pair: Callable[[Step], tuple[Any, Any]] = lambda step: step.outputs
+    pair: Callable[[SeenStep], tuple[Any, Any]] = lambda step: step.outputs
     watches_loss: bool = False
     certain: bool = True
     """False if the first batch could not show whether the loss is on a module's output."""
@@ -63,7 +63,9 @@ class Origin:
     """The innermost module with parameters that returned the logits."""
 
 
-def choose_origin(step: Step, contract: Contract, extract: Extract | None, by_label: bool = False) -> Origin:
+def choose_logit_source(
+    step: SeenStep, contract: Contract, extract: Extract | None, by_label: bool = False
+) -> LogitSource:
     """`by_label` keeps the columns of a multilabel loss apart, which a temperature has no need of."""
     if extract is not None:
         return _extracted(contract, extract)
@@ -72,10 +74,10 @@ def choose_origin(step: Step, contract: Contract, extract: Extract | None, by_la
     return _watched(step, contract, by_label)
 
 
-def _extracted(contract: Contract, extract: Extract) -> Origin:
+def _extracted(contract: Contract, extract: Extract) -> LogitSource:
     checked = False
 
-    def pair(step: Step) -> tuple[Any, Any]:
+    def pair(step: SeenStep) -> tuple[Any, Any]:
         nonlocal checked
         parts = extract(step.outputs, step.batch)
         if not isinstance(parts, tuple | list) or len(parts) != 2 or any(part is None for part in parts):
@@ -86,22 +88,22 @@ def _extracted(contract: Contract, extract: Extract) -> Origin:
         checked = True
         return parts[0], parts[1]
 
-    return Origin("extract=", contract, pair)
+    return LogitSource("extract=", contract, pair)
 
 
-def _returned(first: Step, contract: Contract) -> Origin:
+def _returned(first: SeenStep, contract: Contract) -> LogitSource:
     logits = to_tensor("The logits", named_logits(first.outputs))
     on_logits = [call for call in first.calls if layout_within(call, logits) is not None]
     call = on_logits[0] if len(on_logits) == 1 else None
     if call is not None:
         contract = _with_ignore_index(contract, call)
-        if call.independent and contract.task is None and logits.ndim > 1:
+        if call.sigmoid and contract.task is None and logits.ndim > 1:
             contract = replace(contract, task=independent_layout(logits).task)
     key = only_key({key: part for key, part in parts_of(first.outputs).items() if part is not None}, LABEL_KEYS)
     place = () if key is not None else _place_of_labels(first, logits, contract, call)
     where = f"its {key!r}" if key is not None else spelled(place)
 
-    def pair(step: Step) -> tuple[Any, Any]:
+    def pair(step: SeenStep) -> tuple[Any, Any]:
         found = named_logits(step.outputs)
         labels = parts_of(step.outputs).get(key) if key is not None else tensors_in(step.batch).get(place)
         if found is None or labels is None:
@@ -115,11 +117,11 @@ def _returned(first: Step, contract: Contract) -> Origin:
         if _contradicts(call, labels):
             raise first.refusal(f"it returns `logits`, but gives its loss other labels than {where}")
         _refuse_unreduced(first, call, [labels])
-    return Origin(f"the `logits` that {first.name} returns, with {where} as labels", contract, pair)
+    return LogitSource(f"the `logits` that {first.name} returns, with {where} as labels", contract, pair)
 
 
-def with_producer(origin: Origin, producer: Producer | None, modules: OutputWatch) -> Origin:
-    if producer is None:  # The step made them itself, unless it went round the hooks.
+def with_producer(origin: LogitSource, producer: Producer | None, modules: OutputWatch) -> LogitSource:
+    if producer is None:  # The step made them itself, unless it went around the hooks.
         return replace(origin, forward_differs=bool(modules.called))
     root_was_called = "" in modules.called
     return replace(
@@ -133,7 +135,7 @@ def with_producer(origin: Origin, producer: Producer | None, modules: OutputWatc
     )
 
 
-def _place_of_labels(step: Step, logits: Tensor, contract: Contract, call: LossCall | None) -> Place:
+def _place_of_labels(step: SeenStep, logits: Tensor, contract: Contract, call: LossCall | None) -> Place:
     """A label key of the batch, or else its only tensor that can be the labels of these logits."""
     tensors = tensors_in(step.batch)
     places = [place for place in tensors if place and place[-1] in LABEL_KEYS]
@@ -179,14 +181,14 @@ def _same_values(labels: Tensor, target: Tensor) -> bool:
 
 def _contradicts(call: LossCall, labels: Tensor) -> bool:
     """Smoothed, one-hot or argmax forms of the labels are the same labels."""
-    if call.independent:
+    if call.sigmoid:
         return bool((call.target == call.target.round()).all()) and not _same_values(labels, call.target)
     if call.target.is_floating_point() or (labels.is_floating_point() and labels.numel() > call.target.numel()):
         return False
     return not _same_values(labels, call.target)
 
 
-def _watched(first: Step, contract: Contract, by_label: bool) -> Origin:
+def _watched(first: SeenStep, contract: Contract, by_label: bool) -> LogitSource:
     if contract.inputs == "probs":
         raise first.refusal('with inputs="probs" the loss is not consulted, and nothing named `logits` is returned')
     call = _only_call(first)
@@ -195,23 +197,23 @@ def _watched(first: Step, contract: Contract, by_label: bool) -> Origin:
     own_layout = independent_layout(call.logits)
     by_label &= contract.task != "binary" and own_layout.task == "multilabel"
     by_label &= producer is None or producer.layout == own_layout
-    if call.independent:
+    if call.sigmoid:
         contract = replace(contract, task="multilabel" if by_label else "binary", class_dim=None)
     else:
         contract = replace(_with_ignore_index(contract, call), task=contract.task or "multiclass", class_dim=1)
     name = call.name  # `pair` outlives the batch, so it must not hold the call's tensors.
 
-    def pair(step: Step) -> tuple[Any, Any]:
+    def pair(step: SeenStep) -> tuple[Any, Any]:
         later = _only_call(step)
         if later.name != name:
             raise step.refusal(f"it called {name} on the first batch, and {later.name} on a later one")
-        if later.independent and not by_label:
+        if later.sigmoid and not by_label:
             return later.logits.flatten(), later.target.flatten()
         return (later.logits, later.target) if later.logits.ndim > 1 else (later.logits[None], later.target[None])
 
-    origin = Origin(f"the {call.name} call in {first.name}", contract, pair, watches_loss=True)
+    origin = LogitSource(f"the {call.name} call in {first.name}", contract, pair, watches_loss=True)
     if not is_telling(call):
-        return replace(origin, certain=False, layout=independent_layout(call.logits) if call.independent else None)
+        return replace(origin, certain=False, layout=independent_layout(call.logits) if call.sigmoid else None)
     if producer is not None:
         return with_producer(origin, producer, first.modules)
     raise first.refusal(
@@ -220,7 +222,7 @@ def _watched(first: Step, contract: Contract, by_label: bool) -> Origin:
     )
 
 
-def _only_call(step: Step) -> LossCall:
+def _only_call(step: SeenStep) -> LossCall:
     if len(step.calls) != 1:
         names = ", ".join(call.name for call in step.calls)
         returned = "None" if step.outputs is None else f"a {type(step.outputs).__name__} with no `logits`"
@@ -229,22 +231,22 @@ def _only_call(step: Step) -> LossCall:
     return step.calls[0]
 
 
-def _refuse_masks(step: Step, call: LossCall) -> None:
+def _refuse_masks(step: SeenStep, call: LossCall) -> None:
     """Refuse a call whose rows are not simply labelled rows of the batch."""
-    origins = origins_of_target(call, tensors_in(step.batch).values())
-    if not origins:
+    sources = sources_of_target(call, tensors_in(step.batch).values())
+    if not sources:
         raise step.refusal(f"the target of its {call.name} call is not taken from the batch")
     weight = call.options.get("weight")
-    if weight is not None and (call.independent or not weight.all()):
-        hint = "" if call.independent else " (a class of weight 0 is left out only if it is also the ignore_index)"
+    if weight is not None and (call.sigmoid or not weight.all()):
+        hint = "" if call.sigmoid else " (a class of weight 0 is left out only if it is also the ignore_index)"
         raise step.refusal(f"the weight of its {call.name} call may be a mask{hint}")
-    _refuse_unreduced(step, call, origins)
+    _refuse_unreduced(step, call, sources)
 
 
-def _refuse_unreduced(step: Step, call: LossCall, origins: list[Tensor]) -> None:
+def _refuse_unreduced(step: SeenStep, call: LossCall, sources: list[Tensor]) -> None:
     unreduced = call.options.get("reduction") == "none" or call.options.get("reduce") is False
-    n_losses = call.logits.numel() // (1 if call.independent else torch.atleast_2d(call.logits).shape[1])
-    if unreduced and not any(origin.shape[:1] == (n_losses,) for origin in origins):
+    n_losses = call.logits.numel() // (1 if call.sigmoid else torch.atleast_2d(call.logits).shape[1])
+    if unreduced and not any(origin.shape[:1] == (n_losses,) for origin in sources):
         raise step.refusal(
             f'its {call.name} call has reduction="none" on several labels a sample, so a mask may follow'
         )

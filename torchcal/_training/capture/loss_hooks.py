@@ -28,7 +28,7 @@ class LossCall:
     """The other arguments. Defaults may be absent."""
 
     @property
-    def independent(self) -> bool:
+    def sigmoid(self) -> bool:
         return self.name == "binary_cross_entropy_with_logits"
 
     def repeats(self, other: "LossCall") -> bool:

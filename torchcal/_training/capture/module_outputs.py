@@ -139,7 +139,7 @@ class OutputWatch:
             self.example = {str(key): [list(x.shape), str(x.dtype)] for key, x in given.items() if _is_dense(x)}
         found = [item for item in tensors_in(output).items() if item[1].is_floating_point() and _is_dense(item[1])]
         found = [item for item in found if item[1].numel() > 0][:_TENSORS_PER_OUTPUT]
-        self._let_go(like=[values.shape for _, values in found])
+        self._let_go(shapes=[values.shape for _, values in found])
         for place, values in found:
             (self._deep if "." in name else self._shallow).append(_Held(Producer(name, place), values))
             # A model that computes its own loss returns its logits only afterwards.
@@ -156,9 +156,9 @@ class OutputWatch:
         if values is not None and (layout := layout_within(call, values.detach())) is not None:
             self._of_loss.append(producer._replace(layout=layout))
 
-    def _let_go(self, like: list[torch.Size] | None = None) -> None:
+    def _let_go(self, shapes: list[torch.Size] | None = None) -> None:
         for entry in (*self._deep, *self._shallow):
-            if like is None or entry.shape in like:
+            if shapes is None or entry.shape in shapes:
                 entry.let_go()
 
 

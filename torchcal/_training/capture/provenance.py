@@ -21,13 +21,13 @@ _MASK = -1e9
 def is_telling(call: LossCall) -> bool:
     """NaN logits match nothing, and the equal ones of a zeroed head match anything."""
     rows = _sampled_rows(call)
-    return bool(rows.any() if call.independent else (rows != rows[:, :1]).any())
+    return bool(rows.any() if call.sigmoid else (rows != rows[:, :1]).any())
 
 
 def layout_within(call: LossCall, output: Tensor) -> Layout | None:
     """The layout of a module's output if the loss was given its values, and otherwise None."""
     output = torch.atleast_1d(output).to(call.logits.device)
-    if call.independent:
+    if call.sigmoid:
         return independent_layout(output) if _holds_scores(output, call.logits) else None
     rows = _sampled_rows(call)
     slack = 2 * max(torch.finfo(dtype).eps for dtype in (output.dtype, call.logits.dtype, torch.float32))
@@ -42,11 +42,11 @@ def independent_layout(scores: Tensor) -> Layout:
     return Layout("multilabel", scores.shape[1]) if scores.ndim == 2 and scores.shape[1] > 1 else Layout("binary", 1)
 
 
-def origins_of_target(call: LossCall, candidates: Iterable[Tensor]) -> list[Tensor]:
+def sources_of_target(call: LossCall, candidates: Iterable[Tensor]) -> list[Tensor]:
     """The tensors that have each of the target's labels at least as often as it does."""
     target = call.target.cpu().float().flatten()
     labels, counts = target[target != call.options.get("ignore_index", -100)].unique(return_counts=True)
-    origins = []
+    sources = []
     for candidate in candidates:
         # An image has zeros and ones enough to pass for any binary target.
         if candidate.is_complex() or candidate.layout != torch.strided or candidate.is_nested:
@@ -54,14 +54,14 @@ def origins_of_target(call: LossCall, candidates: Iterable[Tensor]) -> list[Tens
         if not (candidate.is_floating_point() and candidate.numel() > 4 * len(target)):
             values = candidate.cpu().float().flatten().nan_to_num(math.inf).sort().values
             if (torch.searchsorted(values, labels, right=True) - torch.searchsorted(values, labels) >= counts).all():
-                origins.append(candidate)
-    return origins
+                sources.append(candidate)
+    return sources
 
 
 def _sampled_rows(call: LossCall) -> Tensor:
     """A few rows of the loss's logits with no NaN or +inf, spread over the batch."""
     logits = torch.atleast_2d(call.logits)
-    rows = logits.reshape(-1, 1) if call.independent else logits.movedim(1, -1).reshape(-1, logits.shape[1])
+    rows = logits.reshape(-1, 1) if call.sigmoid else logits.movedim(1, -1).reshape(-1, logits.shape[1])
     rows = upcast(rows[:: (len(rows) // _SAMPLED_ROWS) | 1])
     return rows[rows.amax(1).isfinite()]
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchcal._data.layout import Contract
 from torchcal._storage.arrays import to_tensor
 from torchcal._training.capture.containers import BatchMemo
-from torchcal._training.capture.logit_source import Extract, Origin, Step, choose_origin, with_producer
+from torchcal._training.capture.logit_source import Extract, LogitSource, SeenStep, choose_logit_source, with_producer
 from torchcal._training.capture.loss_hooks import LossWatch, unwatched
 from torchcal._training.capture.module_outputs import OutputWatch
 from torchcal._training.capture.patching import outside_fused, wrapped
@@ -20,7 +20,7 @@ _UNWATCHED = OutputWatch()
 
 class Tap:
     def __init__(self, step_name: str, contract: Contract, extract: Extract | None, by_label: bool) -> None:
-        self.origin: Origin | None = None
+        self.logit_source: LogitSource | None = None
         self._step_name, self._contract, self._extract = step_name, contract, extract
         self._by_label = by_label
         self._fused: list[nn.Module] | None = None
@@ -32,15 +32,15 @@ class Tap:
 
     def begin_epoch(self) -> None:
         self._fused = None
-        if self.origin is not None and not self.origin.certain:
-            self.origin = None
+        if self.logit_source is not None and not self.logit_source.certain:
+            self.logit_source = None
 
     def before_step(self, module: nn.Module, batch: Any) -> None:
         self._memo = BatchMemo(batch)
-        if self.origin is None:
+        if self.logit_source is None:
             self._outputs = OutputWatch(self._losses)
             self._watching.enter_context(self._outputs.attached(module))
-        if self._extract is None and (self.origin is None or self.origin.watches_loss):
+        if self._extract is None and (self.logit_source is None or self.logit_source.watches_loss):
             if self._fused is None:
                 self._fused = outside_fused(module)[1]
             for fused in self._fused:
@@ -50,20 +50,22 @@ class Tap:
     def after_step(self, outputs: Any, batch: Any) -> tuple[Tensor, Tensor, Any]:
         """The logits, the labels, and the batch with anything that the step popped."""
         self._watching.close()
-        modules, is_first = self._outputs or _UNWATCHED, self.origin is None
-        step = Step(self._step_name, outputs, self._memo.restored(batch), self._losses.take(), modules)
+        modules, is_first = self._outputs or _UNWATCHED, self.logit_source is None
+        step = SeenStep(self._step_name, outputs, self._memo.restored(batch), self._losses.take(), modules)
         self.close()
-        origin = self.origin or choose_origin(step, self._contract, self._extract, self._by_label)
-        logits, labels = origin.pair(step)
+        logit_source = self.logit_source or choose_logit_source(step, self._contract, self._extract, self._by_label)
+        logits, labels = logit_source.pair(step)
         # `squeeze()` leaves a batch of one binary score with no axis at all.
         logits, labels = torch.atleast_1d(to_tensor("The logits", logits), to_tensor("labels", labels))
-        if is_first and not origin.watches_loss:
+        if is_first and not logit_source.watches_loss:
             producer = modules.producer_of(logits) or (
                 modules.producer_of_rows(logits) if logits.is_floating_point() and logits.numel() else None
             )
-            origin = with_producer(origin, producer, modules)
-            origin = origin if producer or logits.isfinite().any() else replace(origin, forward_differs=False)
-        self.origin = origin
+            logit_source = with_producer(logit_source, producer, modules)
+            logit_source = (
+                logit_source if producer or logits.isfinite().any() else replace(logit_source, forward_differs=False)
+            )
+        self.logit_source = logit_source
         return logits, labels, step.batch
 
     def close(self) -> None:

@@ -18,10 +18,9 @@ from torchcal._data.layout import Contract, Task
 from torchcal._data.model import contract_for
 from torchcal._data.outputs import form_of, named_logits
 from torchcal._storage.arrays import to_tensor
-from torchcal._training.capture.logit_source import Origin
+from torchcal._training.capture.logit_source import LogitSource
 from torchcal._training.epochs import WORST_SCORES, Epoch, FittingEpoch
-from torchcal._training.fingerprint import fingerprint
-from torchcal._training.history import BiasNotice, Fit, Ledger, split_template
+from torchcal._training.history import BiasNotice, Fit, FitLog, fingerprint, split_template
 from torchcal._training.huggingface.compat import Caller, calling_trainer, shifts_labels
 
 _REFIT = "Run trainer.evaluate() on these weights first."
@@ -44,6 +43,13 @@ class CalibrationMetrics:
             is 64 MiB, past which only sums are kept.
 
     `task`, `class_dim` and `ignore_index` are `Calibrator`'s, and `n_bins` is the ECE's.
+
+    Examples:
+        >>> import torch
+        >>> from transformers import EvalPrediction
+        >>> outputs = EvalPrediction(torch.tensor([[4.0, 0.0]] * 4).numpy(), torch.tensor([0, 0, 0, 1]).numpy())
+        >>> round(CalibrationMetrics()(outputs)["cal_temperature"], 3)
+        3.641
     """
 
     def __init__(
@@ -73,7 +79,7 @@ class CalibrationMetrics:
             check_bins(n_bins),
         )
         self._max_memory = None if max_memory is None else parse_bytes("max_memory", max_memory)
-        self._ledger, self._bias = Ledger(prefix), BiasNotice()
+        self._fit_log, self._bias = FitLog(prefix), BiasNotice()
         self._fitted_set: Any = None
         self._model: Callable[[], Any] | None = None
         self._epoch: Epoch | None = None
@@ -83,7 +89,7 @@ class CalibrationMetrics:
     @property
     def calibrator(self) -> Calibrator:
         """The fit on the model's present weights, as a bare layer. It warns if they were never evaluated."""
-        return self._ledger.calibrator_of(self._present_fit())
+        return self._fit_log.calibrator_of(self._present_fit())
 
     @property
     def temperature(self) -> float:
@@ -92,7 +98,7 @@ class CalibrationMetrics:
     @property
     def history(self) -> list[dict[str, Any]]:
         """A dict for each evaluation that was fitted: `epoch`, `step` and the logged keys without their prefix."""
-        return [dict(fit.entry) for fit in self._ledger.history]
+        return [dict(fit.entry) for fit in self._fit_log.history]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_model": None, "_epoch": None, "_fitted_set": None}
@@ -101,14 +107,14 @@ class CalibrationMetrics:
         caller = calling_trainer()
         in_batches = caller.in_batches or not compute_result or (caller.model is None and self._epoch is not None)
         try:
-            logits, labels, origin = self._read(eval_pred, caller.model)
+            logits, labels, logit_source = self._read(eval_pred, caller.model)
             if self._epoch is None or caller.is_first_batch:
                 self._epoch, self._n_batches = self._begin(caller, in_batches), 0
-            self._epoch.add(logits, labels, origin, f"batch {self._n_batches}" * in_batches, lent=not in_batches)
-            if self._n_batches == 0 and isinstance(self._epoch, FittingEpoch) and not self._ledger.history:
+            self._epoch.add(logits, labels, logit_source, f"batch {self._n_batches}" * in_batches, lent=not in_batches)
+            if self._n_batches == 0 and isinstance(self._epoch, FittingEpoch) and not self._fit_log.history:
                 self._epoch.require_room(caller.n_batches if in_batches else 1)
             self._n_batches += 1
-            own = self._finish(self._epoch, origin, caller) if compute_result else {}
+            own = self._finish(self._epoch, logit_source, caller) if compute_result else {}
         except BaseException:
             self._epoch = None
             raise
@@ -118,47 +124,47 @@ class CalibrationMetrics:
         return {**(others or {}), **own}
 
     def _present_fit(self) -> Fit:
-        if (fit := self._ledger.fit_to_apply(_weights_of(self._model and self._model()), _REFIT)) is None:
+        if (fit := self._fit_log.fit_to_apply(_weights_of(self._model and self._model()), _REFIT)) is None:
             raise NotFittedError("No evaluation has been scored. Run trainer.evaluate() first.")
         return fit
 
     def _begin(self, caller: Caller, in_batches: bool) -> Epoch:
         self._model = None if caller.model is None else weakref.ref(caller.model)
-        if caller.is_own_set or caller.dataset is self._fitted_set or self._ledger.last_scored() is None:
+        if caller.is_own_set or caller.dataset is self._fitted_set or self._fit_log.last_scored() is None:
             self._applied = None
         else:
-            self._applied = self._ledger.fit_to_apply(_weights_of(caller.model), _REFIT)
+            self._applied = self._fit_log.fit_to_apply(_weights_of(caller.model), _REFIT)
         if self._applied is not None:
-            return self._ledger.test_epoch(self._applied, Ranks(), self._n_bins)
+            return self._fit_log.test_epoch(self._applied, Ranks(), self._n_bins)
         self._fitted_set = caller.dataset
         budget = self._max_memory or (_BATCH_MEMORY if in_batches and self._template is None else None)
         # The Trainer has gathered the rows of all ranks already.
         epoch = FittingEpoch(
-            Ranks(), self._n_bins, self._ledger.entry_for(None, True)["temperature"], budget, self._template
+            Ranks(), self._n_bins, self._fit_log.entry_for(None, True)["temperature"], budget, self._template
         )
         epoch.checks_bias = not self._bias.is_said
         return epoch
 
-    def _finish(self, epoch: Epoch, origin: Origin, caller: Caller) -> dict[str, float]:
+    def _finish(self, epoch: Epoch, logit_source: LogitSource, caller: Caller) -> dict[str, float]:
         scored, messages, self._epoch = epoch.finish(), epoch.caveats, None
         if scored is None:
-            messages.append(f"The evaluation cannot be scored, and logs the worst ECE and NLL. {epoch.obstacle}")
+            messages.append(f"The evaluation cannot be scored, and logs the worst ECE and NLL. {epoch.skip_reason}")
         epoch.release()
         if self._applied is not None:
             entry = self._applied.entry | (WORST_SCORES if scored is None else scored.scores())
         else:
-            count = len(self._ledger.history)
+            count = len(self._fit_log.history)
             when = {
                 "epoch": count if caller.epoch is None else caller.epoch,
                 "step": count if caller.step is None else caller.step,
             }
-            entry = self._ledger.record(scored, origin, _weights_of(caller.model), when, training=True)
+            entry = self._fit_log.record(scored, logit_source, _weights_of(caller.model), when, training=True)
             self._bias.note(scored, is_final=not caller.is_training)
         for message in messages + ([] if scored is None else scored.warnings()):
             warn(message)
         return {f"{self._prefix}_{key}": float(value) for key, value in entry.items() if key not in ("epoch", "step")}
 
-    def _read(self, eval_pred: Any, model: Any) -> tuple[Tensor, Tensor, Origin]:
+    def _read(self, eval_pred: Any, model: Any) -> tuple[Tensor, Tensor, LogitSource]:
         predictions, label_ids = (
             (eval_pred.predictions, eval_pred.label_ids) if hasattr(eval_pred, "label_ids") else eval_pred
         )
@@ -189,7 +195,7 @@ class CalibrationMetrics:
         if contract.ignore_index not in (None, _IGNORED):  # The Trainer pads with -100 whatever the model ignores.
             labels = labels.long().masked_fill(labels == contract.ignore_index, _IGNORED)
             contract = replace(contract, ignore_index=_IGNORED)
-        return logits, labels, Origin("compute_metrics", contract)
+        return logits, labels, LogitSource("compute_metrics", contract)
 
     def _chosen(self, parts: Any, name: str, first_by_default: bool) -> Any:
         """A model's logits come first, before its hidden states and the like."""

@@ -25,6 +25,14 @@ def save_pretrained(
         example: A batch of the model's inputs, such as a tokenizer's. It finds the layer and checks the result.
         model: The model, if `net` is a bare layer, as `CalibrationMetrics.calibrator` is.
         tokenizer: A tokenizer or processor to save beside it, which `pipeline` needs.
+
+    Examples:
+        >>> import torch, torchcal, transformers
+        >>> config = transformers.BertConfig(vocab_size=9, hidden_size=12, num_hidden_layers=1, intermediate_size=8)
+        >>> net = torchcal.TemperatureScaler(transformers.BertForSequenceClassification(config), temperature=2.0)
+        >>> save_pretrained(net, "calibrated", {"input_ids": torch.tensor([[1, 2, 3]])})
+        >>> transformers.AutoConfig.from_pretrained("calibrated").calibration[0]["kind"]
+        'temperature'
     """
     model = getattr(net, "model", None) if model is None else model
     if not hasattr(model, "save_pretrained") or model is None:
@@ -42,7 +50,7 @@ def save_pretrained(
         record["temperature"] = net.temperature
     folded.config.calibration = [*getattr(folded.config, "calibration", ()), record]
     # Otherwise a pipeline would apply a softmax, or for one logit nothing.
-    if net._contract.task == "multilabel" or (net._layout is not None and net._layout.independent):
+    if net._contract.task == "multilabel" or (net._layout is not None and net._layout.sigmoid):
         folded.config.problem_type = _MULTILABEL
     folded.save_pretrained(folder)
     if tokenizer is not None:

@@ -17,11 +17,11 @@ from torchcal._core.precision import HOST
 from torchcal._data.layout import Contract, Inputs, Task
 from torchcal._data.outputs import Output
 from torchcal._training.capture.containers import tensors_in
-from torchcal._training.capture.logit_source import Origin
+from torchcal._training.capture.logit_source import LogitSource
 from torchcal._training.capture.patching import wrapped
 from torchcal._training.capture.step_capture import Tap
 from torchcal._training.epochs import WORST_SCORES, Epoch, FittingEpoch, Scored, require_room
-from torchcal._training.history import BiasNotice, Fit, Ledger, split_template
+from torchcal._training.history import BiasNotice, Fit, FitLog, split_template
 from torchcal._training.lightning import compat, trainers
 from torchcal._training.lightning.namespaces import Callback
 from torchcal._training.padding import UNKNOWN_ROWS, Padding, find_padding, real_rows
@@ -50,6 +50,9 @@ class CalibrationCallback(Callback):
     The logits and labels come from `extract`, or else from a `logits` key or attribute of what the step returns,
     or else from the one cross-entropy call that the step makes. `trainer.test` applies T, and never fits.
 
+    The keys are `cal_temperature`, `cal_drift` (T less the previous T), `cal_drift_total`, `cal_ece_before`,
+    `cal_ece_after`, `cal_nll_before`, `cal_nll_after` and `cal_converged`.
+
     Args:
         calibrator: Fit a copy of this bare calibrator too. The "after" figures are then its own. Its `output` says
             where the logits lie in what the module and `predict_step` return.
@@ -63,6 +66,10 @@ class CalibrationCallback(Callback):
         log_figures: Send a reliability diagram and the history to the loggers. Needs matplotlib.
 
     `task`, `inputs`, `class_dim` and `ignore_index` are `Calibrator`'s.
+
+    Examples:
+        >>> best = pl.callbacks.ModelCheckpoint(monitor="cal_nll_after")
+        >>> trainer = pl.Trainer(callbacks=[CalibrationCallback(calibrate_predictions=True), best])
     """
 
     # For older pickles.
@@ -101,7 +108,7 @@ class CalibrationCallback(Callback):
         self._n_bins = check_bins(n_bins)
         self._dataloader_idx = check_integer("dataloader_idx", dataloader_idx, 0)
         self._max_memory = None if max_memory is None else parse_bytes("max_memory", max_memory)
-        self._ledger = Ledger(prefix, output=self._output)
+        self._fit_log = FitLog(prefix, output=self._output)
         self._announced: set[str] = set()
         self._tap: Tap | None = None
         self._run: _Run | None = None
@@ -110,17 +117,17 @@ class CalibrationCallback(Callback):
     @property
     def temperature(self) -> float:
         """The latest T."""
-        return self._existing(self._ledger.latest).temperature
+        return self._existing(self._fit_log.latest).temperature
 
     @property
     def calibrator(self) -> Calibrator:
         """The latest fit, as a bare layer: a `TemperatureScaler` unless another was chosen."""
-        return self._ledger.calibrator_of(self._existing(self._ledger.last_scored()))
+        return self._fit_log.calibrator_of(self._existing(self._fit_log.last_scored()))
 
     @property
     def history(self) -> list[dict[str, Any]]:
         """A dict for each validation of training: `epoch`, `step` and the logged keys without their prefix."""
-        return [dict(fit.entry) for fit in self._ledger.history]
+        return [dict(fit.entry) for fit in self._fit_log.history]
 
     @property
     def state_key(self) -> str:
@@ -128,17 +135,18 @@ class CalibrationCallback(Callback):
         return f"CalibrationCallback{ {'prefix': self._prefix}!r}"
 
     def state_dict(self) -> dict[str, Any]:
-        return self._ledger.to_state()
+        return self._fit_log.to_state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._ledger = Ledger.from_state(state_dict)
-        self._ledger.prefix = self._prefix
-        self._ledger.output = self._ledger.output if self._output is None else self._output
+        self._fit_log = FitLog.from_state(state_dict)
+        self._fit_log.prefix = self._prefix
+        self._fit_log.output = self._fit_log.output if self._output is None else self._output
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_tap": None, "_run": None, "_predicting": contextlib.ExitStack()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = {"_fit_log" if name == "_ledger" else name: value for name, value in state.items()}
         vars(self).update({"_bias": BiasNotice(), "_predicting": contextlib.ExitStack()} | state)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
@@ -156,11 +164,11 @@ class CalibrationCallback(Callback):
     def on_predict_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not self._calibrate_predictions:
             return
-        fit, subject = self._fit_to_apply(trainer), self._ledger.subject
+        fit, subject = self._fit_to_apply(trainer), self._fit_log.subject
         if fit is None or subject is None:
             raise NotFittedError(f"calibrate_predictions=True, but nothing has been fitted. {_REFIT} {_OR_LOAD}")
-        calibrator = self._ledger.calibrator_of(fit).to(pl_module.device)
-        step = CalibratedStep(calibrator, subject, pl_module, self._ledger.output)
+        calibrator = self._fit_log.calibrator_of(fit).to(pl_module.device)
+        step = CalibratedStep(calibrator, subject, pl_module, self._fit_log.output)
         self._predicting.enter_context(wrapped(pl_module, "predict_step", step))
 
     def on_predict_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -174,7 +182,7 @@ class CalibrationCallback(Callback):
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._bias.say()
-        latest = self._ledger.latest
+        latest = self._fit_log.latest
         if latest and latest.entry["step"] == trainer.global_step and latest.weights != trainers.weights_of(trainer):
             warn(
                 "The weights were replaced after the last validation, as StochasticWeightAveraging does, so the "
@@ -182,7 +190,7 @@ class CalibrationCallback(Callback):
             )
 
     def on_validation_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        start = self._ledger.entry_for(None, trainers.is_training(trainer))["temperature"]
+        start = self._fit_log.entry_for(None, trainers.is_training(trainer))["temperature"]
         epoch = FittingEpoch(trainers.ranks_of(trainer), self._n_bins, start, self._max_memory, self._template)
         epoch.checks_bias = not self._bias.is_said
         self._begin(trainer, epoch)
@@ -193,7 +201,7 @@ class CalibrationCallback(Callback):
                 'No temperature has been fitted, so the test\'s "after" figures are those of T = 1. '
                 f"{_REFIT} {_OR_LOAD}"
             )
-        self._begin(trainer, self._ledger.test_epoch(fit, trainers.ranks_of(trainer), self._n_bins))
+        self._begin(trainer, self._fit_log.test_epoch(fit, trainers.ranks_of(trainer), self._n_bins))
 
     def on_validation_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -215,7 +223,7 @@ class CalibrationCallback(Callback):
             return
         try:
             self._take(run, outputs, batch)
-            if run.n_batches == 0 and isinstance(run.epoch, FittingEpoch) and not self._ledger.history:
+            if run.n_batches == 0 and isinstance(run.epoch, FittingEpoch) and not self._fit_log.history:
                 run.epoch.require_room(trainer.num_val_batches[self._dataloader_idx])
         except Exception as error:
             if run.epoch.ranks.group is None:
@@ -239,11 +247,11 @@ class CalibrationCallback(Callback):
         ranks, training = run.epoch.ranks, trainers.is_training(trainer)
         weights = ranks.from_first(run.weights if run.n_batches else trainers.weights_of(trainer))
         if run.resumed and run.n_batches < trainers.batch_counts(trainer)[self._dataloader_idx]:
-            run.epoch.obstacle = "It was resumed half-way, so Lightning ran only some of its batches."
+            run.epoch.skip_reason = "It was resumed half-way, so Lightning ran only some of its batches."
         scored, messages = self._finish(run, f"The validation at step {trainer.global_step}")
-        origin = (self._tap and self._tap.origin) or Origin("", self._contract)
+        logit_source = (self._tap and self._tap.logit_source) or LogitSource("", self._contract)
         when = {"epoch": trainer.current_epoch, "step": trainer.global_step}
-        entry = self._ledger.record(scored, origin, weights, when, training)
+        entry = self._fit_log.record(scored, logit_source, weights, when, training)
         self._log(pl_module, self._prefix, entry)
         self._report(trainer, self._prefix, scored, messages)
         self._bias.note(scored, is_final=not training)
@@ -276,11 +284,11 @@ class CalibrationCallback(Callback):
     def _take(self, run: _Run, outputs: Any, batch: Any) -> None:
         assert self._tap is not None
         logits, labels, batch = self._tap.after_step(outputs, batch)
-        origin = self._tap.origin
-        assert origin is not None
-        if origin.description not in self._announced:
-            self._announced.add(origin.description)
-            rank_zero_info(f"CalibrationCallback({self._prefix!r}) reads {origin.description}.")
+        logit_source = self._tap.logit_source
+        assert logit_source is not None
+        if logit_source.description not in self._announced:
+            self._announced.add(logit_source.description)
+            rank_zero_info(f"CalibrationCallback({self._prefix!r}) reads {logit_source.description}.")
         if run.n_batches == run.padding.batch_index:
             count = real_rows(logits, labels, run.padding.batch_size, tensors_in(batch).values())
             if count == 0:
@@ -289,13 +297,13 @@ class CalibrationCallback(Callback):
                 run.epoch.caveats.append(UNKNOWN_ROWS)
             else:
                 logits, labels = logits[:count], labels[:count]
-        run.epoch.add(logits, labels, origin, f"batch {run.n_batches}")
+        run.epoch.add(logits, labels, logit_source, f"batch {run.n_batches}")
 
     def _finish(self, run: _Run, name: str) -> tuple[Scored | None, list[str]]:
         """The epoch's result, and what to warn of."""
         scored, messages = run.epoch.finish(), []
         if scored is None:
-            messages.append(f"{name} cannot be scored, and logs the worst ECE and NLL. {run.epoch.obstacle}")
+            messages.append(f"{name} cannot be scored, and logs the worst ECE and NLL. {run.epoch.skip_reason}")
         else:
             messages.extend(scored.warnings())
         messages.extend(run.epoch.caveats)
@@ -324,7 +332,7 @@ class CalibrationCallback(Callback):
 
     def _fit_to_apply(self, trainer: pl.Trainer) -> Fit | None:
         """That of the loaded weights, which a weights-only checkpoint does not restore."""
-        return self._ledger.fit_to_apply(trainers.ranks_of(trainer).from_first(trainers.weights_of(trainer)), _REFIT)
+        return self._fit_log.fit_to_apply(trainers.ranks_of(trainer).from_first(trainers.weights_of(trainer)), _REFIT)
 
     def _log(self, pl_module: pl.LightningModule, prefix: str, entry: Mapping[str, Any]) -> None:
         for key, value in entry.items():

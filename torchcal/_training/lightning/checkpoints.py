@@ -15,8 +15,7 @@ from torchcal._calibrators.loading import wrapping
 from torchcal._core.errors import warn
 from torchcal._data.outputs import Output
 from torchcal._storage.atomic import PathLike
-from torchcal._training.fingerprint import fingerprint
-from torchcal._training.history import FORMAT, Fit, Ledger
+from torchcal._training.history import FORMAT, Fit, FitLog, fingerprint
 from torchcal._training.serving import module_to_wrap
 
 _REFIT = "Load the model, and fit a TemperatureScaler on the validation data."
@@ -41,6 +40,24 @@ def load_calibrated(
         output: Where the logits lie in what `forward` returns, if the validation did not show that.
         weights_only: As for `torch.load`. False can run code from the file.
         kwargs: With a class, passed to its `load_from_checkpoint`.
+
+    Returns:
+        A `Calibrator` whose `model` is the module.
+
+    Examples:
+        >>> import lightning.pytorch as pl, torchcal
+        >>> class Net(pl.LightningModule):
+        ...     def forward(self, x):
+        ...         return x
+        ...
+        ...     def validation_step(self, batch, batch_idx):
+        ...         return {"logits": self(batch[0]), "labels": batch[1]}
+        >>> trainer = pl.Trainer(devices=1, callbacks=[torchcal.CalibrationCallback()], enable_progress_bar=False)
+        >>> batches = iter([(torch.tensor([[4.0, 0.0]] * 4), torch.tensor([0, 0, 0, 1]))])
+        >>> _ = trainer.validate(Net(), batches, verbose=False)
+        >>> trainer.save_checkpoint("net.ckpt")
+        >>> round(load_calibrated(Net, "net.ckpt").temperature, 3)
+        3.641
     """
     is_class = isinstance(module_or_class, type)
     if not (hasattr(module_or_class, "load_from_checkpoint") if is_class else isinstance(module_or_class, nn.Module)):
@@ -51,8 +68,8 @@ def load_calibrated(
         kwargs, output = kwargs | {"output": output}, None  # It is the class's own argument.
     path = os.fspath(checkpoint_path)
     checkpoint = _read(path, weights_only)
-    ledger = _ledger_in(checkpoint, path, prefix)
-    if ledger.subject is None:
+    fit_log = _fit_log_in(checkpoint, path, prefix)
+    if fit_log.subject is None:
         raise ValueError(f"{path} holds no temperature: it was saved before any validation was scored. {_REFIT}")
 
     with torch.inference_mode(False):
@@ -60,12 +77,12 @@ def load_calibrated(
     # The stored values, since the module may have rounded them.
     stored = checkpoint["state_dict"]
     weights = fingerprint(stored.get(name, values) for name, values in module.named_parameters())
-    fit = _fit_for(ledger, weights, checkpoint.get("global_step"), path)
+    fit = _fit_for(fit_log, weights, checkpoint.get("global_step"), path)
 
-    scaler = ledger.calibrator_of(fit)
-    inner, found = module_to_wrap(module.eval(), ledger.subject)
-    scaler.output = output if output is not None else ledger.output if ledger.subject.module is None else found
-    scaler._expect(scaler._contract, scaler._layout, screen=ledger.subject.inputs == "logits")
+    scaler = fit_log.calibrator_of(fit)
+    inner, found = module_to_wrap(module.eval(), fit_log.subject)
+    scaler.output = output if output is not None else fit_log.output if fit_log.subject.module is None else found
+    scaler._expect(scaler._contract, scaler._layout, screen=fit_log.subject.inputs == "logits")
     return wrapping(scaler, inner).eval()
 
 
@@ -83,15 +100,15 @@ def _read(path: str, weights_only: bool) -> dict[str, Any]:
     return checkpoint
 
 
-def _ledger_in(checkpoint: Mapping[str, Any], path: str, prefix: str | None) -> Ledger:
+def _fit_log_in(checkpoint: Mapping[str, Any], path: str, prefix: str | None) -> FitLog:
     states = [state for state in checkpoint.get("callbacks", {}).values() if isinstance(state, Mapping)]
-    ledgers = [Ledger.from_state(state) for state in states if state.get("format") == FORMAT]
-    if not ledgers:
+    fit_logs = [FitLog.from_state(state) for state in states if state.get("format") == FORMAT]
+    if not fit_logs:
         cause = "by a run with no CalibrationCallback" if "callbacks" in checkpoint else "with save_weights_only=True"
         raise ValueError(f"{path} holds no temperature: it was saved {cause}. {_REFIT}")
-    chosen = [ledger for ledger in ledgers if prefix in (None, ledger.prefix)]
+    chosen = [fit_log for fit_log in fit_logs if prefix in (None, fit_log.prefix)]
     if len(chosen) != 1:
-        prefixes = ", ".join(repr(ledger.prefix) for ledger in ledgers)
+        prefixes = ", ".join(repr(fit_log.prefix) for fit_log in fit_logs)
         raise ValueError(f"prefix must name one of the callbacks in {path} ({prefixes}), but is {prefix!r}.")
     return chosen[0]
 
@@ -112,10 +129,10 @@ def _loaded(
     return module
 
 
-def _fit_for(ledger: Ledger, weights: str, step: int | None, path: str) -> Fit:
-    own = ledger.fit_on(weights)
-    own = ledger.usable_fit(weights) if own is not None and own.scored else own
-    fit = own or ledger.last_scored()
+def _fit_for(fit_log: FitLog, weights: str, step: int | None, path: str) -> Fit:
+    own = fit_log.fit_on(weights)
+    own = fit_log.usable_fit(weights) if own is not None and own.scored else own
+    fit = own or fit_log.last_scored()
     if fit is None or not fit.scored:
         raise ValueError(f"{path} holds no temperature for its weights: their validation could not be scored. {_REFIT}")
     if fit.entry["step"] != step:

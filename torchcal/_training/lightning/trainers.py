@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from torchcal._core.errors import warn
 from torchcal._core.ranks import Ranks
-from torchcal._training.fingerprint import fingerprint
+from torchcal._training.history import fingerprint
 from torchcal._training.lightning import compat
 
 _SHARDING = ("FSDP", "DeepSpeed", "ModelParallel")

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchcal._core.block import PROBABILITY_FLOOR, Block
-from torchcal._core.precision import constant, wide
+from torchcal._core.precision import constant, to_float64
 from torchcal._core.ranks import Ranks
 from torchcal._data.accumulator import Accumulator
 from torchcal._data.evidence import Weighting
@@ -17,7 +17,7 @@ _TOTALS, _BY_CLASS = 5, 4
 
 
 @dataclass(frozen=True)
-class Census:
+class LabelCounts:
     """Frequency weights count as that many rows. Sampling weights count as (sum w)^2 / sum w^2 rows (Kish, 1965)."""
 
     n_samples: int
@@ -53,7 +53,7 @@ class Census:
         )
 
     @cached_property
-    def counts(self) -> Tensor:
+    def effective(self) -> Tensor:
         """(2, K) how many independent rows each class's positives and negatives are worth."""
         return self.by_class[:2] / (self.outcome_weights if self.weighting == "sampling" else 1)
 
@@ -67,25 +67,27 @@ class Census:
             ((squares * self.outcome_weights).sum() / squares.sum()).nan_to_num(self.squared_weight / self.weight)
         )
 
-    def absent(self, independent: bool) -> Tensor:
+    def absent(self, sigmoid: bool) -> Tensor:
         """(K,) the classes with no rows; of independent labels, those with only one outcome."""
-        return (self.positives == 0) | ((self.negatives == 0) & independent)
+        return (self.positives == 0) | ((self.negatives == 0) & sigmoid)
 
     @staticmethod
-    def from_sums(sums: Tensor, weighting: Weighting | None) -> "Census":
+    def from_sums(sums: Tensor, weighting: Weighting | None) -> "LabelCounts":
         n_samples, weight, squared, fractional, impossible = sums[:_TOTALS].tolist()
         if weight == squared == n_samples:
             weighting = None
         elif weighting is None:
             weighting = "sampling" if fractional else "frequency"
-        return Census(int(n_samples), weight, squared, int(impossible), sums[_TOTALS:].view(-1, _BY_CLASS).T, weighting)
+        return LabelCounts(
+            int(n_samples), weight, squared, int(impossible), sums[_TOTALS:].view(-1, _BY_CLASS).T, weighting
+        )
 
 
-class Counter(Accumulator):
-    """Adds up `census_sums`, also of blocks with different numbers of classes."""
+class LabelCounter(Accumulator):
+    """Adds up `label_sums`, also of blocks with different numbers of classes."""
 
     def __init__(self) -> None:
-        super().__init__(census_sums)
+        super().__init__(label_sums)
         self.widths: set[int] = set()
 
     def add(self, block: Block) -> None:
@@ -99,10 +101,10 @@ class Counter(Accumulator):
         """Replace the sums by their copy on the host."""
         self._parts = [sums]
 
-    def census(self, ranks: Ranks, n_classes: int, weighting: Weighting | None) -> Census:
+    def finish(self, ranks: Ranks, n_classes: int, weighting: Weighting | None) -> LabelCounts:
         size = _TOTALS + _BY_CLASS * n_classes
         self._parts = [part if len(part) == size else pad(part, (0, size - len(part))) for part in self._parts]
-        return Census.from_sums(self.total(ranks, size), weighting)
+        return LabelCounts.from_sums(self.total(ranks, size), weighting)
 
     def _lengthened(self, part: Tensor) -> Tensor:
         size = max(map(len, [part, *self._parts]))
@@ -110,8 +112,8 @@ class Counter(Accumulator):
         return part
 
 
-def census_sums(block: Block) -> Tensor:
-    """The totals of a `Census`, and then its four sums of each class in turn."""
+def label_sums(block: Block) -> Tensor:
+    """The totals of a `LabelCounts`, and then its four sums of each class in turn."""
     if block.weights is None and not (
         block.soft or block.probs or block.labels.is_mps
     ):  # The usual case, in few steps.
@@ -120,23 +122,28 @@ def census_sums(block: Block) -> Tensor:
         return torch.cat([constant((rows, rows, rows, 0, 0), torch.float64, positives.device), by_class])
     if block.weights is None:
         outcomes = _outcomes(block, None) * 2
-        count = outcomes[0].new_full((), block.scores.numel() if block.independent else len(block))
+        count = outcomes[0].new_full((), block.scores.numel() if block.sigmoid else len(block))
         totals = [count, count, count, 0 * count]
     else:
-        weights = wide(block.weights)
+        weights = to_float64(block.weights)
         outcomes = _outcomes(block, weights) + _outcomes(block, squares := weights.square())
-        totals = [wide(weights.count_nonzero()), weights.sum(), squares.sum(), wide(weights.frac().count_nonzero())]
+        totals = [
+            to_float64(weights.count_nonzero()),
+            weights.sum(),
+            squares.sum(),
+            to_float64(weights.frac().count_nonzero()),
+        ]
     impossible = _impossible_outcomes(block) if block.probs else 0 * totals[0]
     return torch.cat([torch.stack([*totals, impossible]), torch.stack(outcomes, 1).flatten()])
 
 
 def _outcomes(block: Block, weights: Tensor | None) -> list[Tensor]:
     """The weight of each class's positives, and of its negatives."""
-    if block.independent:
-        parts = (wide(block.labels), wide(1 - block.labels))
+    if block.sigmoid:
+        parts = (to_float64(block.labels), to_float64(1 - block.labels))
         return [(part if weights is None else part * weights).sum(0) for part in parts]
     if block.soft:
-        positives = wide(block.labels).sum(0) if weights is None else weights @ wide(block.labels)
+        positives = to_float64(block.labels).sum(0) if weights is None else weights @ to_float64(block.labels)
     else:
         positives = _class_weights(block.labels.cpu() if block.labels.is_mps else block.labels, weights, block.width)
     return [positives, positives.sum() - positives]
@@ -151,9 +158,9 @@ def _class_weights(labels: Tensor, weights: Tensor | None, n_classes: int) -> Te
 
 def _impossible_outcomes(block: Block) -> Tensor:
     probs, labels = block.scores, block.labels
-    if block.independent:
+    if block.sigmoid:
         probs = probs.to(labels.dtype)
         hit = ((probs < PROBABILITY_FLOOR) & (labels > 0)) | ((1 - probs < PROBABILITY_FLOOR) & (labels < 1))
     else:
         hit = ((probs == 0) & (labels > 0)).any(1) if block.soft else probs.gather(1, labels[:, None])[:, 0] == 0
-    return wide((hit & (block.all_weights() > 0)).sum())
+    return to_float64((hit & (block.all_weights() > 0)).sum())
