@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 DEVICE ?= cpu
 NATIVE := $(wildcard torchcal/_kernels/native/*.[ch])
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test lint docs bench gpu-check
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,9 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 	$(CC) -O2 -Wall -Wextra -Werror -fPIC -shared -o /dev/null $(filter %.c,$(NATIVE)) \
 		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks --device $(DEVICE) $(if $(AGAINST),--against $(AGAINST)) $(SUITES)

@@ -40,7 +40,7 @@ def test_before_and_after_stand_side_by_side(tmp_path):
     assert before.get_position().x1 < after.get_position().x0
     for panel, values in ((before, logits), (after, logits / 2)):
         curve = functional.reliability_curve(values, labels)
-        assert panel.lines[0].get_ydata()[curve.count >= 20].tolist() == curve.frequency[curve.count >= 20].tolist()
+        assert panel.lines[0].get_ydata()[curve.count >= 10].tolist() == curve.frequency[curve.count >= 10].tolist()
         assert f"{functional.calibration_error(values, labels):.1%}" in panel.get_title()
     ax.figure.savefig(tmp_path / "figure.png")
 

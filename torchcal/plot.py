@@ -36,7 +36,7 @@ __all__ = [
 _Curve = TypeVar("_Curve")
 
 _COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00")
-_DENSE_BIN = 20
+_DENSE_BIN = 10
 _GUIDE: dict[str, Any] = {"color": "0.45", "linewidth": 1, "linestyle": "--"}
 
 

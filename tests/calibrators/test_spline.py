@@ -15,7 +15,7 @@ from tests.support import ROOT, ignoring, shared_file, simulated, simulated_bina
 from torchcal import CalibrationWarning, PlattScaler, SplineScaler, TemperatureScaler
 from torchcal import functional as F
 from torchcal._core.block import Block
-from torchcal._fitting.spline_objective import Shape, _Tile
+from torchcal._fitting.spline_objective import SplineForm, _Tile
 
 
 def documented_map(logits, tensors):
@@ -55,7 +55,7 @@ def test_the_map_is_the_documented_one_and_straightens_a_bent_model(k):
 @pytest.mark.parametrize("soft", [False, True])
 def test_the_gradient_is_autograds(k, soft):
     logits, labels = simulated(50, k, temperature=1)
-    logits, weights, shape = logits.double(), torch.rand(50, dtype=torch.float64), Shape(False, False, k)
+    logits, weights, shape = logits.double(), torch.rand(50, dtype=torch.float64), SplineForm(False, False, k)
     labels = logits.flip(0).softmax(1) if soft else labels
     curve, weight = (
         torch.randn(size, dtype=torch.float64).div(5).requires_grad_() for size in ((11,), (k, shape.n_own))

@@ -27,7 +27,7 @@ def backend(request, monkeypatch):
         return blocked
     if request.param == "triton":
         monkeypatch.setenv("TORCHCAL_BACKEND", "triton")
-        return pytest.importorskip("torchcal._kernels.triton.backend")
+        return pytest.importorskip("torchcal._kernels.triton.backend", exc_type=ImportError)
     native = pytest.importorskip("torchcal._kernels.native.backend")
     if request.param not in native.INSTRUCTION_SETS:
         pytest.skip(f"this processor has no {request.param}")
@@ -232,7 +232,7 @@ def test_a_loss_near_the_largest_float_does_not_overflow(backend):
 
 
 def test_whole_fits_run_through_triton(monkeypatch):
-    launches = pytest.importorskip("torchcal._kernels.triton.launches")
+    launches = pytest.importorskip("torchcal._kernels.triton.launches", exc_type=ImportError)
     logits, labels = (part.to(DEVICE) for part in simulated(200, 4, bias=1.0))
     monkeypatch.setenv("TORCHCAL_BACKEND", "torch")
     vector, ece = VectorScaler().fit(logits, labels), functional.calibration_error(logits, labels)
@@ -249,7 +249,7 @@ def test_whole_fits_run_through_triton(monkeypatch):
 
 @pytest.mark.parametrize(("fault", "message"), [(lambda *_: 1 / 0, "does not run"), (None, "disagree")])
 def test_a_faulty_triton_is_replaced_with_one_warning(monkeypatch, fault, message):
-    triton = pytest.importorskip("torchcal._kernels.triton.backend")
+    triton = pytest.importorskip("torchcal._kernels.triton.backend", exc_type=ImportError)
     monkeypatch.setattr(triton.launches, "softmax_sums", fault or (lambda *args: 1.01 * blocked.softmax_sums(*args)))
     for name, value in {"failures": [], "_passed": set(), "_WORTH_COMPILING": 0}.items():
         monkeypatch.setattr(triton, name, value)

@@ -9,7 +9,7 @@ from tests.support import ROOT
 
 
 def compiled(capability, *inputs):
-    pytest.importorskip("triton")
+    pytest.importorskip("torchcal._kernels.triton", exc_type=ImportError)
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernels.compile_kernels", str(capability), *inputs]
     report = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))

@@ -39,6 +39,8 @@ if TYPE_CHECKING:
 
 Parameters = Mapping[str, Tensor]
 
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # From torch 2.7.
+
 _FEW_ROWS = 10
 _HARMLESS_FLOOR = 1e-5
 _NO_INPUTS = (
@@ -202,11 +204,7 @@ class Calibrator(FittedMap):
 
     def _parameters_for(self, outputs: Tensor, values: Parameters, layout: Layout) -> Parameters:
         """An exported graph gets them as constants in the working dtype, since many runtimes have no float64."""
-        if (
-            not torch.compiler.is_exporting()
-            or torch.compiler.is_dynamo_compiling()
-            or not self._stand_for_ours(values)
-        ):
+        if not _is_exporting() or torch.compiler.is_dynamo_compiling() or not self._stand_for_ours(values):
             return self._prepare(values, layout)
         dtype, device = work_dtype(outputs.dtype), outputs.device
         with _disable_current_modes(), torch._C.DisableTorchFunction():

@@ -173,7 +173,7 @@ class FitLog:
         return {"format": FORMAT, "version": _VERSION, **asdict(self)}
 
     @staticmethod
-    def from_state(state: Mapping[str, Any]) -> "Ledger":
+    def from_state(state: Mapping[str, Any]) -> "FitLog":
         if state.get("format") != FORMAT:
             raise ValueError(f"This is not the state of a CalibrationCallback: its keys are {list(state)}.")
         if state.get("version") not in (1, _VERSION):

@@ -1,0 +1,38 @@
+site_name: torchcal
+site_dir: out/site
+use_directory_urls: false
+exclude_docs: hooks.py
+hooks: [docs/hooks.py]
+strict: true
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+markdown_extensions: [tables, pymdownx.superfences]
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            filters: ["!^_"]
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_if_no_docstring: true
+            show_bases: false
+            show_source: false
+
+nav:
+  - Home: index.md
+  - Learn: [tutorial.md, theory.md, choosing.md]
+  - Use: [scalers.md, inputs.md, metrics.md, lightning.md, recipes.md, scale.md, decisions.md, monitoring.md, cli.md, formats.md, warnings.md]
+  - API reference: [api/calibrators.md, api/workflows.md, api/metrics.md, api/decisions.md, api/frameworks.md]
+  - Develop: [benchmarks.md, architecture.md, CONTRIBUTING.md]
