@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 DEVICE ?= cpu
 NATIVE := $(wildcard torchcal/_kernels/native/*.[ch])
 
+# Byte-compiling every dependency takes longer than installing it, so modules are compiled as they are imported.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint docs bench gpu-check
 
 demo: $(VENV)/.examples
@@ -35,6 +38,6 @@ $(BIN)/python:
 
 # One stamp for each extra. torch comes first, so that no other package chooses its version.
 $(VENV)/.examples $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml setup.py constraints.txt $(NATIVE) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -c constraints.txt torch
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt torch
+	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt -e ".[$*]"
 	touch $@

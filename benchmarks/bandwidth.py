@@ -13,7 +13,7 @@ _REPEATS = 10 if SHRINK == 1 else 1
 
 
 def kernels_on(logits, labels):
-    block = Block(logits, labels, None, independent=False, probs=False, masked=False)
+    block = Block(logits, labels, None, sigmoid=False, probs=False, masked=False)
     backend, ones = backend_for(block), torch.ones(block.width, device=logits.device)
     return {
         "temperature": lambda: backend.softmax_sums(block, (0.5,), 1, 0),

@@ -6,12 +6,12 @@ from functools import partial
 import torch
 
 import torchcal
-from benchmarks.harness import overconfident, rows
+from benchmarks.harness import SHRINK, overconfident, rows
 
 
 def data(n, k, device, dtype=torch.float32, **faults):
     warnings.filterwarnings("ignore", ".*are missing", torchcal.CalibrationWarning)
-    logits, labels = overconfident(rows(n), k, device, **faults)
+    logits, labels = overconfident(rows(n), k if SHRINK == 1 else min(k, 300), device, **faults)
     return logits.to(dtype), labels
 
 
@@ -49,7 +49,7 @@ def forward(name, n, k, device):
 
 def metric_epoch(metric, device):
     """100 updates of 64 x 10, and the value."""
-    logits, labels = overconfident(6400, 10, device)
+    logits, labels = overconfident(rows(6400), 10, device)
     metric, batches = metric.to(device), list(zip(logits.split(64), labels.split(64), strict=True))
 
     def epoch():

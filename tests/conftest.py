@@ -3,9 +3,10 @@ import os
 import pytest
 import torch
 
-# Triton reads this when a kernel is defined, so it is set before anything imports one.
+from tests.interpreter import use_interpreter
+
 if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")
+    use_interpreter()
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

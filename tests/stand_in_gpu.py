@@ -8,7 +8,6 @@ kernels run in the interpreter. It cannot show speed, or a race between streams.
 import contextlib
 import ctypes
 import importlib
-import os
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,6 +15,8 @@ from types import SimpleNamespace
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tests.interpreter import use_interpreter
 
 aten = torch.ops.aten
 GPU, HOST = torch.device("cuda", 0), torch.device("cpu")
@@ -188,7 +189,7 @@ def with_device_index(to):
 
 
 def install():
-    os.environ["TRITON_INTERPRET"] = "1"
+    use_interpreter()
     importlib.import_module("torch._dynamo")  # It looks the GPU over, and must see that there is none.
     from torchcal._kernels.triton import launches
 

@@ -10,7 +10,7 @@ import sys
 import torch
 
 from torchcal._core.block import Block
-from torchcal._fitting.spline_objective import Shape, _Tile
+from torchcal._fitting.spline_objective import SplineForm, _Tile
 from torchcal._kernels.torch_ops import backend as reference
 
 ROWS, CLASSES = (1, 7, 17), (2, 3, 15, 17, 48, 49, 67, 1031)
@@ -43,7 +43,7 @@ def maps(backend, z):
 
 def spline(backend, block):
     if block.width >= 48:
-        wave, shape = torch.arange(block.width).cos(), Shape(False, False, block.width)
+        wave, shape = torch.arange(block.width).cos(), SplineForm(False, False, block.width)
         curve, weight = 1 - torch.arange(11) / 7, torch.stack([wave, wave / 9], 1)
         expected = _Tile(block, shape, 3.0, wave, None).gradient_sums(curve, weight, 0.01)
         found = backend.spline_sums(block, torch.cat([torch.tensor([3.0, 0.01]), curve, wave, *weight.T]))
