@@ -21,12 +21,13 @@ plugins:
       handlers:
         python:
           options:
-            filters: ["!^_"]
+            filters: ["!^_", "!^(extra_repr|divisor)$"]
             members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_root_heading: true
             show_if_no_docstring: true
+            show_attribute_values: false
             show_bases: false
             show_source: false
 

@@ -18,7 +18,7 @@ import torch
 import torchcal
 
 SHRINK = int(os.environ.get("BENCH_SHRINK", "1"))
-"""Divides the rows and the time spent, and caps some class counts, to try the benchmarks out. Their figures then mean nothing."""
+"""Divides the rows and the time spent, and caps class counts, to try the benchmarks out. Figures then mean nothing."""
 
 
 class Measurement(NamedTuple):

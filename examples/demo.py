@@ -45,6 +45,8 @@ class PrintEpochs(pl.Callback):
         print(f"{'epoch':>5} {'T':>6} {'ECE before':>11} {'ECE after':>10} {'NLL before':>11} {'NLL after':>10}")
 
     def on_train_epoch_end(self, trainer, pl_module):
+        if trainer.current_epoch > 2 and (trainer.current_epoch + 1) % 5:
+            return
         logged = trainer.callback_metrics
         print(
             f"{trainer.current_epoch:>5} {logged['cal_temperature']:>6.2f} {logged['cal_ece_before']:>11.1%} "

@@ -101,7 +101,7 @@ def draw_reliability(curves: Mapping[str, functional.ReliabilityCurve], *, ax: A
         ece = np.average(np.abs(frequency - confidence)[full], weights=count[full])
         title = f"{name}: ECE {ece:.1%}".removeprefix(": ")
         # At the bin's mean, since most of a confident net's rows lie at the very end of the last bin.
-        top.plot(confidence, np.where(dense, frequency, np.nan), "o-", color=colour, markersize=5, label=title)
+        top.plot(confidence, np.where(dense, frequency, np.nan), color=colour, linewidth=1, label=title)
         trials = np.ceil(count).clip(1)
         low, high = np.array(binom.interval(0.95, trials, np.nan_to_num(confidence).clip(1e-12, 1 - 1e-12))) / trials
         band = top.fill_between(confidence, low, high, where=dense, color="0.86", linewidth=5, zorder=0)
@@ -109,6 +109,8 @@ def draw_reliability(curves: Mapping[str, functional.ReliabilityCurve], *, ax: A
         if (sparse := full & ~dense).any():
             style: dict[str, Any] = {"s": 16, "facecolors": "none", "edgecolors": colour, "alpha": 0.55}
             keys[f"under {_DENSE_BIN} rows"] = top.scatter(confidence[sparse], frequency[sparse], **style)
+        areas = 10 + 220 * count[dense] / count.max()  # So that the bins that decide the ECE draw the eye.
+        top.scatter(confidence[dense], frequency[dense], s=areas, color=colour, zorder=3, clip_on=False)
         top.plot([0, 1], [0, 1], zorder=1, **_GUIDE)
         top.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
         top.set_title(title, parse_math=False)
@@ -117,7 +119,7 @@ def draw_reliability(curves: Mapping[str, functional.ReliabilityCurve], *, ax: A
         bottom.set(xlabel="stated probability", ylim=(0.5, 2 * max(float(c.count.max()) for c in curves.values())))
         bottom.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
         bottom.yaxis.set_minor_formatter(NullFormatter())
-    for panel, label in zip(columns[0], ("observed frequency", "rows"), strict=True):
+    for panel, label in zip(columns[0], ("observed frequency", "rows (log)"), strict=True):
         panel.set_ylabel(label)
     return ax
 

@@ -332,6 +332,7 @@ def _fit_on_rank(rank, folder):
         for make in (IsotonicCalibrator, MASS):
             with pytest.raises(ValueError, match="cannot take process_group"):
                 make().fit(logits[rows], labels[rows], process_group=dist.group.WORLD)
+    dist.barrier()  # On torch 2.6, tearing down after the other rank has left can hang.
     dist.destroy_process_group()
 
 

@@ -1,6 +1,7 @@
 """One suite for every calibrator."""
 
 import copy
+import inspect
 import math
 import pickle
 
@@ -39,8 +40,16 @@ def assert_close(actual, expected):
 def test_every_export_resolves():
     exported = [name for name in torchcal.__all__ if name.endswith(("Scaler", "Calibrator", "Shift"))]
     assert set(exported) == {*NAMES, "Calibrator"}
-    assert [class_of(name)._kind for name in METHODS] == list(METHODS)
     assert all(getattr(torchcal, name) is not None for name in torchcal.__all__)
+
+
+@pytest.mark.parametrize("kind", METHODS, ids=NAMES)
+def test_the_kind_and_every_setting_are_saved(kind):
+    cls = class_of(kind)
+    assert cls._kind == kind
+    own = set(inspect.signature(cls).parameters) - set(inspect.signature(torchcal.Calibrator).parameters)
+    settings = {name for name in own if name in vars(cls()) and name not in cls._parameter_names}
+    assert settings <= set(cls._setting_names)
 
 
 def test_use_before_a_fit_raises(make, tmp_path):

@@ -285,6 +285,11 @@ def test_a_triple_batch_is_not_guessed_at():
         temperature([(LOGITS, LABELS, LABELS)], model=nn.Identity())
 
 
+def test_a_models_inputs_are_not_taken_for_its_outputs():
+    with pytest.raises(ValueError, match=r"4 classes on axis 1 or the last.*load\(path, model\)"):
+        TemperatureScaler().fit(*simulated(500, 4)).predict_proba(torch.randn(9, 1, 8, 8))
+
+
 def test_the_class_axis_is_remembered_or_found():
     tokens = VectorScaler(penalty=1).fit(LOGITS.view(8, 30, 5), LABELS.view(8, 30))
     rows = VectorScaler(penalty=1).fit(LOGITS, LABELS)

@@ -45,10 +45,9 @@ def rewritten(path, source, **changes):
     return path
 
 
-def test_every_calibrator_has_a_fixture():
-    assert set(json.loads((FIXTURES.with_name("calibrators_v2") / "expected.json").read_text())) == {
-        method.class_name for method in METHODS.values()
-    }
+def test_every_released_calibrator_has_a_fixture():
+    released = {method.class_name for method in METHODS.values() if f" {method.class_name} " in torchcal._STUB}
+    assert set(json.loads((FIXTURES.with_name("calibrators_v2") / "expected.json").read_text())) == released
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -51,6 +52,17 @@ def trainer(model, labels, metrics, folder, ids=IDS, **options):
         folder, use_cpu=True, report_to=[], disable_tqdm=True, **sizes, **options
     )
     return transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows, compute_metrics=metrics)
+
+
+def test_a_class_bias_is_named_once_and_late_in_training(tmp_path):
+    model, metrics = bert(), CalibrationMetrics()
+    labels = drawn(logits_of(model) + torch.tensor([5.0, 0, 0]))
+    run = trainer(model, labels, metrics, tmp_path, eval_strategy="epoch", num_train_epochs=4, learning_rate=1e-9)
+    heard_at = []
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = lambda message, *_: "cannot fix" in str(message) and heard_at.append(run.state.epoch)
+        run.train()
+    assert heard_at == [3]
 
 
 @pytest.mark.parametrize("in_batches", [False, True])

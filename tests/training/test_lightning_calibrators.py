@@ -327,6 +327,17 @@ def test_a_class_weight_needs_platt_scaling():
     assert torchcal.functional.calibration_error(torch.cat(run.predict(module, test)), y[10_000:]) < 0.03
 
 
+def test_a_bias_that_training_removes_is_not_warned_of():
+    class Improving(Weighted):
+        def validation_step(self, batch, batch_idx):
+            return {"logits": batch[0][:, 0] + 2 * (self.current_epoch < 3)}
+
+    x = torch.randn(2000, 4)
+    batches, callback = loader(x, torch.bernoulli(x[:, 0].sigmoid()), batch_size=500), CalibrationCallback()
+    trainer(callback, max_epochs=4).fit(Improving(), batches, batches)  # A CalibrationWarning fails a test.
+    assert callback.history[2]["nll_after"] > 1.05 * callback.history[3]["nll_after"]
+
+
 def test_a_calibrator_of_other_weights_is_stale():
     module, callback = Learner(), CalibrationCallback(calibrator=VectorScaler())
     run = trainer(callback)

@@ -21,7 +21,6 @@ class AffineScaler(Calibrator):
     _parameter_names = ("weight", "bias")
     _setting_names = ("penalty", "center")
     _mixes_classes: ClassVar[bool]
-    _screens_rows = True
     weight: Tensor
     bias: Tensor
 

@@ -74,8 +74,6 @@ class Calibrator(FittedMap):
     _needs_labels: ClassVar[bool] = True
     _fits_on_logits: ClassVar[bool] = True
     _any_width: ClassVar[bool] = False
-    _screens_rows: ClassVar[bool] = False
-    """Finite masks, dependent rows and outliers are looked for before the map is solved."""
 
     def __init__(
         self,
@@ -264,8 +262,7 @@ class Calibrator(FittedMap):
         return self._contract.inputs == "logits"
 
     def _screened_solve(self, source: Source) -> Solution:
-        if not self._screens_rows:
-            return self._solve(source)
+        """`_solve`, after looking for finite masks, dependent rows and outliers."""
         rows, depth, masks = source, math.inf, None
         if self._may_have_finite_masks(source.layout):
             rows, depth, masks = without_finite_masks(source)

@@ -72,7 +72,7 @@ class IsotonicCalibrator(Tabulated):
         knots = parameters["_knots"]
         segment = bin_indices(scores.detach(), knots)
 
-        def ends(table: Tensor) -> tuple[Tensor, Tensor]:
+        def ends(table: Tensor) -> "tuple[Tensor, Tensor]":  # Quoted, since older torch cannot trace the type.
             return pick(table[:, :-1], segment, scores), pick(table[:, 1:], segment, scores)
 
         low, high = ends(knots)

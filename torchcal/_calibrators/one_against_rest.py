@@ -31,7 +31,6 @@ class OneAgainstRest(Calibrator):
     """How many of the rarer outcome the map needs."""
     _safer: ClassVar[str]
     _holds_identity: ClassVar[bool] = False
-    _screens_rows = True
 
     def _fit_columns(self, source: Source) -> ColumnFit:
         raise NotImplementedError

@@ -44,7 +44,6 @@ class SplineScaler(Calibrator):
     _kind = "spline"
     _parameter_names = ("scale", "offset", "smoothing", "curve", "weight")
     _setting_names = ("keep_order",)
-    _screens_rows = True
 
     def __init__(
         self,

@@ -146,7 +146,7 @@ def _for_the_shell(found: "torchcal.Report") -> "torchcal.Report":
 
     def command(finding: Finding) -> str:
         rows = " on that segment's rows" * (finding.kind == "segment")
-        return f"torchcal fit --method {finding.method or 'auto'}{rows}"
+        return f"torchcal fit FILE --method {finding.method or 'auto'} -o calibrator.safetensors{rows}"
 
     findings = tuple(finding._replace(repair=command(finding)) for finding in found.findings)
     return replace(found, findings=findings, units=with_flags(found.units), notes=tuple(map(with_flags, found.notes)))

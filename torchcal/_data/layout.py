@@ -46,7 +46,12 @@ class Layout:
             return None
         if len(shape) > 2 and self.class_dim is None:
             fitting = [axis for axis in (1, len(shape) - 1) if shape[axis] == self.n_classes]
-            if len(fitting) != 1:
+            if not fitting:
+                raise ValueError(
+                    f"The outputs must have {self.n_classes} classes on axis 1 or the last, but have shape "
+                    f"{tuple(shape)}. If these are a model's inputs, wrap it, as torchcal.load(path, model) does."
+                )
+            if len(fitting) > 1:
                 raise _unknown_axis(shape, f"axis 1 and the last fit {self.n_classes} classes equally well")
             return fitting[0]
         axis = len(shape) - 1 if len(shape) <= 2 else _declared_axis(self.class_dim or 1, shape)

@@ -57,7 +57,7 @@ def with_logits(structure: Any, logits: Tensor, output: Output = None) -> Any:
     if isinstance(structure, Tensor):
         return logits
     key: Any = "logits" if output is None else output
-    if isinstance(structure, tuple | list):
+    if isinstance(structure, (tuple, list)):  # Older torch cannot trace a union.
         parts, fields = list(structure), getattr(structure, "_fields", None)
         parts[key if isinstance(key, int) else list(fields or ()).index(key)] = logits
         return type(structure)(parts) if fields is None else type(structure)(*parts)

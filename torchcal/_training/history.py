@@ -219,15 +219,15 @@ def split_template(calibrator: Calibrator | None, contract: Contract) -> tuple[C
 
 
 class BiasNotice:
-    """Says once that a temperature is not enough. An early validation alone does not show that."""
+    """Says once that a temperature is not enough. Only a late validation shows that: nets start out biased."""
 
     def __init__(self) -> None:
         self.is_said = False
         self._last: str | None = None
 
     def note(self, scored: Scored | None, is_final: bool) -> None:
-        again, self._last = self._last is not None, None if scored is None else scored.bias
-        if again or is_final:
+        self._last = None if scored is None else scored.bias
+        if is_final:
             self.say()
 
     def say(self) -> None:

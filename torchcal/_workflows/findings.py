@@ -54,7 +54,8 @@ class Finding(NamedTuple):
         gain = f"a negligible gain ({self.gain:.1g})" if self.negligible else f"would gain about {self.gain:.2g}"
         if self.kind == "outliers":
             return self.message
-        return f"{self.message}\n  repair: {self.repair}\n  {gain} in NLL; p = {self.p_value:.2g}"
+        p_value = "p < 1e-15" if self.p_value < 1e-15 else f"p = {self.p_value:.2g}"
+        return f"{self.message}\n  repair: {self.repair}\n  {gain} in NLL; {p_value}"
 
 
 class ClassRow(NamedTuple):

@@ -55,14 +55,37 @@ _COLUMNS, _ROW = ("rows", "stated", "observed", "p"), "{:<16}{:>12}{:>10}{:>10}{
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `report` measured. It prints as a table."""
+    """What `report` measured. It prints as a table.
+
+    Attributes:
+        n_samples: The rows that counted.
+        accuracy: How often the top class is right.
+        mean_confidence: The mean probability of the top class.
+        positive_rate: The share of positives; None unless the task is binary or multilabel.
+        mean_probability: The mean stated probability of a positive, or None likewise.
+        nll: The mean log loss.
+        brier: The Brier score, which is `reliability - resolution + uncertainty + remainder`.
+        decomposition: How it was split: "isotonic", or "binned" where the forecasts are too many to keep.
+        kind: What the ECE bins: "top_label" or "positive".
+        ece: The expected calibration error in `n_bins` bins. Its 95% interval is `ece_low` to `ece_high`.
+        noise_floor: The ECE that a calibrated model would show on these rows.
+        p_value: The chance that a calibrated model shows an ECE this large.
+        temperature: The T that fits these rows best, if `temperature_converged`. It gives `nll_after` and `ece_after`.
+        verdict: "no evidence of miscalibration", "overconfident", "underconfident", or "miscalibrated in a way that a
+            temperature cannot mend".
+        findings: What is wrong and where, what a repair would gain, and the call that makes it.
+        per_class: A row for each class or label.
+        segments: A row for each value of `by`.
+        n_units: The independent rows or groups that were counted. `units` says what those are.
+        weighting: How the weights were read; None if there were none.
+        notes: Limits on what the data can show.
+    """
 
     n_samples: int
     accuracy: float
     mean_confidence: float
     positive_rate: float | None
     mean_probability: float | None
-    """Of a positive. Both are None unless the task is binary or multilabel."""
     nll: float
     brier: float
     reliability: float
@@ -70,7 +93,6 @@ class Report:
     uncertainty: float
     remainder: float
     decomposition: str
-    """"isotonic", or "binned" where the forecasts are too many to keep."""
     kind: str
     n_bins: int
     ece: float
@@ -84,17 +106,12 @@ class Report:
     ece_after: float
     verdict: str
     findings: tuple[Finding, ...] = ()
-    """What is wrong and where, what a repair would gain, and the call that makes it."""
     per_class: dict[Any, ClassRow] = field(default_factory=dict, hash=False)
     segments: dict[Any, SegmentRow] = field(default_factory=dict, hash=False)
     n_units: float = 0.0
-    """The independent rows or groups that were counted."""
     units: str = "rows"
-    """What those are, in words."""
     weighting: Weighting | None = None
-    """How the weights were read; None if there were none."""
     notes: tuple[str, ...] = ()
-    """Limits on what the data can show."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Older pickles have no tables."""

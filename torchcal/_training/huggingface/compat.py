@@ -13,7 +13,8 @@ class Caller(NamedTuple):
     """It is the Trainer's `eval_dataset`, or the first of those."""
     epoch: float | None = None
     step: int | None = None
-    is_training: bool = False
+    is_early: bool = False
+    """Over a quarter of the training is still to come."""
     in_batches: bool = False
     n_batches: float = math.inf
     is_first_batch: bool = False
@@ -45,7 +46,7 @@ def calling_trainer() -> Caller:
         dataset is (next(iter(own.values())) if isinstance(own, dict) else own),
         trainer.state.epoch or 0,
         trainer.state.global_step,
-        trainer.is_in_train,
+        trainer.is_in_train and trainer.state.global_step < 0.75 * trainer.state.max_steps,
         in_batches,
         len(loader) if loader is not None and hasattr(getattr(loader, "dataset", None), "__len__") else math.inf,
         not in_batches or batch == 0,

@@ -159,7 +159,7 @@ class CalibrationMetrics:
                 "step": count if caller.step is None else caller.step,
             }
             entry = self._fit_log.record(scored, logit_source, _weights_of(caller.model), when, training=True)
-            self._bias.note(scored, is_final=not caller.is_training)
+            self._bias.note(scored, is_final=not caller.is_early)
         for message in messages + ([] if scored is None else scored.warnings()):
             warn(message)
         return {f"{self._prefix}_{key}": float(value) for key, value in entry.items() if key not in ("epoch", "step")}
