@@ -51,7 +51,7 @@ class LossWatch(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _LOSSES:
             name = _LOSSES[func]
-            options = {**dict(zip(_ARGUMENTS[name], args, strict=False)), **kwargs}
+            options = {**dict(zip(_ARGUMENTS[name], args)), **kwargs}  # noqa: B905  (Older torch cannot trace strict.)
             logits, target = options.pop("input"), options.pop("target")
             if self.before_copying is not None:
                 self.before_copying(LossCall(name, logits.detach(), target, options))

@@ -13,22 +13,25 @@ from torch import nn
 FUSED = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 """A function mode, or a hook within, sends these down a slow path that treats padding differently."""
 
+COMPILES_ENCODERS = "is_compiling" in nn.TransformerEncoder.forward.__code__.co_names
+"""Older torch gives up on compiling a TransformerEncoder with a padding mask, and runs its fast path."""
+
 
 @contextlib.contextmanager
 def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Calls of a method go to `wrapper(method, ...)`. Callbacks do not leave in the order in which they enter."""
-    method, attributes = getattr(owner, name), vars(owner)
+    method, attributes, is_on = getattr(owner, name), vars(owner), True
 
     @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(method, *args, **kwargs) if vars(call)["is_on"] else method(*args, **kwargs)
+        return wrapper(method, *args, **kwargs) if is_on else method(*args, **kwargs)
 
     vars(call).update(is_on=True, replaced=attributes.get(name))
     attributes[name] = call
     try:
         yield
     finally:
-        vars(call)["is_on"] = False
+        vars(call)["is_on"] = is_on = False  # torch.compile can read the variable, and other callbacks the attribute.
         while getattr(attributes.get(name), "is_on", None) is False:
             if (before := attributes.pop(name).replaced) is not None:
                 attributes[name] = before
@@ -53,7 +56,7 @@ def outside_fused(root: nn.Module) -> tuple[dict[str, nn.Module], list[nn.Module
 def as_if_compiled(encoder: nn.TransformerEncoder, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Compiled, a TransformerEncoder never makes nested tensors. Nor must it while it is only held back from that."""
     nests = encoder.use_nested_tensor
-    encoder.use_nested_tensor = nests and not (encoder.mask_check and _is_in_compiled_call())
+    encoder.use_nested_tensor = nests and not (COMPILES_ENCODERS and encoder.mask_check and _is_in_compiled_call())
     try:
         return forward(*args, **kwargs)
     finally:

@@ -13,7 +13,7 @@ from torchcal._training.capture.containers import BatchMemo
 from torchcal._training.capture.logit_source import Extract, LogitSource, SeenStep, choose_logit_source, with_producer
 from torchcal._training.capture.loss_hooks import LossWatch, unwatched
 from torchcal._training.capture.module_outputs import OutputWatch
-from torchcal._training.capture.patching import outside_fused, wrapped
+from torchcal._training.capture.patching import COMPILES_ENCODERS, outside_fused, wrapped
 
 _UNWATCHED = OutputWatch()
 
@@ -44,7 +44,9 @@ class Tap:
             if self._fused is None:
                 self._fused = outside_fused(module)[1]
             for fused in self._fused:
-                self._watching.enter_context(wrapped(fused, "forward", unwatched))
+                is_traced = COMPILES_ENCODERS or not isinstance(fused, nn.TransformerEncoder)
+                wrapper = unwatched if is_traced else torch.compiler.disable(unwatched)
+                self._watching.enter_context(wrapped(fused, "forward", wrapper))
             self._watching.enter_context(self._losses)
 
     def after_step(self, outputs: Any, batch: Any) -> tuple[Tensor, Tensor, Any]:
