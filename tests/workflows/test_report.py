@@ -240,3 +240,9 @@ def test_a_bias_that_rare_labels_share_is_no_temperature():
 def test_one_segments_fault_is_not_laid_on_all():
     (logits, labels), by = simulated_binary(5000, temperature=1), torch.arange(5000) % 4
     assert [finding.where for finding in report(logits + 1.5 * (by == 2), labels, by=by).findings] == [(2,)]
+
+
+@pytest.mark.filterwarnings("ignore::torchcal.CalibrationWarning")
+def test_the_accuracy_of_tiny_logits_follows_their_sign():
+    logits, labels = torch.tensor([1e-9, -1e-9]).repeat(50), torch.tensor([1, 0]).repeat(50)
+    assert torchcal.report(logits, labels).accuracy == 1

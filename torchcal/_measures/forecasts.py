@@ -65,7 +65,7 @@ def forecasts(block: Block, kind: Kind) -> Iterator[Forecasts]:
             continue
         outcome = tile.targets()
         if kind == "top_label":
-            says_yes = stated > 0.5
+            says_yes = stated > 0.5 if tile.probs else tile.scores > 0  # A tiny logit's sigmoid rounds to 0.5.
             stated, outcome = torch.where(says_yes, stated, 1 - stated), torch.where(says_yes, outcome, 1 - outcome)
         parts = (stated, outcome, weight.expand_as(stated))
         if kind == "classwise":

@@ -16,8 +16,8 @@ from torchcal._fitting.grid import fit_on_grid
 from torchcal._fitting.residuals import ResidualKernel, Residuals
 from torchcal._fitting.temperature import TemperatureFit
 from torchcal._measures.bin_noise import BinNoise, bin_noise, scaled_forecasts, sums_by_cell, with_squared_weights
-from torchcal._measures.binned import BinSums
-from torchcal._measures.forecasts import kind_for
+from torchcal._measures.binned import BinSums, bin_sums
+from torchcal._measures.forecasts import forecasts, kind_for
 from torchcal._measures.scorecard import BIN_SCALES, Scorecard, grid_of, scorecard_sums
 from torchcal._measures.scores import weight_sum
 from torchcal._measures.tallies import DecompositionTally
@@ -50,7 +50,7 @@ class ReportSums:
         self._residuals = [ResidualKernel(layout, at, evidence, buckets, by_segment=True) for at in self._scales]
         kernels: dict[str, Kernel] = {"cards": self._cards, "stated": self._residuals[0], "scaled": self._residuals[1]}
         if self._kind != "top_label":
-            kernels["top"] = lambda block: scorecard_sums(block, "top_label", 1, (1.0,))
+            kernels["top"] = lambda block: bin_sums(forecasts(block, "top_label"), width_edges(1, block.scores.device))
         if buckets:
             kernels["buckets"] = lambda block: torch.stack([self._by_cell(block, at, True) for at in self._scales])
         if self._n_segments:
@@ -81,7 +81,9 @@ class ReportSums:
         return found[0], found[1]
 
     def top_label_table(self) -> BinSums:
-        return Scorecard.from_sums(self.total("top")[0] if "top" in self._sums else self.total("cards")[0, 0]).table
+        if "top" in self._sums:
+            return BinSums(*self.total("top"))
+        return Scorecard.from_sums(self.total("cards")[0, 0]).table
 
     def segment_table(self) -> BinSums | None:
         """With a column for each segment."""
