@@ -53,7 +53,9 @@ def autograd_lbfgs(logits, labels):
 def warm_cross_entropy(rows, labels):
     """In blocks that stay in cache. On a whole tensor it spends most of its time on fresh pages for its output."""
     step = max(1, 2**19 // rows.shape[1])
-    return [cross_entropy(*block, reduction="sum") for block in zip(rows.split(step), labels.split(step), strict=True)]
+    blocks = zip(rows.split(step), labels.split(step), strict=True)
+    # As floats: kept tensors would split the freed block, and the next would get fresh pages after all.
+    return sum(float(cross_entropy(*block, reduction="sum")) for block in blocks)
 
 
 def exact_temperature(rows, labels):
