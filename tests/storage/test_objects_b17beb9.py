@@ -1,0 +1,360 @@
+"""What the release b17beb9 pickled or stored opens whole, and goes on working. Only the public API is used."""
+
+import copy
+import io
+import json
+import pickletools
+import pkgutil
+import tarfile
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from torchmetrics import MetricCollection
+
+import torchcal
+from tests.cli_support import result, run
+from tests.lightning_support import Learner, Passing, loader, named_logits, quiet_lightning, train_and_val, trainer
+from tests.support import BIAS_LEFT, ROOT, flattened, ignoring
+from torchcal import CalibrationWarning, NotFittedError, functional, metrics
+from torchcal.decisions import PredictionSets
+
+FOLDER = ROOT / "tests" / "fixtures" / "objects_b17beb9"
+with tarfile.open(FOLDER / "cases.tar.xz") as archive:
+    STORED = {member.name.removesuffix(".pt"): archive.extractfile(member).read() for member in archive}
+
+
+def opened(name):
+    return torch.load(io.BytesIO(STORED[name]), weights_only=False)
+
+
+def cases(group, keep=lambda name: True):
+    names = [name for name in STORED if name.startswith(f"{group}/") and keep(name)]
+    assert names
+    return pytest.mark.parametrize("case", names, indirect=True)
+
+
+@pytest.fixture
+def case(request):
+    return opened(request.param)
+
+
+def rows(name):
+    return opened(f"rows/{name}")
+
+
+def repickled(thing):
+    torch.save(thing, buffer := io.BytesIO())
+    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
+
+
+def written(path, content):
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def assert_close(found, expected, tolerance=1e-5):
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+
+
+def assert_holds(found, expected, tolerance=0.0):
+    """Every stored key has its stored value. There may be further keys."""
+    found = flattened(found)
+    for key, value in flattened(expected).items():
+        near = pytest.approx(value, rel=tolerance, abs=tolerance, nan_ok=True) if isinstance(value, float) else value
+        assert found[key] == near, key
+
+
+def test_the_pickles_need_nothing_of_the_tests():
+    for name, content in STORED.items():
+        pickled = zipfile.ZipFile(io.BytesIO(content)).read("archive/data.pkl")
+        named = [argument for code, argument, _ in pickletools.genops(pickled) if code.name == "GLOBAL"]
+        assert not [path for path in named if path.startswith(("tests", "__main__"))], name
+
+
+@cases("calibrators", lambda name: "unfitted" not in name)
+def test_a_calibrator_from_its_pickle_its_state_or_its_file(case, tmp_path):
+    whole, inputs = case["object"], rows(case["rows"])[0][:8]
+    cls = getattr(torchcal, case["class"])
+    from_state = cls(copy.deepcopy(whole.model))
+    from_state.load_state_dict(case["state"])
+    from_file = torchcal.load(written(tmp_path / "released.safetensors", case["file"]), whole.model)
+    for calibrator in (whole, from_state, from_file):
+        calibrator.save(tmp_path / "again.safetensors")
+        from_new_state = cls(copy.deepcopy(whole.model))
+        from_new_state.load_state_dict(calibrator.state_dict())
+        from_new_file = torchcal.load(tmp_path / "again.safetensors", whole.model)
+        for found in (calibrator, repickled(calibrator), from_new_state, from_new_file):
+            assert type(found) is cls
+            assert repr(found) == repr(whole)
+            assert found.output == case["arguments"].get("output")
+            assert_close(found.predict_proba({found.output: inputs} if found.output else inputs), case["probs"])
+            assert {name: getattr(found.result, name) for name in case.get("result", ())} == case.get("result", {})
+
+
+@cases("calibrators")
+def test_a_pickled_calibrator_is_fitted_as_a_new_one_is(case):
+    stored, new = case["object"], getattr(torchcal, case["class"])(**case["arguments"])
+    assert stored.is_fitted == ("probs" in case)
+    scores, labels = (part[len(part) // 2 :] for part in rows(case["rows"]))
+    with ignoring(""):
+        assert_close(*(calibrator.fit(scores, labels).predict_proba(scores) for calibrator in (stored, new)))
+
+
+def test_a_calibrator_that_the_command_line_wrote(tmp_path):
+    case = opened("command_line/fit")
+    path = written(tmp_path / "fit.safetensors", case["file"])
+    assert_close(torchcal.load(path).predict_proba(rows("logits")[0][:8]), case["probs"])
+    # The file names its columns, so they are found in another order.
+    reordered = "\n".join(",".join(line.split(",")[::-1]) for line in case["table"].splitlines())
+    result("apply", path, written(tmp_path / "rows.csv", reordered), "-o", tmp_path / "probs.npy")
+    assert_close(torch.tensor(np.load(tmp_path / "probs.npy")[:8]).float(), case["probs"], 1e-4)
+
+
+def test_a_monitor_that_the_command_line_wrote(tmp_path):
+    case, state = opened("command_line/monitor"), tmp_path / "state.safetensors"
+    repair = torchcal.load(written(tmp_path / "repair.safetensors", case["repair"]))
+    assert_close(repair.predict_proba(rows("logits")[0][:8]), case["probs"])
+
+    def monitored(table):
+        code, out, err = run("monitor", written(tmp_path / "rows.csv", table), "--state", state, "--json")
+        assert code == 3, err
+        return json.loads(out)
+
+    for store in (lambda: written(state, case["file"]), lambda: case["object"].save(state)):
+        store()
+        assert_holds(monitored(case["table"]), case["status"] | {"added": False}, 1e-9)
+        assert_holds(monitored(case["next table"]), {"added": True, "n_rows": 240, "classes": ["a", "b", "c"]})
+
+
+def from_state(metric, state):
+    metric.persistent(True)
+    metric.load_state_dict(state)
+    return metric
+
+
+def metrics_of(case):
+    def new():
+        return getattr(metrics, case["class"])(**case["arguments"])
+
+    whole = case["object"]
+    return whole, repickled(whole), from_state(new(), case["state"]), from_state(new(), repickled(whole.state_dict()))
+
+
+@cases("metrics", lambda name: "bad" not in name)
+def test_a_metric_goes_on_from_its_pickle_or_its_state(case):
+    scores, labels = rows(case["rows"])
+    for metric in metrics_of(case):
+        metric(scores[case["n_seen"] :], labels[case["n_seen"] :])
+        assert_close(metric.compute(), case["value"])
+        metric.reset()
+        metric.update(scores, labels)
+        assert_close(metric.compute(), case["value"])
+
+
+@cases("metrics", lambda name: "bad" in name)
+@pytest.mark.filterwarnings("ignore:The ``compute`` method of metric")
+def test_a_metric_still_owes_its_error(case):
+    scores, labels = rows(case["rows"])
+    for metric, message in zip(metrics_of(case), [case["error"]] * 2 + ["bad rows"] * 2, strict=True):
+        metric.update(scores, labels)
+        with pytest.raises(ValueError, match="row") as caught:
+            metric.compute()
+        assert message in str(caught.value)
+        metric.reset()
+        metric.update(scores, labels)
+        assert_close(metric.compute(), case["value"])
+
+
+@cases("collections")
+def test_a_collection_of_metrics_goes_on(case):
+    new = MetricCollection({name: getattr(metrics, kind)(**given) for name, (kind, given) in case["members"].items()})
+    for collection in (case["object"], repickled(case["object"]), from_state(new, case["state"])):
+        collection.update(*(part[case["n_seen"] :] for part in rows("logits")))
+        assert_close(collection.compute(), case["value"])
+
+
+@cases("results", lambda name: name.islower())
+def test_a_report_or_a_comparison(case):
+    for found in (case["object"], repickled(case["object"])):
+        assert type(found) is getattr(torchcal, case["class"])
+        assert_holds(json.loads(json.dumps(found.to_dict())), case["dict"])
+        assert case["dict"].get("verdict", case["dict"].get("method")) in repr(found)
+        assert "<table" in found._repr_html_()
+        if "probs" in case:
+            assert_close(found.best.predict_proba(rows("biased")[0][:8]), case["probs"])
+
+
+@cases("results", lambda name: not name.islower())
+def test_a_smaller_result(case):
+    for found in (case["object"], repickled(case["object"])):
+        for module in (torchcal, functional, torchcal.decisions):
+            assert isinstance(found, getattr(module, case["class"], object))
+        assert repr(found)
+        np.testing.assert_equal(
+            plain([getattr(found, name) for name in case["fields"]]), plain(case["fields"].values())
+        )
+        if "items" in case:
+            np.testing.assert_equal(plain(found), plain(case["items"]))
+
+
+def plain(values):
+    return [value.tolist() if isinstance(value, torch.Tensor) else value for value in values]
+
+
+@cases("errors")
+def test_an_error_or_a_warning(case, request):
+    # These two take their message from the code, which may word it anew.
+    is_reworded = any(name in request.node.name for name in ("no rows", "overflow"))
+    for error in (case["object"], repickled(case["object"])):
+        assert isinstance(error, case["caught as"])
+        assert str(error) if is_reworded else str(error) == case["message"]
+
+
+def run_of(case):
+    """A module and loaders like those that the callback has seen."""
+    if case["rows"] is None:
+        return Learner(), *train_and_val()
+    return Passing(named_logits), *[loader(*rows(case["rows"]), batch_size=600)] * 2
+
+
+def has_checkpoint(name):
+    return not name.endswith(("new", "is named"))
+
+
+@quiet_lightning
+@cases("callbacks")
+def test_a_pickled_callback_goes_on(case, request, recwarn):
+    callback = repickled(case["object"])
+    for found in (case["object"], callback):
+        assert_holds(found.history, case["history"])
+        if case["history"]:
+            assert found.temperature == case["history"][-1]["temperature"]
+            assert_close(found.calibrator.predict_proba(rows(case["rows"] or "logits")[0][:8]), case["probs"])
+    fitting = trainer(case["object"], num_sanity_val_steps=0)
+    fitting.fit(*run_of(case))
+    history = case["object"].history
+    assert len(history) == len(case["history"]) + 1
+    assert f"{case.get('settings', {}).get('prefix', 'cal')}_nll_after" in fitting.callback_metrics
+    if case["rows"] is not None:
+        scores = ("temperature", "ece_before", "ece_after", "nll_before", "nll_after")
+        assert_holds(history[-1], {key: history[-2][key] for key in scores}, 1e-3)
+    notices = [warning for warning in recwarn if BIAS_LEFT in str(warning.message)]
+    assert len(notices) == ("before a class bias" in request.node.name)
+
+
+@cases("callbacks", has_checkpoint)
+def test_a_callbacks_checkpoint_its_state_and_the_model_that_it_calibrated(case, tmp_path):
+    scores, path = rows(case["rows"] or "logits")[0][:8], written(tmp_path / "run.ckpt", case["checkpoint"])
+    loaded = torchcal.load_calibrated(type(run_of(case)[0]), path)
+    callback = torchcal.CalibrationCallback(**case["settings"])
+    callback.load_state_dict(case["state"])
+    callback.load_state_dict(repickled(callback.state_dict()))
+    assert_holds(callback.history, case["history"])
+    for calibrator in (loaded, callback.calibrator, case["loaded"], repickled(case["loaded"])):
+        assert_close(calibrator.calibrate(scores).softmax(1), case["probs"])
+    assert_close(case["loaded"].predict_proba(scores), case["probs"])
+
+
+@pytest.mark.parametrize("name", ["temperature", "with a calibrator"])
+def test_a_loaded_model_still_screens_its_first_outputs(name, tmp_path):
+    case, (logits, labels) = opened(f"callbacks/{name}"), rows("logits")
+    for loaded in (repickled(case["loaded"]), case["loaded"]):
+        with pytest.warns(CalibrationWarning, match="seems to return probabilities"):
+            loaded(logits.softmax(1))
+        loaded(logits.softmax(1))
+        loaded.save(tmp_path / "again.safetensors")
+        assert_close(torchcal.load(tmp_path / "again.safetensors").predict_proba(logits[:8]), case["probs"])
+        assert loaded.fit(logits, labels).result.converged
+
+
+@quiet_lightning
+def test_a_run_is_resumed_and_predicts(tmp_path):
+    case = opened("callbacks/with a calibrator")
+    path, (module, train, val) = written(tmp_path / "run.ckpt", case["checkpoint"]), run_of(case)
+    batches = torch.utils.data.DataLoader(inputs := val.dataset.tensors[0][:8], batch_size=8)
+    predicted = trainer(case["object"]).predict(torchcal.load_calibrated(Learner, path).model, batches)[0]
+    assert_close(predicted, torchcal.load_calibrated(Learner, path)(inputs))
+    callback = torchcal.CalibrationCallback(**case["settings"])
+    trainer(callback, max_epochs=3).fit(module, train, val, ckpt_path=path)
+    assert_holds(callback.history, case["history"])
+    assert len(callback.history) == 3
+
+
+@cases("hf")
+def test_hugging_face_metrics_go_on(case):
+    scores, labels = rows(case["rows"])
+    for measure in (repickled(case["object"]), case["object"]):
+        assert_holds(measure.history, case["history"])
+        if case["history"]:
+            assert measure.temperature == case["history"][-1]["temperature"]
+            assert_close(measure.calibrator.predict_proba(scores[:8]), case["probs"])
+        assert_holds(measure((scores.numpy(), labels.numpy())), case.get("logged", {}), 1e-3)
+        assert len(measure.history) == len(case["history"]) + 1
+
+
+@cases("monitors")
+def test_a_monitor_goes_on_and_repairs(case, tmp_path):
+    whole, (scores, labels) = case["object"], rows(case["rows"])
+    whole.save(again := tmp_path / "again.safetensors")
+    loaded = [torchcal.Monitor.load(path) for path in (written(tmp_path / "released.safetensors", case["file"]), again)]
+    for monitor in (repickled(whole), whole, *loaded):
+        assert_holds(monitor.status._asdict(), case["status"], 1e-9)
+        np.testing.assert_allclose(monitor.history, case["history"], rtol=1e-9)
+        assert_holds(monitor.update(scores, labels, **case["options"])._asdict(), case["next status"], 1e-3)
+        with ignoring(""):
+            assert_close(monitor.repair().predict_proba(scores[:8])[..., :8], case["repaired"], 1e-2)
+        monitor.reset()
+        assert not monitor.status.alarm
+
+
+@cases("sets")
+def test_prediction_sets(case, tmp_path):
+    whole, (scores, labels) = case["object"], rows(case["rows"])
+    if "file" in case:
+        whole.save(again := tmp_path / "again.safetensors")
+        paths = (written(tmp_path / "released.safetensors", case["file"]), again)
+        for sets in (whole, repickled(whole), *map(PredictionSets.load, paths)):
+            assert torch.equal(sets(scores), case["sets"])
+    else:
+        with pytest.raises(NotFittedError):
+            whole(scores)
+    assert torch.equal(whole.fit(scores, labels)(scores), case["sets"])
+
+
+@cases("classifiers")
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_a_scikit_learn_classifier(case):
+    whole, (scores, labels) = case["object"], rows(case["rows"])
+    x, y = scores.view(len(scores), -1).double().numpy(), np.array(["a", "b", "c"])[labels]
+    for classifier in (whole, repickled(whole)):
+        assert_close(torch.tensor(classifier.predict_proba(x[:8])), case["probs"])
+        assert classifier.predict(x[:8]).tolist() == case["predicted"]
+    with ignoring(""):
+        assert_close(torch.tensor(whole.fit(x, y).predict_proba(x[:8])), case["probs"], 1e-2)
+
+
+@cases("others", lambda name: "shards" in name)
+def test_shards(case, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    for shards in (case["object"], repickled(case["object"]), case["object"].split(0, 1)):
+        assert len(shards.files) == case["n_files"]
+        assert_close(functional.nll(shards), case["nll"])
+    assert_close(functional.nll(FOLDER / "shards"), functional.nll(*rows("logits")))
+
+
+def test_the_rows_of_a_language_model_remember_their_texts():
+    case = opened("others/tokens")
+    for tokens in (case["object"], repickled(case["object"])):
+        assert_close(tuple(tokens), case["items"], 0)
+        with ignoring(""):
+            found = torchcal.report([tokens], step=lambda _, batch: batch)
+        assert (found.nll, found.n_units) == pytest.approx((case["nll"], case["n_units"]), rel=1e-5)
+        assert found.n_units < found.n_samples
+
+
+def test_classes_and_functions_that_were_pickled_by_name():
+    """As in the hyperparameters of a checkpoint."""
+    for (module, name), export in opened("others/exports")["object"].items():
+        assert export is getattr(pkgutil.resolve_name(module), name)
