@@ -17,16 +17,16 @@ from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.threshold import raw_score_at
 from torchcal._core.bins import width_edges
 from torchcal._core.block import Block
-from torchcal._core.errors import check_choice, check_number, naming_unknown_keywords
+from torchcal._core.errors import NoRowsError, check_choice, check_number, naming_unknown_keywords
+from torchcal._core.issues import warn
 from torchcal._core.precision import HOST, moved, to_float64, upcast, work_dtype
 from torchcal._data.checks import Checks, checked_block
-from torchcal._data.collector import NoRowsError
-from torchcal._data.layout import Contract, Inputs, Layout, Task
 from torchcal._data.reader import Batch, Reader
+from torchcal._data.spec import Inputs, Layout, Spec, Task
 from torchcal._fitting.columns import is_one_vs_rest
 from torchcal._measures.binned import BinSums, bin_sums
 from torchcal._measures.forecasts import forecasts
-from torchcal._measures.tallies import Tally, tally_of
+from torchcal._measures.tallies import Tally
 from torchcal._storage.arrays import to_tensor
 from torchcal._workflows.guarantees import PredictionSets, RiskCoverage, risk_coverage, threshold_for_risk
 from torchcal.functional import Options
@@ -96,7 +96,7 @@ def decide(
         tensor([0, 2, 1])
     """
     table, outputs = _cost_table(costs, abstain), _values("preds", preds)
-    reader = Reader(Contract(task, inputs, class_dim, None), needs_labels=False)
+    reader = Reader(Spec.checked(task, inputs, class_dim, None), needs_labels=False)
     layout = reader.settle(tuple(outputs.shape), None)
     n_outcomes = 2 if layout.sigmoid else layout.n_classes
     if table.shape[1] != n_outcomes:
@@ -110,7 +110,8 @@ def decide(
     for tile in (tile for block in blocks for tile in block.tiles(1 if len(table) == 1 else table.shape[2])):
         samples = torch.arange(done, done := done + len(tile), device=HOST) // rows_each
         actions.append(_cheapest(tile, table if len(table) == 1 else table[samples]))
-    reader.warn_if_probabilities()
+    for issue in reader.issues():
+        warn(*issue)
     flat = torch.cat(actions).to(outputs.device) if actions else outputs.new_empty(0, dtype=torch.int64)
     axis = layout.axis_in(outputs.shape)
     if axis is None:
@@ -151,7 +152,7 @@ def expected_cost(
     amounts = None if weights is None else _matched("weights", _values("weights", weights), chosen, per_sample=True)
     # The labels are held to the same rules as everywhere, beside logits that break none.
     blank = torch.zeros((), device=chosen.device).expand(len(truth), table.shape[1])
-    rows = checked_block(blank, truth, amounts, False, Contract(ignore_index=ignore_index), Checks())
+    rows = checked_block(blank, truth, amounts, False, Spec.checked(ignore_index=ignore_index), Checks())
     counted = to_float64(rows.all_weights())
     taken = chosen.flatten().long().to(counted.device).masked_fill(counted == 0, 0)
     unknown = (taken < 0) | (taken >= table.shape[2])
@@ -206,7 +207,7 @@ def cost_curve(
         raise ValueError(f"thresholds must be probabilities in [0, 1], but has {float(asked[outside][0]):g}.")
     ordered, places = asked.unique(return_inverse=True)
     tally = _ThresholdTally(torch.nn.functional.pad(ordered, (1, 1))[None])
-    plain = BinSums(*tally_of(tally, preds, target, **options)[0][:, 0].cpu())
+    plain = BinSums(*tally.of(preds, target, **options)[0][:, 0].cpu())
 
     def costed(cost: Tensor) -> BinSums:
         """A cost that varies is a weight."""
@@ -217,7 +218,7 @@ def cost_curve(
         _check_samples("The costs", cost, to_tensor("target", target))
         given = _values("weights", 1 if options.get("weights") is None else options["weights"]).cpu()
         weights = cost.view(-1, *[1] * (given.ndim - 1)) * given
-        return BinSums(*tally_of(tally, preds, target, **(options | {"weights": weights}))[0][:, 0].cpu())
+        return BinSums(*tally.of(preds, target, **(options | {"weights": weights}))[0][:, 0].cpu())
 
     misses, alarms = costed(miss), costed(alarm)
     total = misses.outcome.cumsum(0)[:-1] + (alarms.weight - alarms.outcome).flip(0).cumsum(0).flip(0)[1:]

@@ -13,23 +13,14 @@ from torch import Tensor
 
 from torchcal._core.bins import Binning, check_bins
 from torchcal._core.errors import check_choice, naming_unknown_keywords
-from torchcal._data.evidence import Evidence, Weighting
-from torchcal._data.layout import Inputs, Task
+from torchcal._data.label_counts import Weighting
+from torchcal._data.spec import Inputs, Task
 from torchcal._measures.bin_noise import warn_of_little_evidence
 from torchcal._measures.binned import BinSums, Norm, ReliabilityCurve, check_norm, curve_of, error_of, table_of
 from torchcal._measures.decomposition import BrierParts
-from torchcal._measures.forecasts import Kind
-from torchcal._measures.interval_tally import IntervalTally
-from torchcal._measures.tallies import (
-    BrierTally,
-    DecompositionTally,
-    ForecastTally,
-    NLLTally,
-    accumulate,
-    feed_of,
-    tally_of,
-)
-from torchcal._measures.uncertainty import ErrorInterval, check_level, interval_of
+from torchcal._measures.forecasts import Kind, check_kind
+from torchcal._measures.tallies import BrierTally, DecompositionTally, ForecastTally, NLLTally
+from torchcal._measures.uncertainty import ErrorInterval, check_level, interval_of, noisy_table
 
 __all__ = [
     "BrierParts",
@@ -134,15 +125,17 @@ def calibration_interval(
     check_level(level, seed)
     if kind == "classwise":
         raise ValueError('kind must be "top_label" or "positive": the classes of a row are not independent.')
-    evidence, reading = Evidence(weighting, groups), dict[str, Any](options)
-    tally, show_progress = (
-        IntervalTally(kind, check_bins(n_bins, binning), binning == "mass", evidence),
-        reading.pop("progress", None),
+    check_kind(kind)
+    table, noise, units = noisy_table(
+        preds,
+        target,
+        kind,
+        check_bins(n_bins, binning),
+        binning == "mass",
+        weighting=weighting,
+        groups=groups,
+        **options,
     )
-    feed = feed_of(preds, target, evidence=evidence, **reading)
-    state, _ = accumulate(tally, feed, show_progress)
-    assert feed.reader.layout is not None
-    table, noise, units = tally.results(state, feed.reader.layout)
     warn_of_little_evidence(table, units)
     found = interval_of(table, noise, level, seed)
     found.n_units, found.weighting = units.number, units.weighting
@@ -184,7 +177,7 @@ def nll(preds: Any, target: Any = None, **options: Unpack[Options]) -> Tensor:
         >>> round(float(nll(torch.zeros(3, 2), torch.tensor([0, 1, 1]))), 4)
         0.6931
     """
-    total, weight = tally_of(NLLTally(), preds, target, **options)
+    total, weight = NLLTally().of(preds, target, **options)
     return total / weight
 
 
@@ -199,7 +192,7 @@ def brier_score(preds: Any, target: Any = None, **options: Unpack[Options]) -> T
         >>> float(brier_score(torch.tensor([0.25, 0.5]), torch.tensor([0, 1]), inputs="probs"))
         0.15625
     """
-    total, weight = tally_of(BrierTally(), preds, target, **options)
+    total, weight = BrierTally().of(preds, target, **options)
     return total / weight
 
 
@@ -228,7 +221,7 @@ def brier_decomposition(
         [0.005, 0.09, 0.25, 0.0]
     """
     tally = DecompositionTally(kind, None if n_bins is None else check_bins(n_bins))
-    return tally.parts(*tally_of(tally, preds, target, **options))
+    return tally.parts(*tally.of(preds, target, **options))
 
 
 def _table(
@@ -236,4 +229,4 @@ def _table(
 ) -> tuple[BinSums, Tensor]:
     n_bins = check_bins(n_bins, binning)
     tally = ForecastTally(kind, n_bins if binning == "width" else None)
-    return table_of(tally_of(tally, preds, target, **options)[0], n_bins, tally.keeps_rows)
+    return table_of(tally.of(preds, target, **options)[0], n_bins, tally.keeps_rows)

@@ -5,13 +5,22 @@ Each takes `task`, `inputs`, `class_dim` and `ignore_index` as calibrators do, a
 tensor. With `validate_args=False` an update never waits for the GPU, and bad rows raise their error in `compute`.
 """
 
+from dataclasses import replace
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from torchcal._core.bins import Binning, check_bins
-from torchcal._core.errors import check_choice, warn
-from torchcal._fitting.grid import fit_on_grid
+from torchcal._core.block import Block
+from torchcal._core.errors import check_choice
+from torchcal._core.issues import warn
+from torchcal._core.precision import moved
+from torchcal._core.sums import Sums
+from torchcal._core.zero_floor import Floor
+from torchcal._data.reader import Reader
+from torchcal._fitting.grid import grid_summary
+from torchcal._fitting.temperature import fit_summary
 from torchcal._measures.binned import Norm, check_norm, error_of, table_of
 from torchcal._measures.decomposition import BrierParts
 from torchcal._measures.forecasts import Kind
@@ -129,12 +138,43 @@ class OptimalTemperature(TallyMetric):
     """
 
     higher_is_better = None
+    least_probabilities: Tensor
+    floor_effect: Tensor
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(GridTally(), **kwargs)
+        self._add_floor_states()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._add_floor_states()
+
+    def _add_floor_states(self) -> None:
+        """Probabilities need the floor of their exact zeros, which each batch may lower."""
+        if self._spec.inputs == "probs" and not hasattr(self, "least_probabilities"):
+            zero, is_stored = self.total_weight.new_zeros(()), self._persistent["total_weight"]
+            self.add_state("least_probabilities", zero.new_ones(2, 2), "min", is_stored)
+            self.add_state("floor_effect", zero, "sum", is_stored)
+
+    def _summary(self, block: Block, reader: Reader) -> Sums:
+        if not block.probs:
+            return super()._summary(block, reader)
+        least = block.least_probabilities(self.least_probabilities)
+        sums = grid_summary(replace(block, floor=Floor.learnt(least)))
+        return {"state": sums.pop("grid"), "least": [least]} | sums
+
+    def _add(self, sums: Sums) -> None:
+        super()._add(sums)
+        if "least" in sums:
+            self.least_probabilities = moved(torch.stack(sums["least"]).amin(0), self.total_weight.device).double()
+        if "floor_effect" in sums:
+            self.floor_effect = self.floor_effect + moved(sums["floor_effect"], self.total_weight.device)
 
     def _value(self, state: Tensor, weight: Tensor) -> Tensor:
-        fit = fit_on_grid(state, float(weight))
-        for message in filter(None, (fit.problem, *fit.caveats)):
-            warn(message)
+        summary, floor = {"grid": state.cpu()}, Floor()
+        if self._spec.inputs == "probs" and self.floor_effect.ndim:
+            summary["floor_effect"], floor = self.floor_effect.cpu(), Floor.learnt(self.least_probabilities.cpu())
+        fit = fit_summary(summary, float(weight), float(weight), floor)
+        for issue in filter(None, (fit.problem, *fit.caveats)):
+            warn(*issue)
         return state.new_tensor(fit.temperature)

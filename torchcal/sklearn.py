@@ -10,7 +10,7 @@ import torch
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.platt import PlattScaler
 from torchcal._calibrators.temperature import TemperatureScaler
-from torchcal._core.errors import warn
+from torchcal._core.issues import warn
 
 try:
     from sklearn import config_context
@@ -124,12 +124,12 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             calibrator = PlattScaler() if n_classes == 2 else TemperatureScaler()
         if not isinstance(calibrator, Calibrator) or calibrator.model is not None:
             raise TypeError(f"calibrator must be a bare one, such as torchcal.PlattScaler(), but is {calibrator!r}.")
-        has_margins = hasattr(estimator, "decision_function") and calibrator._contract.inputs == "logits"
+        has_margins = hasattr(estimator, "decision_function") and calibrator._spec.inputs == "logits"
         if n_classes > 2 and "ovo" in _shapes_of(estimator):
             has_margins = False  # Those are the margins of pairs of classes.
         if not has_margins and not hasattr(estimator, "predict_proba"):
             raise ValueError(f"{type(estimator).__name__} gives no score for each class that this calibrator takes.")
-        calibrator._expect(replace(calibrator._contract, inputs="logits" if has_margins else "probs"), None)
+        calibrator._spec = replace(calibrator._spec, inputs="logits" if has_margins else "probs", layout=None)
         return calibrator, "decision_function" if has_margins else "predict_proba"
 
 
@@ -166,5 +166,7 @@ def _weights_for(estimator: Any, weights: Any) -> dict[str, Any]:
         )
     if has_fit_parameter(estimator, "sample_weight"):
         return {"sample_weight": weights}
-    warn(f"{type(estimator).__name__} takes no sample_weight, so only the calibrator uses the weights.")
+    warn(
+        "unused_weights", f"{type(estimator).__name__} takes no sample_weight, so only the calibrator uses the weights."
+    )
     return {}

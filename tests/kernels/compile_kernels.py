@@ -16,8 +16,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from torchcal._data.layout import Contract
 from torchcal._data.reader import Batch, Reader
+from torchcal._data.spec import Spec
 from torchcal._kernels.triton import launches
 from torchcal._measures.scorecard import BIN_SCALES
 
@@ -104,7 +104,7 @@ def main(capability, *names):
     for name in ("softmax_kernel", "vector_rows_kernel", "vector_columns_kernel"):
         setattr(launches, name, Compiler(getattr(launches, name), int(capability), results))
     for name in names or INPUTS:
-        (block,) = Reader(Contract()).read(Batch(INPUTS[name](), torch.zeros(32, dtype=torch.int64)))
+        (block,) = Reader(Spec()).read(Batch(INPUTS[name](), torch.zeros(32, dtype=torch.int64)))
         for call, launch in CALLS.items():
             launch(block)
             report.setdefault(name, {})[call], results[:] = list(results), []

@@ -13,7 +13,7 @@ from tests.support import flattened, ignoring, simulated, simulated_binary, with
 from torchcal import MatrixScaler, TemperatureScaler, VectorScaler, functional, metrics
 from torchcal._calibrators.registry import FITTED_ON_LABELS, class_of
 from torchcal._core.ranks import Ranks
-from torchcal._data.layout import Contract
+from torchcal._data.spec import Spec
 from torchcal._training.capture.logit_source import LogitSource
 from torchcal._training.epochs import FittingEpoch
 
@@ -126,7 +126,7 @@ def test_a_batchs_own_value_needs_no_wait():
 def test_a_callback_batch_past_its_memory_is_read_three_times_at_most(watches_loss):
     logits, labels = (part.cuda() for part in simulated(1024, 160))
     labels[::7] = -100
-    epoch, origin = FittingEpoch(Ranks(), 15, 1.0, max_memory=1000), LogitSource("", Contract(), None, watches_loss)
+    epoch, origin = FittingEpoch(Ranks(), 15, 1.0, max_memory=1000), LogitSource("", Spec(), None, watches_loss)
 
     def add():
         STAND_IN.n_classes, STAND_IN.logits_read = 160, 0

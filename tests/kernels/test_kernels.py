@@ -8,9 +8,9 @@ import torch
 from tests.support import reference_temperature, simulated
 from torchcal import CalibrationWarning, MatrixScaler, TemperatureScaler, VectorScaler, functional
 from torchcal import backend as backend_name
-from torchcal._core.errors import quietly
-from torchcal._data.layout import Contract
+from torchcal._core.issues import quietly
 from torchcal._data.reader import Batch, Reader
+from torchcal._data.spec import Spec
 from torchcal._kernels.torch_ops import backend as blocked
 from torchcal._measures.scorecard import BIN_SCALES
 
@@ -92,7 +92,7 @@ CASES = {
 def block_of(logits, labels, weights=None, trusts=False):
     """On the device, with the same strides and alignment."""
     storage = logits.as_strided((logits.untyped_storage().nbytes() // logits.itemsize,), (1,), 0).to(DEVICE)
-    reader = Reader(Contract())
+    reader = Reader(Spec())
     reader.trusts = trusts
     (block,) = reader.read(
         Batch(storage.as_strided(logits.shape, logits.stride(), logits.storage_offset()), labels, weights)
@@ -174,7 +174,7 @@ def test_row_scores(backend, case):
 
 def test_slope_of_confident_rows_keeps_its_digits(backend):
     logits, labels, _ = confident(20)
-    (block,) = Reader(Contract()).read(Batch(logits.to(DEVICE), labels))
+    (block,) = Reader(Spec()).read(Batch(logits.to(DEVICE), labels))
     gaps = logits.double() - logits.double().amax(1, keepdim=True)
     expected = float((gaps.softmax(1) * gaps).sum())
     assert float(backend.softmax_sums(block, (1.0,), 1, 0)[0, 1]) == pytest.approx(expected, rel=1e-5)

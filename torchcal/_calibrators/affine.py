@@ -10,9 +10,9 @@ from torchcal._calibrators.base import Calibrator, Parameters
 from torchcal._core.errors import check_choice, check_number
 from torchcal._core.log_odds import FARTHEST
 from torchcal._core.precision import is_free_to_read, is_masked
-from torchcal._data.layout import Inputs, Layout, Task
 from torchcal._data.outputs import Output
-from torchcal._data.source import Source
+from torchcal._data.rows import Rows
+from torchcal._data.spec import Inputs, Layout, Task
 from torchcal._fitting.affine import fit_affine
 from torchcal._fitting.solution import Solution
 
@@ -47,9 +47,9 @@ class AffineScaler(Calibrator):
         # Shifting a row means nothing to a softmax, but changes independent logits.
         return self.center and not layout.sigmoid
 
-    def _solve(self, source: Source) -> Solution:
+    def _solve(self, rows: Rows) -> Solution:
         penalty = None if isinstance(self.penalty, str) else self.penalty
-        return fit_affine(source, penalty, self._centers(source.layout), self._mixes_classes)
+        return fit_affine(rows, penalty, self._centers(rows.layout), self._mixes_classes)
 
     def _assumed_mask_depth(self) -> float:
         """Where a probability underflows even in float64, for a fit that did not record the depth of its logits."""
@@ -59,8 +59,8 @@ class AffineScaler(Calibrator):
         return (745 + 2 * float(self.bias.abs().max())) / min(slope, 1) if slope > 1e-30 else math.inf
 
     def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
-        as_given = self._contract.inputs == "logits" and outputs.dtype in (torch.float32, torch.float64)
-        logits, centers = outputs if as_given else self._as_logits(outputs, layout), self._centers(layout)
+        as_given = self._spec.inputs == "logits" and outputs.dtype in (torch.float32, torch.float64)
+        logits, centers = outputs if as_given else self._spec.logits(outputs, layout.sigmoid), self._centers(layout)
         if is_free_to_read(logits) and logits.numel():
             totals = logits.sum(-1, True)
             if totals.min().item() > -FARTHEST:  # No row has a mask.

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -11,26 +11,25 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from torchcal._calibrators.state import FittedMap
-from torchcal._core.block import PROBABILITY_FLOOR, Block, true_scores_of
-from torchcal._core.errors import first_few, warn, warnings_enabled
-from torchcal._core.precision import finite_masks, is_free_to_read, upcast, work_dtype
+from torchcal._core.block import Block
+from torchcal._core.errors import first_few
+from torchcal._core.issues import Issue, argument, warn, warnings_enabled
+from torchcal._core.precision import finite_masks, is_free_to_read, work_dtype
 from torchcal._core.ranks import Ranks
-from torchcal._core.zero_floor import Floor
 from torchcal._data.batches import Step
-from torchcal._data.checks import Checks
-from torchcal._data.collector import collect
-from torchcal._data.evidence import Evidence, Weighting
-from torchcal._data.feed import Feed
-from torchcal._data.layout import Contract, Inputs, Layout, Task, find_layout, holds_single_scores
-from torchcal._data.model import contract_for, device_of, in_eval_mode, mode_caveat, preserving_state
+from torchcal._data.checks import RANGE_SLACK, Checks
+from torchcal._data.collector import read_rows
+from torchcal._data.label_counts import Weighting
+from torchcal._data.model import device_of, in_eval_mode, mode_issues, spec_for
 from torchcal._data.outputs import Output, check_output, logits_of, named_logits, with_logits
-from torchcal._data.progress import Progress
 from torchcal._data.reader import Batch, Reader, check_floating
-from torchcal._data.source import Source
+from torchcal._data.rows import Rows
+from torchcal._data.spec import Inputs, Layout, Spec, Task, find_layout, holds_single_scores
 from torchcal._fitting.finite_masks import without_finite_masks
-from torchcal._fitting.outliers import find_outliers
-from torchcal._fitting.residuals import measure_dependence
-from torchcal._fitting.solution import FitResult, Solution
+from torchcal._fitting.grid import grid_summary
+from torchcal._fitting.score_tests import measure_dependence
+from torchcal._fitting.screening import find_outliers
+from torchcal._fitting.solution import Solution, result_of
 from torchcal._storage.arrays import to_tensor
 from torchcal._storage.shards import LABEL_KEYS
 
@@ -41,8 +40,6 @@ Parameters = Mapping[str, Tensor]
 
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # From torch 2.7.
 
-_FEW_ROWS = 10
-_HARMLESS_FLOOR = 1e-5
 _NO_INPUTS = (
     "The calibrator was called with no inputs, as by a Hugging Face Trainer, which drops the columns that forward does "
     "not name. Give the Trainer the plain model, and call calibrator.calibrate(trainer.predict(data).predictions); or "
@@ -72,8 +69,11 @@ class Calibrator(FittedMap):
     """
 
     _needs_labels: ClassVar[bool] = True
+    """Without labels the input is taken to be calibrated, so a probability of 0 means 0, and gets no floor."""
     _fits_on_logits: ClassVar[bool] = True
     _any_width: ClassVar[bool] = False
+    _fits_in_one_pass: ClassVar[bool] = False
+    """From `grid_summary`, and with a first pass that notices bad logits, so that they need no read of their own."""
 
     def __init__(
         self,
@@ -87,8 +87,8 @@ class Calibrator(FittedMap):
     ) -> None:
         if model is not None and not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module or None, but is a {type(model).__name__}.")
-        super().__init__(Contract(task, inputs, class_dim, ignore_index))
-        self.model, self.output = model, check_output(output)
+        super().__init__(Spec.checked(task, inputs, class_dim, ignore_index))
+        self.model, self.output = model, None if output is None else check_output(output)
         self._screen: Reader | None = None
         """Set where nothing shows that the model's forward returns logits, until its first outputs do."""
 
@@ -132,15 +132,9 @@ class Calibrator(FittedMap):
         Returns:
             The calibrator itself. Its `result` says how the fit went.
         """
-        options: dict[str, Any] = {"step": step, "batch_size": batch_size, "device": device, "max_memory": max_memory}
-        options |= {
-            "weights": weights,
-            "weighting": weighting,
-            "groups": groups,
-            "classes": classes,
-            "positive": positive,
-        }
-        return self._fit(self.model, data, labels, process_group, progress, **options)
+        meaning = {"weighting": weighting, "groups": groups, "classes": classes, "positive": positive}
+        running = {"step": step, "batch_size": batch_size, "device": device, "progress": progress}
+        return self._fit(self.model, data, labels, process_group, max_memory, weights=weights, **meaning, **running)
 
     def fit_logits(
         self,
@@ -164,30 +158,43 @@ class Calibrator(FittedMap):
         Returns:
             The calibrator itself.
         """
-        options: dict[str, Any] = {"step": step, "batch_size": batch_size, "device": device, "max_memory": max_memory}
-        options |= {
-            "weights": weights,
-            "weighting": weighting,
-            "groups": groups,
-            "classes": classes,
-            "positive": positive,
-        }
-        return self._fit(None, data, labels, process_group, progress, **options)
+        meaning = {"weighting": weighting, "groups": groups, "classes": classes, "positive": positive}
+        running = {"step": step, "batch_size": batch_size, "device": device, "progress": progress}
+        return self._fit(None, data, labels, process_group, max_memory, weights=weights, **meaning, **running)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Calibrated logits, inside whatever structure the model returns its own."""
         structure, logits = self._run_model(args, kwargs)
-        return with_logits(structure, self.calibrate(logits), self.output)
+        return with_logits(structure, self._as_one_row(self.calibrate, logits), self.output)
 
     def predict_proba(self, *args: Any, **kwargs: Any) -> Tensor:
         """Calibrated probabilities, in the shape of the model's outputs. The model runs in eval mode, as in a fit."""
         with in_eval_mode(self.model):
             _, logits = self._run_model(args, kwargs)
-        return self._probabilities(self.calibrate(logits))
+        return self._as_one_row(lambda rows: self._probabilities(self.calibrate(rows)), logits)
 
     def calibrate(self, logits: Tensor) -> Tensor:
         """Apply the map to the model's outputs (probabilities, with `inputs="probs"`), and return logits."""
-        values, outputs = self._fitted_values(), _as_outputs(logits)
+        outputs = _as_outputs(logits)
+        if self._spec.inputs == "probs" and is_free_to_read(outputs) and outputs.numel():
+            low, high = Checks().range(outputs.detach().nan_to_num(0))
+            if low < -RANGE_SLACK or high > 1 + RANGE_SLACK:
+                raise ValueError(
+                    f"This calibrator has {argument('inputs', 'probs')}, so values must lie in [0, 1], but these run "
+                    f"from {low:g} to {high:g}. Pass probabilities, or fit it on logits or margins."
+                )
+        return self._calibrate(outputs)
+
+    def _as_one_row(self, apply: Callable[[Tensor], Tensor], outputs: Tensor) -> Tensor:
+        """Two values are one row, and not two scores, only where the wrapped model hands them over."""
+        layout = self._spec.layout
+        if outputs.ndim == 1 and layout is not None and layout.n_classes == 2 and self.model is not None:
+            return apply(outputs[None])[0]
+        return apply(outputs)
+
+    def _calibrate(self, outputs: Tensor) -> Tensor:
+        """`calibrate` with no check of the values, for outputs whose ignored rows may hold anything."""
+        values = self._fitted_values()
         layout, axis = self._locate(outputs)
         parameters = self._parameters_for(outputs, values, layout)
         if axis is None:
@@ -210,9 +217,9 @@ class Calibrator(FittedMap):
             return {name: value.to(dtype).to(device).clone() for name, value in prepared.items()}
 
     def _map_outputs(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
-        """`_map`, with finite stand-ins for masks taken as -inf."""
+        """`_map`, with finite stand-ins for masks taken as -inf. One score has no class to mask."""
         depth = self._mask_depth or math.inf
-        if depth < math.inf and not _lies_above(outputs, -depth / 2):
+        if depth < math.inf and layout.n_classes > 1 and not _lies_above(outputs, -depth / 2):
             outputs = outputs.masked_fill(finite_masks(outputs, depth, layout.sigmoid), -math.inf)
         return self._map(outputs, layout, parameters)
 
@@ -223,14 +230,9 @@ class Calibrator(FittedMap):
         """
         raise NotImplementedError
 
-    def _solve(self, source: Source) -> Solution:
+    def _solve(self, rows: Rows) -> Solution:
         """The parameters that fit these rows, as float64 on the host, under the names in `_parameter_names`."""
         raise NotImplementedError
-
-    def _expect(self, contract: Contract, layout: Layout | None, screen: bool = False) -> None:
-        """Read outputs in this way from now on. `screen` warns if the model's first ones look like probabilities."""
-        self._contract, self._layout = contract, layout
-        self._screen = Reader(contract, needs_labels=False, layout=layout) if screen else None
 
     def _home(self) -> torch.device:
         beside_model = None if self.is_fitted or self.model is None else device_of(self.model)
@@ -242,66 +244,22 @@ class Calibrator(FittedMap):
     def _calibrated(self, block: Block) -> Iterator[Block]:
         """The same rows with calibrated logits, a tile at a time."""
         for tile in block.small_tiles():
-            layout = self._layout or Layout("multilabel" if tile.sigmoid else "multiclass", tile.width)
+            layout = self._spec.layout or Layout("multilabel" if tile.sigmoid else "multiclass", tile.width)
             layout.axis_in(tile.scores.shape, self._any_width)
             logits = self._map_outputs(tile.scores, layout, self._prepare(self._fitted_values(), layout))
-            true_scores = true_scores_of(logits, tile.labels) if tile.soft and not tile.sigmoid else None
-            yield replace(tile, scores=logits, probs=False, masked=True, true_scores=true_scores)
-
-    def _collect_and_solve(self, feed: Feed, ranks: Ranks, progress: Progress) -> tuple[Source, Solution]:
-        source = collect(
-            feed,
-            ranks,
-            progress,
-            as_logits=self._fits_on_logits,
-            admit=lambda found: self._admit(found, feed.max_memory, ranks),
-        )
-        return source, self._screened_solve(source)
-
-    def _may_have_finite_masks(self, layout: Layout) -> bool:
-        return self._contract.inputs == "logits"
-
-    def _screened_solve(self, source: Source) -> Solution:
-        """`_solve`, after looking for finite masks, dependent rows and outliers."""
-        rows, depth, masks = source, math.inf, None
-        if self._may_have_finite_masks(source.layout):
-            rows, depth, masks = without_finite_masks(source)
-        passes = source.passes
-        groups = measure_dependence(rows)
-        # A table needs only the scores' order.
-        outliers = find_outliers(rows) if self._fits_on_logits and warnings_enabled() else None
-        source.passes = passes
-        solution = self._solve(rows)
-        caveats = (masks, groups, *(solution.caveats if outliers is None else [outliers.description]))
-        return replace(solution, caveats=tuple(filter(None, caveats)), mask_depth=depth)
-
-    def _missing_class_caveat(self, source: Source) -> str | None:
-        missing = missing_classes(source, self._contract)
-        if not missing:
-            return None
-        listed = first_few(missing)
-        what = "have only one outcome" if source.layout.sigmoid else "are missing"
-        return (
-            f"{len(missing)} of {source.layout.n_classes} classes {what} in the calibration data ({listed}). "
-            "They keep a usable probability, but nothing was learnt about them. Use data with every class."
-        )
+            yield replace(tile.with_logits(logits), masked=True)
 
     def _probabilities(self, logits: Tensor) -> Tensor:
         layout, axis = self._locate(logits)
         return logits.sigmoid() if axis is None or layout.sigmoid else logits.softmax(axis)
 
-    def _as_logits(self, outputs: Tensor, layout: Layout) -> Tensor:
-        if self._contract.inputs == "logits":
-            return upcast(outputs)
-        return Floor(*self._floor).logits(outputs, layout.sigmoid)
-
     def _locate(self, outputs: Tensor) -> tuple[Layout, int | None]:
         shape = tuple(outputs.shape)
-        layout = self._layout or find_layout(self._contract, shape, None)
+        layout = self._spec.layout or find_layout(self._spec, shape, None)
         if len(shape) == 2 and shape[1] == layout.n_classes > 1:
             return layout, 1
         on_known_axis = layout.class_dim == 1 and shape[1:2] == (1,)
-        if layout.n_classes == 1 and not (on_known_axis or holds_single_scores(self._contract, shape, None)):
+        if layout.n_classes == 1 and not (on_known_axis or holds_single_scores(self._spec, shape, None)):
             raise ValueError(
                 f"This calibrator was fitted on one score a row, but the outputs have shape {shape}. "
                 "Pass the positive class's score alone; flatten the outputs if each value is one."
@@ -328,77 +286,75 @@ class Calibrator(FittedMap):
         return structure, logits
 
     def _fit(
-        self, model: nn.Module | None, data: Any, labels: Any, group: Any, show: bool | None, **options: Any
+        self, model: nn.Module | None, data: Any, labels: Any, group: Any, max_memory: int | str | None, **options: Any
     ) -> Self:
-        ranks = Ranks(group)
-        reader = Reader(contract_for(self.model, self._contract), self._needs_labels, any_width=self._any_width)
-        error = None
-        try:
-            evidence = Evidence(options.pop("weighting"), options.pop("groups"))
-            feed = Feed(reader, data, labels, model=model, evidence=evidence, output=self.output, **options)
-        except Exception as caught:
-            error = caught
-        ranks.raise_together(error)
-        # Arrays and files run none of the user's code.
-        with (
-            torch.no_grad() if feed.can_resume else preserving_state(model),
-            Progress(show, ranks.is_first) as progress,
-        ):
-            source, solution = self._collect_and_solve(feed, ranks, progress)
-        solution = ranks.from_first(solution)
-
-        reader.warn_if_probabilities(fitting=True)
-        caveats = (_floor_caveat(source) if self._needs_labels else None, self._missing_class_caveat(source))
-        for message in (solution.problem, *solution.caveats, *caveats, _weight_caveat(source), mode_caveat(model)):
-            if message is not None:
-                warn(message)
-        result = FitResult(
-            converged=solution.problem is None,
-            reason=solution.problem or "converged",
-            nll_before=solution.nll_before,
-            nll_after=solution.nll_after,
-            n_samples=source.counts.n_samples,
-            passes=source.passes,
-            mode=source.mode,
-            changed_predictions=solution.changed_predictions,
+        ranks, declared = Ranks(group), spec_for(self.model, replace(self._spec, layout=None, floor=Spec.floor))
+        reader = Reader(
+            declared, needs_labels=self._needs_labels, any_width=self._any_width, learns_floor=self._needs_labels
         )
+        options |= {"as_logits": self._fits_on_logits, "admit": self._admit}
+        if self._fits_in_one_pass:
+            options |= {"summary": lambda block, _: grid_summary(block), "on_trust": group is None}
+        with read_rows(
+            data, labels, reader, model=model, output=self.output, ranks=ranks, max_memory=max_memory, **options
+        ) as rows:
+            solution = self._solve_rows(rows)
+        issues = rows.issues() if self._needs_labels else reader.issues(fitting=True)
         # The values go where forward will find the outputs. Stored or moved ones do not show that.
-        device = source.device
-        if self.model is not None and (model is None or feed.device is not None):
+        device = rows.device
+        if self.model is not None and (model is None or options["device"] is not None):
             device = device_of(self.model) or device
-        self._adopt(solution.parameters, device)
-        dtype = None if reader.dtype is None else str(reader.dtype).removeprefix("torch.")
-        vars(self).update(_layout=source.layout, _result=result, _mask_depth=solution.mask_depth, _dtype=dtype)
-        self._floor = tuple(source.floor)
+        self._store(rows, solution, issues if model is None else issues + mode_issues(model), device)
         return self
 
+    def _solve_rows(self, rows: Rows) -> Solution:
+        """Bring rows into the form that `_solve` takes, for good, and solve."""
+        if self._fits_on_logits and rows.reader.spec.inputs == "probs":
+            rows.convert(Block.as_logits)
+        if rows.counts.weighting == "sampling" and rows.mode != "one_pass":
+            rows.normalise_weights()
+        solution = self._screened_solve(rows)
+        return solution if rows.ranks.group is None else rows.ranks.from_first(solution)
 
-def missing_classes(source: Source, contract: Contract) -> list[int]:
-    sigmoid = source.layout.sigmoid
-    absent = source.counts.absent(sigmoid)
-    return [k for k in absent.nonzero()[:, 0].tolist() if sigmoid or k != contract.ignore_index]
+    def _screened_solve(self, rows: Rows) -> Solution:
+        """`_solve`, after looking for finite masks, dependent rows and outliers."""
+        depth, issues, passes = math.inf, list[Issue](), rows.progress.passes
+        if self._may_have_finite_masks(rows.layout):
+            rows, depth, issues = without_finite_masks(rows)
+        issues += measure_dependence(rows)
+        # A table needs only the scores' order.
+        outliers = find_outliers(rows) if self._fits_on_logits and warnings_enabled() else None
+        rows.progress.passes = passes
+        solution = self._solve(rows)
+        issues += solution.caveats if outliers is None else [outliers.issue]
+        return replace(solution, caveats=tuple(issues), mask_depth=depth)
 
+    def _may_have_finite_masks(self, layout: Layout) -> bool:
+        return self._spec.inputs == "logits"
 
-def _floor_caveat(source: Source) -> str | None:
-    count = source.counts.impossible_outcomes
-    floor = min(filter(None, source.floor), default=PROBABILITY_FLOOR)
-    if count == 0 or floor > _HARMLESS_FLOOR:
-        return None
-    return (
-        f"{count} of the true outcomes were given a probability of 0. It was raised to {floor:.2g} "
-        f"(a loss of {-math.log(floor):.0f} each), which can dominate the NLL. Pass the "
-        "model's logits if it has them."
-    )
+    def _missing_classes(self, rows: Rows) -> list[Issue]:
+        sigmoid = rows.layout.sigmoid
+        absent = rows.counts.absent(sigmoid).nonzero()[:, 0].tolist()
+        if not sigmoid and self._spec.ignore_index in absent:
+            absent.remove(self._spec.ignore_index)
+        if not absent or not self._needs_labels:
+            return []
+        text = (
+            f"{len(absent)} of {rows.layout.n_classes} classes {'have only one outcome' if sigmoid else 'are missing'} "
+            f"in the calibration data ({first_few(absent)}). They keep a usable probability, but nothing was learnt "
+            "about them. Use data with every class."
+        )
+        return [Issue("missing_classes", text)]
 
-
-def _weight_caveat(source: Source) -> str | None:
-    counts = source.counts
-    if counts.weighting != "sampling" or counts.n_effective >= min(_FEW_ROWS, counts.n_samples / 10):
-        return None
-    return (
-        f"A few heavy rows decide the fit: the weights are so uneven that the {counts.n_samples:,} rows count as "
-        f"{counts.n_effective:.2g}. Check the largest weights, or cap them."
-    )
+    def _store(self, rows: Rows, solution: Solution, issues: list[Issue], device: torch.device | None) -> None:
+        """Warn first, so that a warning that is turned into an error leaves the calibrator as it was."""
+        for issue in filter(None, (*issues, solution.problem, *solution.caveats, *self._missing_classes(rows))):
+            warn(*issue)
+        self._adopt(solution.parameters, device)
+        self._result = result_of(solution, rows)
+        self._spec = replace(self._spec, layout=rows.layout, floor=rows.reader.spec.floor)
+        self._mask_depth = solution.mask_depth
+        self._dtype = None if rows.reader.dtype is None else str(rows.reader.dtype).removeprefix("torch.")
 
 
 def screened(reader: Reader, outputs: Tensor, method: str = "forward") -> Reader | None:
@@ -408,8 +364,9 @@ def screened(reader: Reader, outputs: Tensor, method: str = "forward") -> Reader
     if not reader.looks_like_probabilities():
         return reader if reader.may_be_probabilities else None
     warn(
+        "serves_probabilities",
         f"The model's {method} seems to return probabilities, but the map was fitted on logits, so this result is "
-        f"wrong. Make {method} return the logits, or pass them to .calibrate(logits)."
+        f"wrong. Make {method} return the logits, or pass them to .calibrate(logits).",
     )
     return None
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torchcal._calibrators.base import Parameters, cast_like
 from torchcal._calibrators.one_against_rest import ColumnFit, OneAgainstRest, one_or_each
 from torchcal._core.log_odds import log_sigmoid
-from torchcal._data.source import Source
+from torchcal._data.rows import Rows
 from torchcal._fitting.logistic import fit_logistic
 
 
@@ -31,8 +31,8 @@ class BetaCalibrator(OneAgainstRest):
     b: Tensor
     c: Tensor
 
-    def _fit_columns(self, source: Source) -> ColumnFit:
-        fit = fit_logistic(source, _features, smooth=False, nonnegative=True)
+    def _fit_columns(self, rows: Rows) -> ColumnFit:
+        fit = fit_logistic(rows, _features, smooth=False, nonnegative=True)
         a, b, c = map(one_or_each, fit.coefficients.T)
         return ColumnFit({"a": a, "b": b, "c": c}, fit.problem, fit.unranked)
 

@@ -9,11 +9,10 @@ from torchcal._calibrators.tabulated import CERTAIN, Tabulated, pick
 from torchcal._core.bins import Binning, bin_indices, check_bins, check_cells, mass_edges, sum_by_bin, width_edges
 from torchcal._core.block import Block
 from torchcal._core.log_odds import FARTHEST
-from torchcal._data.layout import Inputs, Task
 from torchcal._data.outputs import Output
-from torchcal._data.source import Source
+from torchcal._data.rows import Rows
+from torchcal._data.spec import Inputs, Task
 from torchcal._fitting.columns import columns_of, each_column, learnt_columns, n_columns
-from torchcal._fitting.fit_statistics import summed
 
 
 class HistogramCalibrator(Tabulated):
@@ -72,23 +71,23 @@ class HistogramCalibrator(Tabulated):
         squashed = self.binning == "width" and not self._takes_probabilities
         return bin_indices(scores.sigmoid() if squashed else scores, edges)
 
-    def _fit_columns(self, source: Source) -> ColumnFit:
-        check_cells(self.n_bins, n_columns(source.layout))
-        edges = width_edges(self.n_bins) if self.binning == "width" else self._mass_edges(source)
+    def _fit_columns(self, rows: Rows) -> ColumnFit:
+        check_cells(self.n_bins, n_columns(rows.layout))
+        edges = width_edges(self.n_bins) if self.binning == "width" else self._mass_edges(rows)
 
         def tile_sums(tile: Block) -> Tensor:
             scores, targets, weights = columns_of(tile)
             return sum_by_bin(self._bins(scores, edges), torch.stack([targets, 1 - targets]) * weights, self.n_bins)
 
-        positives, negatives = summed(source, tile_sums, 2, n_columns(source.layout), self.n_bins)
-        learnt = learnt_columns(source.layout, positives.sum(1), negatives.sum(1))
+        positives, negatives = rows.sum(tile_sums, tiled=True)
+        learnt = learnt_columns(rows.layout, positives.sum(1), negatives.sum(1))
         made_up, centres = (positives + negatives == 0) | self.smooth, self._centres(edges)
-        made_up = made_up.double() * source.counts.row_weight
+        made_up = made_up.double() * rows.counts.row_weight
         odds = (positives + made_up * centres).log() - (negatives + made_up * (1 - centres)).log()
         return ColumnFit({"_edges": edges, "_odds": odds.clamp(-CERTAIN, CERTAIN), "_learnt": learnt.double()})
 
-    def _mass_edges(self, source: Source) -> Tensor:
-        return torch.cat([self._column_edges(scores, weights) for scores, _, weights in each_column(source)])
+    def _mass_edges(self, rows: Rows) -> Tensor:
+        return torch.cat([self._column_edges(scores, weights) for scores, _, weights in each_column(rows)])
 
     def _column_edges(self, scores: Tensor, weights: Tensor) -> Tensor:
         """Each edge lies midway to the next score. On a score, rounding would move all its ties to another bin."""

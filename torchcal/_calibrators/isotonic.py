@@ -13,8 +13,8 @@ from torchcal._core.block import Block
 from torchcal._core.isotonic import Pools, pool_adjacent_violators
 from torchcal._core.log_odds import as_outputs, column_scores
 from torchcal._core.precision import HOST, is_masked
-from torchcal._data.layout import Layout
-from torchcal._data.source import Source
+from torchcal._data.rows import Rows
+from torchcal._data.spec import Layout
 from torchcal._fitting.columns import Columns, each_column, is_one_vs_rest, learnt_columns
 from torchcal._fitting.fit_statistics import FitStatistics, fit_statistics
 
@@ -44,9 +44,9 @@ class IsotonicCalibrator(Tabulated):
     def _sorting_name(self) -> str:
         return "IsotonicCalibrator"
 
-    def _fit_columns(self, source: Source) -> ColumnFit:
-        doubt = 0.5 * self.smooth * source.counts.row_weight
-        columns = [_pools_of(column, doubt) for column in each_column(source)]
+    def _fit_columns(self, rows: Rows) -> ColumnFit:
+        doubt = 0.5 * self.smooth * rows.counts.row_weight
+        columns = [_pools_of(column, doubt) for column in each_column(rows)]
         longest = max(len(pools.value) for pools in columns)
 
         def table(lowest: Tensor, highest: Tensor) -> Tensor:
@@ -54,14 +54,14 @@ class IsotonicCalibrator(Tabulated):
             return torch.cat([knots, knots[-1:].expand(2 * longest - len(knots))])
 
         positives, negatives = torch.stack([_counts(pools, doubt).sum(1) for pools in columns], 1)
-        learnt = learnt_columns(source.layout, positives, negatives)
+        learnt = learnt_columns(rows.layout, positives, negatives)
         parameters = {
             "_knots": torch.stack([table(pools.lowest, pools.highest) for pools in columns]),
             "_frequencies": torch.stack([table(pools.value, pools.value) for pools in columns]),
             "_learnt": learnt.double(),
         }
         flat = learnt.new_tensor([len(pools.value) == 1 and bool(pools.lowest < pools.highest) for pools in columns])
-        statistics = None if is_one_vs_rest(source.layout) else _effect_of_pools(source, columns, doubt)
+        statistics = None if is_one_vs_rest(rows.layout) else _effect_of_pools(rows, columns, doubt)
         return ColumnFit(parameters, None, flat & (positives > 0) & (negatives > 0), statistics)
 
     def _prepare(self, values: Parameters, layout: Layout) -> Parameters:
@@ -101,7 +101,7 @@ def _counts(pools: Pools, doubt: float) -> Tensor:
     return counts.masked_fill(counts <= 1e-12 * pools.weight, 0)
 
 
-def _effect_of_pools(source: Source, columns: list[Pools], doubt: float) -> FitStatistics:
+def _effect_of_pools(rows: Rows, columns: list[Pools], doubt: float) -> FitStatistics:
     """Every fitted row lies in a pool, so looking each one up, which costs as much as the fit, can be spared."""
     cuts = torch.stack([pools.lowest.masked_fill(pools.value <= 0.5, math.inf).min() for pools in columns])
 
@@ -114,4 +114,4 @@ def _effect_of_pools(source: Source, columns: list[Pools], doubt: float) -> FitS
         float(torch.xlogy(_counts(pools, doubt), torch.stack([pools.value, 1 - pools.value])).sum())
         for pools in columns
     )
-    return fit_statistics(source, signs)._replace(nll_after=abs(likelihood) / source.counts.weight)
+    return fit_statistics(rows, signs)._replace(nll_after=abs(likelihood) / rows.counts.weight)

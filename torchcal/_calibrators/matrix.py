@@ -9,6 +9,7 @@ from torch import Tensor
 from torchcal._calibrators.affine import AffineScaler
 from torchcal._calibrators.base import Parameters, cast_like
 from torchcal._core.block import Block
+from torchcal._core.issues import Issue, argument
 from torchcal._core.memory import default_budget, format_bytes
 from torchcal._core.precision import (
     HOST,
@@ -20,18 +21,18 @@ from torchcal._core.precision import (
     without_autocast,
 )
 from torchcal._core.ranks import Ranks
-from torchcal._data.layout import Layout
-from torchcal._data.source import Source
+from torchcal._data.rows import Rows
+from torchcal._data.spec import Layout
 from torchcal._fitting.affine import BYTES_PER_MATRIX_ENTRY
-from torchcal._fitting.fit_statistics import summed
 from torchcal._fitting.solution import Solution
 
 _WORKSPACE = 64 * 2**20
 _LEAST_PADDING = 3
 _FEW_ROWS = 4
-_PADDED = (
+_PADDED = Issue(
+    "padded_outputs",
     "The outputs of ignored labels look like padding, but a matrix computes the other labels of a row from them. "
-    "Pass the model's real outputs there, ignore such rows whole, or use VectorScaler."
+    "Pass the model's real outputs there, ignore such rows whole, or use VectorScaler.",
 )
 
 
@@ -59,13 +60,13 @@ class MatrixScaler(AffineScaler):
         if needed > allowed:
             raise ValueError(
                 f"Fitting a {layout.n_classes} x {layout.n_classes} matrix needs about {format_bytes(needed)} of "
-                f"memory, but only {format_bytes(allowed)} may be used (max_memory). Use VectorScaler."
+                f"memory, but only {format_bytes(allowed)} may be used ({argument('max_memory')}). Use VectorScaler."
             )
 
-    def _solve(self, source: Source) -> Solution:
-        solution = super()._solve(source)
-        mixes = source.layout.sigmoid and source.layout.n_classes > 1
-        return replace(solution, caveats=(*solution.caveats, _PADDED)) if mixes and _is_padded(source) else solution
+    def _solve(self, rows: Rows) -> Solution:
+        solution = super()._solve(rows)
+        mixes = rows.layout.sigmoid and rows.layout.n_classes > 1
+        return replace(solution, caveats=(*solution.caveats, _PADDED)) if mixes and _is_padded(rows) else solution
 
     def _prepare(self, values: Parameters, layout: Layout) -> Parameters:
         """Where products may be rounded to TF32, the diagonal stays out of them: only small cross terms are."""
@@ -89,7 +90,7 @@ class MatrixScaler(AffineScaler):
         )
 
 
-def _is_padded(source: Source) -> bool:
+def _is_padded(rows: Rows) -> bool:
     """Whether some label's ignored entries, in rows that count, all have the same output."""
 
     def tile_sums(tile: Block) -> Tensor:
@@ -97,5 +98,5 @@ def _is_padded(source: Source) -> bool:
         used = to_float64(ignored & ~ignored.all(1, keepdim=True) & ~is_masked(tile.scores))
         return torch.stack([used, used * scores, used * scores.square()]).sum(1)
 
-    count, total, squares = summed(source, tile_sums, 3, source.layout.n_classes)
+    count, total, squares = rows.sum(tile_sums, tiled=True)
     return bool(((count >= _LEAST_PADDING) & (total.square() >= count * squares * (1 - 1e-9))).any())

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from torchcal._calibrators.base import Calibrator, Parameters
+from torchcal._core.issues import Issue
 from torchcal._core.log_odds import as_outputs, column_scores
 from torchcal._core.precision import is_masked
-from torchcal._data.layout import Layout
-from torchcal._data.source import Source
+from torchcal._data.rows import Rows
+from torchcal._data.spec import Layout
 from torchcal._fitting.columns import in_columns, is_one_vs_rest, n_columns
 from torchcal._fitting.fit_statistics import FitStatistics, fit_statistics
 from torchcal._fitting.solution import Solution
@@ -17,7 +18,7 @@ from torchcal._fitting.solution import Solution
 
 class ColumnFit(NamedTuple):
     parameters: dict[str, Tensor]
-    problem: str | None = None
+    problem: Issue | None = None
     unranked: Tensor | None = None
     """(C,) whether the map fails to rise with scores that do differ."""
     statistics: FitStatistics | None = None
@@ -32,7 +33,7 @@ class OneAgainstRest(Calibrator):
     _safer: ClassVar[str]
     _holds_identity: ClassVar[bool] = False
 
-    def _fit_columns(self, source: Source) -> ColumnFit:
+    def _fit_columns(self, rows: Rows) -> ColumnFit:
         raise NotImplementedError
 
     def _map_columns(self, scores: Tensor, parameters: Parameters) -> Tensor:
@@ -41,26 +42,24 @@ class OneAgainstRest(Calibrator):
 
     @property
     def _takes_probabilities(self) -> bool:
-        return self._contract.inputs == "probs" and not self._fits_on_logits
+        return self._spec.inputs == "probs" and not self._fits_on_logits
 
     def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
-        converts = self._contract.inputs == "probs" and self._fits_on_logits
-        return self._map_rows(self._as_logits(outputs, layout) if converts else outputs, layout, parameters)
+        converts = self._spec.inputs == "probs" and self._fits_on_logits
+        return self._map_rows(self._spec.logits(outputs, layout.sigmoid) if converts else outputs, layout, parameters)
 
     def _map_rows(self, rows: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
         """The map on rows in the form in which a fit sees them."""
         scores = column_scores(rows, layout.sigmoid, self._takes_probabilities)
         return as_outputs(self._map_columns(scores, parameters), is_masked(rows), layout.sigmoid)
 
-    def _solve(self, source: Source) -> Solution:
-        layout, fit = source.layout, self._fit_columns(source)
+    def _solve(self, rows: Rows) -> Solution:
+        layout, fit = rows.layout, self._fit_columns(rows)
         values, prepared = fit.parameters, self._prepare(fit.parameters, layout)
-        statistics = fit.statistics or fit_statistics(
-            source, lambda tile: self._map_rows(tile.scores, layout, prepared)
-        )
-        problem = fit.problem or _one_outcome(source)
+        statistics = fit.statistics or fit_statistics(rows, lambda tile: self._map_rows(tile.scores, layout, prepared))
+        problem = fit.problem or _one_outcome(rows)
         caveats = (
-            self._rarity_caveat(source),
+            self._rarity_caveat(rows),
             _order_caveat(layout, fit.unranked),
             _accuracy_caveat(layout, statistics),
             _harm_caveat(statistics) if self._holds_identity and problem is None else None,
@@ -74,9 +73,9 @@ class OneAgainstRest(Calibrator):
             statistics.changed,
         )
 
-    def _rarity_caveat(self, source: Source) -> str | None:
-        counts = source.counts
-        positives, negatives = counts.effective[:, -n_columns(source.layout) :] / counts.dependence
+    def _rarity_caveat(self, rows: Rows) -> Issue | None:
+        counts = rows.counts
+        positives, negatives = counts.effective[:, -n_columns(rows.layout) :] / counts.dependence
         rarer = torch.minimum(positives, negatives)
         rare = (rarer > 0) & (rarer < self._least_positives)
         if not rare.any():
@@ -93,12 +92,13 @@ class OneAgainstRest(Calibrator):
             )
         column, where = "", ""
         if len(rare) > 1:
-            column, where = f" for column {k}", f", and has fewer{in_columns(source.layout, rare)}"
-        safer = "TemperatureScaler or VectorScaler" if is_one_vs_rest(source.layout) else self._safer
-        return (
+            column, where = f" for column {k}", f", and has fewer{in_columns(rows.layout, rare)}"
+        safer = "TemperatureScaler or VectorScaler" if is_one_vs_rest(rows.layout) else self._safer
+        return Issue(
+            "few_positives",
             f"The calibration data has only {count:.6g} {outcome} in {total:.7g} rows{column}{weighted}. "
             f"{type(self).__name__} needs about {self._least_positives} of the rarer class not to fit noise{where}. "
-            f"{safer} is safer."
+            f"{safer} is safer.",
         )
 
 
@@ -107,48 +107,52 @@ def one_or_each(values: Tensor) -> Tensor:
     return values.squeeze(0).contiguous()
 
 
-def _outcomes(source: Source) -> tuple[Tensor, Tensor]:
-    width = n_columns(source.layout)
-    return source.counts.positives[-width:], source.counts.negatives[-width:]
+def _outcomes(rows: Rows) -> tuple[Tensor, Tensor]:
+    width = n_columns(rows.layout)
+    return rows.counts.positives[-width:], rows.counts.negatives[-width:]
 
 
-def _one_outcome(source: Source) -> str | None:
-    positives, negatives = _outcomes(source)
+def _one_outcome(rows: Rows) -> Issue | None:
+    positives, negatives = _outcomes(rows)
     lacking = (positives > 0) != (negatives > 0)
-    if not (lacking.all() or ((negatives == 0).any() if is_one_vs_rest(source.layout) else lacking.any())):
+    if not (lacking.all() or ((negatives == 0).any() if is_one_vs_rest(rows.layout) else lacking.any())):
         return None
-    where = "" if is_one_vs_rest(source.layout) else in_columns(source.layout, lacking)
-    return (
+    where = "" if is_one_vs_rest(rows.layout) else in_columns(rows.layout, lacking)
+    return Issue(
+        "one_outcome",
         f"Every calibration row has the same outcome{where}, so nothing shows how it depends on the score. "
-        "Calibrate on data with positives and negatives."
+        "Calibrate on data with positives and negatives.",
     )
 
 
-def _order_caveat(layout: Layout, unranked: Tensor | None) -> str | None:
+def _order_caveat(layout: Layout, unranked: Tensor | None) -> Issue | None:
     if unranked is None or not unranked.any():
         return None
-    return (
+    return Issue(
+        "unranked",
         f"Higher scores are not more often positive{in_columns(layout, unranked)}, so the map is flat or falls. "
-        "The labels may be misaligned with the outputs (shuffled, flipped or in another class order)."
+        "The labels may be misaligned with the outputs (shuffled, flipped or in another class order).",
     )
 
 
-def _accuracy_caveat(layout: Layout, statistics: FitStatistics) -> str | None:
+def _accuracy_caveat(layout: Layout, statistics: FitStatistics) -> Issue | None:
     # With two outcomes, moving the point where 0.5 is crossed is what the map is for.
     if not is_one_vs_rest(layout) or statistics.accuracy_after >= statistics.accuracy_before - 1e-12:
         return None
-    return (
+    return Issue(
+        "accuracy_fell",
         f"Calibrating each class against the rest changed {statistics.changed} predictions, and accuracy on the "
         f"calibration data fell from {statistics.accuracy_before:.2%} to {statistics.accuracy_after:.2%}. "
-        "TemperatureScaler changes none."
+        "TemperatureScaler changes none.",
     )
 
 
-def _harm_caveat(statistics: FitStatistics) -> str | None:
+def _harm_caveat(statistics: FitStatistics) -> Issue | None:
     if statistics.nll_after <= 1.1 * statistics.nll_before + 0.02:
         return None
-    return (
+    return Issue(
+        "nll_rose",
         f"The map raised the NLL of the calibration data from {statistics.nll_before:.4g} to "
         f"{statistics.nll_after:.4g}. A few extreme scores can do that to smoothed targets: check for them, or use "
-        "TemperatureScaler."
+        "TemperatureScaler.",
     )

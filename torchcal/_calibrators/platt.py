@@ -5,9 +5,9 @@ from torch import Tensor, nn
 from torchcal._calibrators.base import Parameters, cast_like
 from torchcal._calibrators.one_against_rest import ColumnFit, OneAgainstRest, one_or_each
 from torchcal._core.errors import check_choice
-from torchcal._data.layout import Inputs, Task
 from torchcal._data.outputs import Output
-from torchcal._data.source import Source
+from torchcal._data.rows import Rows
+from torchcal._data.spec import Inputs, Task
 from torchcal._fitting.logistic import fit_logistic
 
 
@@ -54,8 +54,8 @@ class PlattScaler(OneAgainstRest):
         check_choice("smooth_targets", smooth_targets, (True, False))
         self.smooth_targets = bool(smooth_targets)
 
-    def _fit_columns(self, source: Source) -> ColumnFit:
-        fit = fit_logistic(source, lambda odds: [odds], smooth=self.smooth_targets, nonnegative=False)
+    def _fit_columns(self, rows: Rows) -> ColumnFit:
+        fit = fit_logistic(rows, lambda odds: [odds], smooth=self.smooth_targets, nonnegative=False)
         slope, intercept = map(one_or_each, fit.coefficients.T)
         return ColumnFit({"slope": slope, "intercept": intercept}, fit.problem, fit.unranked)
 

@@ -8,16 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from torchcal._calibrators.base import Calibrator, Parameters, cast_like
-from torchcal._core.block import Block
+from torchcal._core.issues import Issue
 from torchcal._core.precision import HOST, upcast
 from torchcal._core.ranks import Ranks
 from torchcal._data.checks import SUM_SLACK
-from torchcal._data.collector import collect
-from torchcal._data.feed import Feed
-from torchcal._data.layout import Inputs, Layout, Task
 from torchcal._data.outputs import Output
-from torchcal._data.progress import Progress
-from torchcal._data.source import Source
+from torchcal._data.rows import Rows
+from torchcal._data.spec import Inputs, Layout, Task
 from torchcal._fitting.columns import in_columns
 from torchcal._fitting.fit_statistics import fit_statistics
 from torchcal._fitting.prior import Expectation, estimate_prior, expectation
@@ -25,12 +22,14 @@ from torchcal._fitting.solution import Solution
 from torchcal._storage.arrays import to_tensor
 
 _VAGUE = 0.1
-_ASSUMED_EVEN = (
+_ASSUMED_EVEN = Issue(
+    "assumed_prior",
     "source_prior was not given, so the model is taken to be calibrated for equally common classes. If it is not, "
-    "the result is wrong: pass source_prior, the class frequencies of the data that it was calibrated on."
+    "the result is wrong: pass source_prior, the class frequencies of the data that it was calibrated on.",
 )
-_UNFINISHED = (
-    "EM stopped before it converged: the outputs say little about the class. Pass target_prior if it is known."
+_UNFINISHED = Issue(
+    "unfinished",
+    "EM stopped before it converged: the outputs say little about the class. Pass target_prior if it is known.",
 )
 
 
@@ -108,14 +107,11 @@ class PriorShift(Calibrator):
         return {"shift": shift[:, 1] - shift[:, 0] if layout.sigmoid else shift[0]}
 
     def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
-        logits = self._as_logits(outputs, layout)
+        logits = self._spec.logits(outputs, layout.sigmoid)
         return logits + cast_like(parameters["shift"], logits)
 
-    def _collect_and_solve(self, feed: Feed, ranks: Ranks, progress: Progress) -> tuple[Source, Solution]:
-        """Its input is taken to be calibrated, so a probability of 0 means 0, and gets no floor."""
-        source = collect(feed, ranks, progress, admit=lambda found: self._admit(found, None, ranks))
-        stated = source.changed(Block.as_logits) if self._contract.inputs == "probs" else source
-        return source, self._solve(stated)
+    def _screened_solve(self, rows: Rows) -> Solution:
+        return self._solve(rows)  # There are no labels to screen.
 
     def _admit(self, layout: Layout | None, max_memory: int | None, ranks: Ranks, n_rows: int = 0) -> None:
         for name, prior in self._given_priors().items():
@@ -126,28 +122,23 @@ class PriorShift(Calibrator):
         given = {name: value for name, value in self._given.items() if value is not None}
         return {name: torch.tensor(value, dtype=torch.float64, device=HOST) for name, value in given.items()}
 
-    def _solve(self, source: Source) -> Solution:
-        layout, given = source.layout, self._given_priors()
+    def _solve(self, rows: Rows) -> Solution:
+        layout, given = rows.layout, self._given_priors()
         even = torch.ones(layout.n_classes, dtype=torch.float64, device=HOST).squeeze(0)
         before = given.get("source_prior", even / (2 if layout.sigmoid else layout.n_classes))
         old = _table_for(layout, "source_prior", before)
         after, reached = given.get("target_prior"), True
         if after is None:
-            new, reached = estimate_prior(source, old)
+            new, reached = estimate_prior(rows, old)
             after = new[:, 1].reshape(before.shape) if _holds_rates(before, layout.task) else new[0]
-        found = expectation(source, old, _table_for(layout, "target_prior", after))
+        found = expectation(rows, old, _table_for(layout, "target_prior", after))
         caveats = [] if "source_prior" in given else [_ASSUMED_EVEN]
-        caveats += [] if "target_prior" in given else _estimate_caveats(source, found)
+        caveats += [] if "target_prior" in given else _estimate_caveats(rows, found)
         parameters = {"_source": before, "_target": after.contiguous()}
         shift = self._prepare(parameters, layout)["shift"]
-        changed = fit_statistics(
-            source, lambda tile: (logits := upcast(tile.scores)) + cast_like(shift, logits)
-        ).changed
-        nll = -float(found.gain.sum()) / source.counts.weight
+        changed = fit_statistics(rows, lambda tile: (logits := upcast(tile.scores)) + cast_like(shift, logits)).changed
+        nll = -float(found.gain.sum()) / rows.counts.weight
         return Solution(parameters, 0.0, nll, None if reached else _UNFINISHED, tuple(caveats), changed)
-
-    def _missing_class_caveat(self, source: Source) -> None:
-        return None
 
 
 def _holds_rates(prior: Tensor, task: Task | None) -> bool:
@@ -193,24 +184,26 @@ def _checked(name: str, value: Any, task: Task | None) -> Tensor:
     return prior if rates else prior / prior.sum()
 
 
-def _estimate_caveats(source: Source, found: Expectation) -> list[str]:
-    layout, caveats = source.layout, []
+def _estimate_caveats(rows: Rows, found: Expectation) -> list[Issue]:
+    layout, caveats = rows.layout, []
 
     def flagged(cells: Tensor) -> Tensor:
         return cells.any(1) if layout.sigmoid else cells[0]
 
-    vanished = found.counts < 0.5 * source.counts.weight / source.counts.n_samples
+    vanished = found.counts < 0.5 * rows.counts.weight / rows.counts.n_samples
     if vanished.any():
-        caveats.append(
+        text = (
             f"The estimated prior is almost 0{in_columns(layout, flagged(vanished))}, which all but rules that "
             "outcome out. Check that the input is calibrated and source_prior is right, or use more rows."
         )
+        caveats.append(Issue("vague_prior", text))
     # In rows, so that the scale of the weights does not matter.
-    errors = found.standard_errors() * math.sqrt(source.counts.weight / source.counts.n_samples)
+    errors = found.standard_errors() * math.sqrt(rows.counts.weight / rows.counts.n_samples)
     vague = (errors > _VAGUE) & ~vanished.any(1, keepdim=True)
     if vague.any():
-        caveats.append(
+        text = (
             f"The prior is poorly determined{in_columns(layout, flagged(vague))}: its standard error is above "
             f"{_VAGUE}. Use more rows, or pass target_prior if it is known."
         )
+        caveats.append(Issue("vague_prior", text))
     return caveats

@@ -10,9 +10,9 @@ from torchcal._calibrators.temperature import keep_winner
 from torchcal._core.errors import check_choice
 from torchcal._core.log_odds import FARTHEST, as_outputs, column_scores, log_sigmoid
 from torchcal._core.precision import is_masked, without_autocast
-from torchcal._data.layout import Inputs, Layout, Task
 from torchcal._data.outputs import Output
-from torchcal._data.source import Source
+from torchcal._data.rows import Rows
+from torchcal._data.spec import Inputs, Layout, Task
 from torchcal._fitting.solution import Solution
 from torchcal._fitting.spline import fit_spline
 from torchcal._fitting.spline_features import Features
@@ -64,11 +64,11 @@ class SplineScaler(Calibrator):
         # A very low score must keep its rank.
         return super()._may_have_finite_masks(layout) and not (self.keep_order and layout.sigmoid)
 
-    def _solve(self, source: Source) -> Solution:
-        return fit_spline(source, self.keep_order)
+    def _solve(self, rows: Rows) -> Solution:
+        return fit_spline(rows, self.keep_order)
 
     def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
-        mapped = self._map_logits(self._as_logits(outputs, layout), layout, parameters)
+        mapped = self._map_logits(self._spec.logits(outputs, layout.sigmoid), layout, parameters)
         return keep_winner(outputs.detach(), mapped) if self.keep_order and not layout.sigmoid else mapped
 
     def _map_logits(self, logits: Tensor, layout: Layout, parameters: Parameters) -> Tensor:

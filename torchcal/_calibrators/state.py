@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from torchcal._core.errors import NotFittedError
 from torchcal._core.precision import HOST, keeping_precision, moved, widest_dtype
-from torchcal._data.layout import Contract, Layout
+from torchcal._core.released import with_spec
+from torchcal._data.spec import Spec
 from torchcal._fitting.solution import FitResult
 from torchcal._storage.atomic import PathLike
 from torchcal._storage.calibrator_file import FORMAT_VERSION, check_version, write_calibrator
@@ -28,16 +29,13 @@ class FittedMap(nn.Module):
     """Constructor arguments beyond the contract, kept as attributes of plain values."""
     _mask_depth: float | None = None
     """A logit that lies farther below its row's top is a mask. None while a state without it is being loaded."""
-    _floor: tuple[float, ...] = (0.0, 0.0)
-    """Of exact zeros and ones: see `zero_floor`."""
     output: str | int | None = None
     _dtype: str | None = None
     """Of the outputs that it was fitted on."""
 
-    def __init__(self, contract: Contract) -> None:
+    def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self._contract = contract
-        self._layout: Layout | None = None
+        self._spec = spec
         self._result: FitResult | None = None
         self._mask_depth = math.inf
         with torch.inference_mode(False):
@@ -66,8 +64,9 @@ class FittedMap(nn.Module):
         write_calibrator(path, self._description(), self._fitted_values())
 
     def extra_repr(self) -> str:
-        changed = {k: v for k, v in asdict(self._contract).items() if v != getattr(Contract, k)}
-        changed |= {} if self.output is None else {"output": self.output}
+        changed = self._spec.arguments(only_changed=True)
+        if self.output is not None:
+            changed["output"] = self.output
         shown = [f"{name}={value!r}" for name, value in (self._settings() | changed).items()]
         return ", ".join(shown if self.is_fitted else [*shown, "not fitted"])
 
@@ -115,7 +114,7 @@ class FittedMap(nn.Module):
         return {name: value for name, value in state.items() if name != "_real"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(with_spec(state))  # type: ignore[no-untyped-call]
         self._remember_values()
 
     def _home(self) -> torch.device:
@@ -138,28 +137,23 @@ class FittedMap(nn.Module):
         return {
             "version": FORMAT_VERSION,
             "kind": self._kind,
-            "contract": asdict(self._contract),
+            **self._spec.description(),
             "settings": self._settings(),
-            "layout": None if self._layout is None else asdict(self._layout),
             "result": None if self._result is None else asdict(self._result),
             "mask_depth": None if self._mask_depth == math.inf else self._mask_depth,
             "dtype": self._dtype,
             "output": self.output,
-            "floor": list(self._floor),
         }
 
     def _restore(self, description: Mapping[str, Any]) -> None:
         check_version(description["version"])
         if description["kind"] != self._kind:
             raise ValueError(f"This state is of a {description['kind']} calibrator, not a {type(self).__name__}.")
-        contract = Contract(**description["contract"])
-        layout = description["layout"] and Layout(**description["layout"])
         result = description["result"] and FitResult(**description["result"])
         settings = {name: description["settings"][name] for name in self._setting_names}
-        self.__dict__.update(settings, _contract=contract, _layout=layout, _result=result)
+        self.__dict__.update(settings, _spec=Spec.described(description), _result=result)
         self._mask_depth = (description["mask_depth"] or math.inf) if "mask_depth" in description else None
         self._dtype = description.get("dtype")
-        self._floor = tuple(map(float, description.get("floor", (0, 0))))
         self.output = self.output if description.get("output") is None else description["output"]
 
     def get_extra_state(self) -> Tensor:

@@ -5,19 +5,14 @@ from torch import Tensor, nn
 
 from torchcal._calibrators.base import Parameters, cast_like
 from torchcal._calibrators.one_against_rest import OneAgainstRest
-from torchcal._core.block import log_odds
 from torchcal._core.errors import check_choice
+from torchcal._core.issues import argument
 from torchcal._core.memory import default_budget, format_bytes
 from torchcal._core.precision import HOST
 from torchcal._core.ranks import Ranks
-from torchcal._data.collector import collect
-from torchcal._data.feed import Feed
-from torchcal._data.layout import Inputs, Layout, Task
 from torchcal._data.outputs import Output
-from torchcal._data.progress import Progress
-from torchcal._data.source import Source
+from torchcal._data.spec import Inputs, Layout, Spec, Task
 from torchcal._fitting.columns import bytes_to_keep
-from torchcal._fitting.solution import Solution
 
 CERTAIN = 750.0
 """The log-odds of a frequency of 1. Finite, so that it is no mask, yet exactly 0 and 1 even in float64."""
@@ -57,7 +52,7 @@ class Tabulated(OneAgainstRest):
 
     def _map_columns(self, scores: Tensor, parameters: Parameters) -> Tensor:
         odds = self._look_up(scores.reshape(-1, scores.shape[-1]), parameters).reshape(scores.shape)
-        own = log_odds(scores) if self._takes_probabilities else scores
+        own = Spec.floor.logits(scores, sigmoid=True) if self._takes_probabilities else scores
         # A table would turn a NaN into a plausible number.
         return torch.where((cast_like(parameters["_learnt"], odds) > 0) & ~scores.isnan(), odds, own)
 
@@ -74,14 +69,9 @@ class Tabulated(OneAgainstRest):
         if needed > allowed:
             raise ValueError(
                 f"{name} sorts all scores, so it cannot stream: it needs about {format_bytes(needed)}, but only "
-                f"{format_bytes(allowed)} may be used. Raise max_memory, or fit on a sample. {_INSTEAD} stream."
+                f"{format_bytes(allowed)} may be used. Raise {argument('max_memory')}, or fit on a sample. "
+                f"{_INSTEAD} stream."
             )
-
-    def _collect_and_solve(self, feed: Feed, ranks: Ranks, progress: Progress) -> tuple[Source, Solution]:
-        self._admit(None, feed.max_memory, ranks)
-        source = collect(feed, ranks, progress)
-        self._admit(source.layout, feed.max_memory, ranks, source.n_scores // source.layout.n_classes)
-        return source, self._screened_solve(source)
 
     def _may_have_finite_masks(self, layout: Layout) -> bool:
         # To a table, one score far below the rest is only the lowest.

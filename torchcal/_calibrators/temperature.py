@@ -1,26 +1,19 @@
 """Temperature scaling."""
 
 import math
-from dataclasses import replace
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from torchcal._calibrators.base import Calibrator, Parameters, cast_like
-from torchcal._core.errors import check_number, warnings_enabled
+from torchcal._core.errors import check_number
+from torchcal._core.issues import Issue, warnings_enabled
 from torchcal._core.precision import HOST, is_free_to_read
-from torchcal._core.ranks import Ranks
-from torchcal._data.accumulator import Accumulator
-from torchcal._data.collector import collect
-from torchcal._data.feed import Feed
-from torchcal._data.layout import Inputs, Layout, Task
 from torchcal._data.outputs import Output
-from torchcal._data.progress import Progress
-from torchcal._data.reader import check_floating
-from torchcal._data.source import Source
-from torchcal._fitting.grid import GRID_SIZE, fit_on_grid, grid_sums
-from torchcal._fitting.screening import temperature_caveats
+from torchcal._data.rows import Rows
+from torchcal._data.spec import Inputs, Layout, Task
+from torchcal._fitting.screening import screen_temperature
 from torchcal._fitting.solution import Solution
 from torchcal._fitting.temperature import fit_temperature
 from torchcal._kernels.backends import native_for
@@ -48,7 +41,7 @@ class TemperatureScaler(Calibrator):
 
     _kind = "temperature"
     _parameter_names = ("divisor",)
-    _any_width = True
+    _any_width = _fits_in_one_pass = True
     divisor: Tensor
 
     def __init__(
@@ -77,21 +70,19 @@ class TemperatureScaler(Calibrator):
         shown = [f"temperature={self.temperature:.6g}"] if self.is_fitted and not self.divisor.is_meta else []
         return ", ".join(filter(None, [*shown, super().extra_repr()]))
 
-    def calibrate(self, logits: Tensor) -> Tensor:
-        class_dim = self._contract.class_dim if self._layout is None else self._layout.class_dim
-        if isinstance(logits, Tensor) and logits.ndim > 2 and self._contract.inputs == "logits" and class_dim is None:
+    def _calibrate(self, outputs: Tensor) -> Tensor:
+        if outputs.ndim > 2 and self._spec.inputs == "logits" and (self._spec.layout or self._spec).class_dim is None:
             # Dividing needs no class axis, so an unknown one is no reason to refuse.
-            check_floating(logits)
-            return self._map(logits, _ANY_SHAPE, self._parameters_for(logits, self._fitted_values(), _ANY_SHAPE))
-        return super().calibrate(logits)
+            return self._map(outputs, _ANY_SHAPE, self._parameters_for(outputs, self._fitted_values(), _ANY_SHAPE))
+        return super()._calibrate(outputs)
 
     def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
-        divisor, given_logits = parameters["divisor"], self._contract.inputs == "logits"
+        divisor, given_logits = parameters["divisor"], self._spec.inputs == "logits"
         on_host = is_free_to_read(outputs) and is_free_to_read(divisor)
         native = native_for(outputs) if on_host and given_logits and not layout.sigmoid else None
         if native is not None and (result := native.divided(outputs, divisor)) is not None:
             return cast(Tensor, result)
-        logits = self._as_logits(outputs, layout)
+        logits = self._spec.logits(outputs, layout.sigmoid)
         scaled = (
             logits.div_(cast_like(divisor, logits)) if on_host and given_logits else logits / cast_like(divisor, logits)
         )
@@ -100,25 +91,19 @@ class TemperatureScaler(Calibrator):
             return scaled
         return keep_winner(outputs.detach(), scaled)
 
-    def _collect_and_solve(self, feed: Feed, ranks: Ranks, progress: Progress) -> tuple[Source, Solution]:
-        def work() -> tuple[Source, Solution]:
-            grid = Accumulator(grid_sums)
-            source = collect(feed, ranks, progress, as_logits=True, spill=grid)
-            if source.mode == "one_pass":
-                fit = fit_on_grid(source.total(grid, GRID_SIZE), source.counts.weight, source.counts.n_effective)
-            else:
-                fit = fit_temperature(source, self._start)
-            passes, caveats = source.passes, temperature_caveats(source, fit) if warnings_enabled() else fit.caveats
-            source.passes = passes
-            return source, replace(fit, caveats=caveats).solution()
+    def _screened_solve(self, rows: Rows) -> Solution:
+        """A fit is about one pass, so the rows are screened afterwards, and only as far as its sums give cause."""
+        fit, passes = fit_temperature(rows, self._start), rows.progress.passes
+        caveats = screen_temperature(rows, fit) if warnings_enabled() else fit.caveats
+        rows.progress.passes = passes
+        parameters = {"divisor": torch.tensor(1 / fit.scale, dtype=torch.float64, device=HOST)}
+        return Solution(parameters, fit.nll_before, fit.nll_after, fit.problem, caveats, changed_predictions=0)
 
-        return feed.on_trust(work) if ranks.group is None else work()
-
-    def _missing_class_caveat(self, source: Source) -> str | None:
+    def _missing_classes(self, rows: Rows) -> list[Issue]:
         # One T serves all classes, so an absence matters only where chance cannot explain it.
-        n_classes = max(source.layout.n_classes, 2)
-        surprising = source.counts.n_samples > n_classes * math.log(20 * n_classes)
-        return super()._missing_class_caveat(source) if surprising else None
+        n_classes = max(rows.layout.n_classes, 2)
+        is_surprising = rows.counts.n_samples > n_classes * math.log(20 * n_classes)
+        return super()._missing_classes(rows) if is_surprising else []
 
 
 def keep_winner(outputs: Tensor, scaled: Tensor) -> Tensor:

@@ -9,34 +9,38 @@ from torchcal._calibrators.affine import AffineScaler
 from torchcal._calibrators.base import Calibrator, Parameters
 from torchcal._calibrators.histogram import HistogramCalibrator
 from torchcal._calibrators.prior_shift import PriorShift
+from torchcal._calibrators.spline import SplineScaler
 from torchcal._core.log_odds import FARTHEST
 from torchcal._core.precision import HOST
-from torchcal._data.layout import Layout
+from torchcal._data.spec import Layout
 from torchcal._fitting.columns import is_one_vs_rest, n_columns
 
 _HALVINGS = 200
 """Enough to narrow the whole range of scores to 1e-30."""
+_SPLINE_REACH, _SPLINE_STEPS = 8.0, 1000
+"""Far beyond the last bump, at 3.2, in steps of under a hundredth of its width."""
 
 
 def raw_score_at(calibrator: Calibrator, level: float) -> Tensor:
     """(C,) the greatest raw scores whose probability is at most `level`; infinite where it is never crossed."""
     parameters = {name: values.cpu().double() for name, values in calibrator._fitted_values().items()}
-    layout, probs = calibrator._layout or _unfitted_layout(calibrator), calibrator._contract.inputs == "probs"
+    layout, probs = calibrator._spec.layout or _unfitted_layout(calibrator), calibrator._spec.inputs == "probs"
     _require_one_score(calibrator, layout)
     prepared = calibrator._prepare(parameters, layout)
     # The slack keeps rounding from deciding a flat stretch of the map that lies exactly on the level.
     level_odds = math.log(level / (1 - level)) + 1e-12
 
     def passes(raw: Tensor) -> Tensor:
+        """Of (n, C) raw scores."""
         if layout.sigmoid:
-            return calibrator._map(raw[None], layout, prepared)[0] > level_odds
-        pair = torch.stack([1 - raw if probs else torch.zeros_like(raw), raw], 1)
-        return calibrator._map(pair, layout, prepared).diff(dim=1)[0] > level_odds
+            return calibrator._map(raw, layout, prepared) > level_odds
+        pairs = torch.cat([1 - raw if probs else torch.zeros_like(raw), raw], 1)
+        return calibrator._map(pairs, layout, prepared).diff(dim=1) > level_odds
 
     ends = torch.tensor([0, 1] if probs else [-FARTHEST / 4, FARTHEST / 4], dtype=torch.float64, device=HOST)
     low, high = ends[:, None].expand(2, n_columns(layout)).unbind()
     probes = [low, *_turning_points(calibrator, parameters, len(low)), high]
-    passed = torch.stack([passes(raw) for raw in probes])
+    passed = passes(torch.stack(probes))
     if (passed[:-1] & ~passed[1:]).any():
         raise ValueError(
             f"This {type(calibrator).__name__} falls back through {level:g} as the score rises, so no raw threshold "
@@ -44,7 +48,7 @@ def raw_score_at(calibrator: Calibrator, level: float) -> Tensor:
         )
     for _ in range(_HALVINGS):
         middle = (low + high) / 2
-        above = passes(middle)
+        above = passes(middle[None])[0]
         low, high = torch.where(above, low, middle), torch.where(above, middle, high)
     return low.masked_fill(passed[0], -math.inf).masked_fill(~passed[-1], math.inf)
 
@@ -52,7 +56,7 @@ def raw_score_at(calibrator: Calibrator, level: float) -> Tensor:
 def _unfitted_layout(calibrator: Calibrator) -> Layout:
     """Of a calibrator that was given its values. Two shares of a prior are one binary score."""
     width = calibrator.target_prior.numel() if isinstance(calibrator, PriorShift) else 1
-    if calibrator._contract.task == "multilabel":
+    if calibrator._spec.task == "multilabel":
         return Layout("multilabel", width)
     return Layout("multiclass", width) if width > 2 else Layout("binary", 1)
 
@@ -73,7 +77,12 @@ def _require_one_score(calibrator: Calibrator, layout: Layout) -> None:
 
 
 def _turning_points(calibrator: Calibrator, parameters: Parameters, width: int) -> list[Tensor]:
-    """Only a histogram can turn back: from each bin to the next."""
+    """The raw scores between which the map may turn back: a histogram's bins, and many along a spline's curve."""
+    if isinstance(calibrator, SplineScaler):
+        # Its bumps are evenly spaced in asinh(s / 2), one unit wide, and s is the scaled log-odds.
+        steps = torch.linspace(-_SPLINE_REACH, _SPLINE_REACH, 2 * _SPLINE_STEPS + 1, dtype=torch.float64, device=HOST)
+        odds = (2 * steps.sinh()[:, None] - parameters["offset"]) / parameters["scale"]
+        return list(odds.sigmoid() if calibrator._spec.inputs == "probs" else odds)
     if not isinstance(calibrator, HistogramCalibrator):
         return []
     edges = parameters["_edges"]

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from torchcal._calibrators.affine import AffineScaler
 from torchcal._calibrators.base import Parameters, cast_like
-from torchcal._data.layout import Layout
+from torchcal._data.spec import Layout
 from torchcal._kernels.backends import native_for
 
 
@@ -32,7 +32,7 @@ class VectorScaler(AffineScaler):
 
     def _map_outputs(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
         native, mapped = native_for(outputs), None
-        if native is not None and self._contract.inputs == "logits":
+        if native is not None and self._spec.inputs == "logits" and layout.n_classes > 1:
             weight, bias = parameters["weight"], parameters["bias"]
             mapped = native.vector_mapped(outputs, weight, bias, self._centers(layout), self._mask_depth)
         return super()._map_outputs(outputs, layout, parameters) if mapped is None else mapped

@@ -53,9 +53,9 @@ def saved_calibrator(args: Namespace) -> Calibrator:
     calibrator = load(args.calibrator)
     args.log |= args.inputs is None and read_calibrator(args.calibrator)[0].get("log") is True
     if args.class_dim is not None:
-        layout = calibrator._layout and replace(calibrator._layout, class_dim=args.class_dim)
-        calibrator._expect(replace(calibrator._contract, class_dim=args.class_dim), layout)
-    contract, layout = calibrator._contract, calibrator._layout
+        layout = calibrator._spec.layout and replace(calibrator._spec.layout, class_dim=args.class_dim)
+        calibrator._spec = replace(calibrator._spec, class_dim=args.class_dim, layout=layout)
+    contract, layout = calibrator._spec, calibrator._spec.layout
     fitted = {"inputs": contract.inputs, "task": contract.task if layout is None else layout.task}
     for name, value in fitted.items():
         if getattr(args, name) not in (None, value):
@@ -64,7 +64,7 @@ def saved_calibrator(args: Namespace) -> Calibrator:
 
 
 def _parts(calibrator: Calibrator, found: Predictions, args: Namespace) -> Iterator[Part]:
-    if calibrator._contract.inputs == "logits":
+    if calibrator._spec.inputs == "logits":
         declared_inputs(args, found, f"{args.calibrator} was fitted on logits: if they are, pass --inputs logits.")
     found = found.exponentiated() if args.log else found
     reading = {"weights": found.weights, "device": args.device, "whole_samples": True}
@@ -113,7 +113,7 @@ def _from_table(calibrator: Calibrator, args: Namespace) -> tuple[int, int]:
     if len(columns) == len(as_fitted) and set(columns) == set(as_fitted):
         columns = table.select(fitted_on)
     decimal = args.decimal or decimal_mark(table, columns)
-    scores, layout = read_scores(table, columns, decimal), calibrator._layout or calibrator._contract
+    scores, layout = read_scores(table, columns, decimal), calibrator._spec.layout or calibrator._spec
     by_entry = layout.task == "multilabel" and calibrator._kind != "matrix"
     kept = complete_rows(table, scores, [], "given no result", by_entry)
     filled = torch.from_numpy(np.where(np.isnan(scores), -1 if args.log else 0.5, scores)[kept])

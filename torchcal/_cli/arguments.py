@@ -2,7 +2,6 @@
 
 import argparse
 import csv
-import re
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,21 +16,6 @@ _EXAMPLES = """examples:
   torchcal fit logits.npy labels.npy --method vector -o calibrator.safetensors
   torchcal apply calibrator.safetensors test.npy -o probabilities.npy
 """
-# Whole words only, since a folder may well be called task=binary.
-_ARGUMENTS = re.compile(
-    r"(?<![^ (])((?:inputs|task|weighting)(?==)|class_dim|ignore_index|max_memory|groups=False)"
-    r'(?:="(\w+)"|=(-?\d+))?(?=[ ,:)]|\.(?!\w)|$)'
-)
-
-
-def with_flags(message: str) -> str:
-    """The library's message on one line, with its arguments spelt as flags."""
-
-    def flag(match: re.Match[str]) -> str:
-        name = "no-groups" if match[1] == "groups=False" else match[1].replace("_", "-")
-        return f"--{name} {match[2] or match[3] or ''}".strip()
-
-    return " ".join(_ARGUMENTS.sub(flag, message).splitlines())
 
 
 class _Parser(argparse.ArgumentParser):

@@ -13,12 +13,12 @@ from torchcal import functional
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.registry import METHODS, build
 from torchcal._cli.apply import fitted_names, saved_calibrator
-from torchcal._cli.arguments import with_flags
 from torchcal._cli.from_arrays import labelled_arrays
 from torchcal._cli.from_table import labelled_table
 from torchcal._cli.outputs import Outcome, aligned, check_output
 from torchcal._cli.predictions import Predictions, is_table, library_options
-from torchcal._core.errors import first_few, quietly, warn
+from torchcal._core.errors import first_few
+from torchcal._core.issues import quietly, warn
 from torchcal._measures.uncertainty import ErrorInterval
 from torchcal._storage.atomic import atomic_path
 from torchcal._storage.calibrator_file import write_calibrator
@@ -76,7 +76,7 @@ def fit(args: Namespace) -> Outcome:
             calibrator = comparison.best
         else:
             if not args.smooth and METHODS[args.method].smoothing is None:
-                warn(f"--no-smooth changes nothing in --method {args.method}.")
+                warn("unused_flag", f"--no-smooth changes nothing in --method {args.method}.")
             calibrator = build(args.method, n_bins=args.bins, smooth=args.smooth, **contract)
             calibrator.fit(found.scores, found.labels, **running)
     method = args.method if comparison is None else comparison.method
@@ -125,7 +125,7 @@ def read_predictions(args: Namespace) -> Predictions:
 
 def _read_as_fitted(args: Namespace, calibrator: Calibrator) -> Predictions:
     """What the flags leave open is read as it was for the calibrator's fit."""
-    contract, layout = calibrator._contract, calibrator._layout
+    contract, layout = calibrator._spec, calibrator._spec.layout
     columns = fitted_names(args.calibrator, "columns") if is_table(args.file) else []
     if columns and args.predicted is None:
         args.scores, args.classes = (
@@ -142,14 +142,14 @@ def _read_as_fitted(args: Namespace, calibrator: Calibrator) -> Predictions:
 
 
 def _for_the_shell(found: "torchcal.Report") -> "torchcal.Report":
-    """With commands and flags where it names calls and arguments."""
+    """With commands where it names calls."""
 
     def command(finding: Finding) -> str:
         rows = " on that segment's rows" * (finding.kind == "segment")
         return f"torchcal fit FILE --method {finding.method or 'auto'} -o calibrator.safetensors{rows}"
 
     findings = tuple(finding._replace(repair=command(finding)) for finding in found.findings)
-    return replace(found, findings=findings, units=with_flags(found.units), notes=tuple(map(with_flags, found.notes)))
+    return replace(found, findings=findings)
 
 
 def _calibrated(
@@ -163,7 +163,7 @@ def _calibrated(
         "whole_samples": whole_samples,
     }
     batches = calibrated_batches(calibrator, found.scores, found.labels, probabilities=False, check=False, **reading)
-    class_dim = contract["class_dim"] if calibrator._layout is None else calibrator._layout.class_dim
+    class_dim = contract["class_dim"] if calibrator._spec.layout is None else calibrator._spec.layout.class_dim
     rows = ((batch.outputs, batch.labels, batch.weights) for batch in batches)
     return rows, contract | {"inputs": "logits", "class_dim": class_dim}
 

@@ -11,7 +11,7 @@ import torch
 
 from torchcal._cli.from_table import separate_labels
 from torchcal._cli.predictions import Predictions, is_table
-from torchcal._core.errors import warn
+from torchcal._core.issues import warn
 from torchcal._storage.arrays import UNNAMED, Array, naming_damage, open_arrays
 from torchcal._storage.shards import LABEL_KEYS, WEIGHT_KEYS, Shards, open_column
 from torchcal._storage.table import listed
@@ -80,7 +80,10 @@ def _with_table_of_labels(found: Predictions, args: Namespace) -> Predictions:
     missing = blank.reshape(n_rows, -1).any(1)
     if missing.any():
         fate = "which was" if by_entry else "and were"
-        warn(f"{missing.sum()} of {n_rows} rows of {args.labels} have a missing label, {fate} left out.")
+        warn(
+            "missing_labels",
+            f"{missing.sum()} of {n_rows} rows of {args.labels} have a missing label, {fate} left out.",
+        )
         labels[blank if by_entry else missing] = args.ignore_index
     skipped = blank.reshape(n_rows, -1).all(1) if by_entry else missing
     return replace(found, labels=torch.from_numpy(labels), classes=classes, rows_skipped=int(skipped.sum()))

@@ -21,7 +21,8 @@ from torchcal._cli.labels import (
     in_order_of,
 )
 from torchcal._cli.predictions import Predictions, is_table
-from torchcal._core.errors import first_few, warn
+from torchcal._core.errors import first_few
+from torchcal._core.issues import warn
 from torchcal._storage.cells import as_text, decimal_mark, is_list, is_missing, number_in, read_numbers, spellings
 from torchcal._storage.shards import LABEL_KEYS, open_column
 from torchcal._storage.table import Table, listed, tidied
@@ -62,9 +63,10 @@ def complete_rows(table: Table, scores: Values, others: Sequence[Values], fate: 
     if count := int(missing.sum()):
         where = first_few((missing.nonzero()[0] + 1 if table.lines is None else table.lines[missing])[:6].tolist(), 5)
         warn(
+            "table",
             f"{count} of {len(missing)} rows of {table.path} {'has' if count == 1 else 'have'} a missing value in a "
             f"chosen column, and {'was' if count == 1 else 'were'} {fate} "
-            f"({'row' if table.lines is None else 'line'}{'s' * (count > 1)} {where}).{hint}"
+            f"({'row' if table.lines is None else 'line'}{'s' * (count > 1)} {where}).{hint}",
         )
     return ~missing
 
@@ -116,7 +118,10 @@ def labelled_table(args: Namespace) -> Predictions:
         scores, others_needed = np.where(np.isnan(labels), np.nan, scores), []
     kept = complete_rows(table, scores, [*others_needed, *([] if weights is None else [weights])], "left out", by_entry)
     if by_entry and (blank := np.isnan(scores))[kept].any():
-        warn(f"{blank[kept].sum():,} of {blank[kept].size:,} labels or scores are blank. Each was left out alone.")
+        warn(
+            "table",
+            f"{blank[kept].sum():,} of {blank[kept].size:,} labels or scores are blank. Each was left out alone.",
+        )
         scores, labels = (
             np.where(blank, np.nan_to_num(as_read, nan=0.5), scores),
             np.where(blank, args.ignore_index, labels),
@@ -214,8 +219,9 @@ def _predicted_column(table: Table, args: Namespace, label_columns: list[int]) -
     if args.scores is not None and (found := found + _present(table, _MAYBE_PREDICTED_NAMES)):
         name = table.names[found[0]]
         warn(
+            "table",
             f"{table.names[confidence]!r} was read as the probability that the label is 1. If the label is the true "
-            f"class, and that is the confidence in {name!r}, pass --predicted {name}."
+            f"class, and that is the confidence in {name!r}, pass --predicted {name}.",
         )
     return None
 
@@ -230,8 +236,9 @@ def _correctness(table: Table, args: Namespace, label_columns: list[int], predic
     n_classes = len({*true.meanings.values(), *guessed.meanings.values()})
     if n_classes == 2 and args.inputs != "logits" and (scores < 0.5).any():
         warn(
+            "table",
             "There are two classes, but some confidences are below 0.5. If the scores are the probability of one "
-            "class, and not of the predicted one, name that class with --positive."
+            "class, and not of the predicted one, name that class with --positive.",
         )
     return correctness(true, guessed, args.ignore_index)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from torchcal._core.errors import warn
+from torchcal._core.issues import warn
 from torchcal._storage.cells import as_text, is_list
 from torchcal._storage.table import Table, listed
 
@@ -34,13 +34,14 @@ def matching_rows(scores: Table, labels: Table, name: str | None, used: Collecti
         if key == [""]:  # A pandas index may have been reset in one file alone.
             if not in_order:
                 warn(
+                    "table",
                     f"{scores.path} and {labels.path} have the same index in different orders, but were paired in "
-                    "order. To join them, give the index a name in both."
+                    "order. To join them, give the index a name in both.",
                 )
             return None
         if n_absent:
             fate = "The others agree, so all were paired in order." if in_order else "They have no label."
-            warn(f"The {listed(key)} of {n_absent:,} rows of {scores.path} is not in {labels.path}. {fate}")
+            warn("table", f"The {listed(key)} of {n_absent:,} rows of {scores.path} is not in {labels.path}. {fate}")
         if not in_order:
             return places
         if key[0] in ids:

@@ -11,7 +11,7 @@ from os.path import commonprefix
 import numpy as np
 from numpy.typing import NDArray
 
-from torchcal._core.errors import warn
+from torchcal._core.issues import warn
 from torchcal._storage.cells import as_text, decimal_mark, is_missing, not_a_number, number_in, spellings
 from torchcal._storage.table import Table, listed, name_key, tidied
 
@@ -92,7 +92,7 @@ def binary_labels(labels: LabelColumn, positive: str | None, ignore_index: int) 
         raise ValueError(f"--positive must be one of the labels {listed(sorted(counted))}, but is {positive!r}.")
     if len(set(counted.values())) > 2:
         others = sorted(cell for cell, value in counted.items() if value != wanted)
-        warn(f"There are more than two labels. All but {positive!r} count as negative: {listed(others)}.")
+        warn("table", f"There are more than two labels. All but {positive!r} count as negative: {listed(others)}.")
     return labels.mapped(lambda cell, _: float(counted[cell] == wanted) if cell in counted else ignore_index)
 
 
@@ -193,8 +193,9 @@ def _infer_classes(
             "Give the class of each score, in order, with --classes."
         )
     warn(
+        "table",
         f"The class names do not match the names of the scores, so they were taken in sorted order: "
-        f"{listed(ordered)}. If the scores have another order, give it with --classes."
+        f"{listed(ordered)}. If the scores have another order, give it with --classes.",
     )
     return ordered
 
@@ -203,7 +204,10 @@ def _warn_if_out_of_order(columns: Sequence[str]) -> None:
     if len({re.sub(r"\d+", "0", column) for column in columns}) == 1:
         numbers = [[int(digits[:18]) for digits in re.findall(r"\d+", column)] for column in columns]
         if numbers != sorted(numbers):
-            warn(f"The labels count the score columns from 0 in the order given, {listed(columns)}, not by number.")
+            warn(
+                "table",
+                f"The labels count the score columns from 0 in the order given, {listed(columns)}, not by number.",
+            )
 
 
 def correctness(true: LabelColumn, predicted: LabelColumn, ignore_index: int) -> Values:
@@ -224,7 +228,8 @@ def correctness(true: LabelColumn, predicted: LabelColumn, ignore_index: int) ->
     if any(twice) and not all(twice):
         shown = listed(sorted(twice[0] | twice[1]))
         warn(
-            f"Some class names differ only in letter case or spelling ({shown}). They were taken as different classes."
+            "table",
+            f"Some class names differ only in letter case or spelling ({shown}). They were taken as different classes.",
         )
     codes: dict[Label, int] = {}
     shared = {
@@ -241,6 +246,6 @@ def correctness(true: LabelColumn, predicted: LabelColumn, ignore_index: int) ->
         for column in (true, predicted)
     )
     if not np.isin(first, second).any():
-        warn("No predicted class occurs among the true ones. Check that both columns spell the classes alike.")
+        warn("table", "No predicted class occurs among the true ones. Check that both columns spell the classes alike.")
     right = np.where(np.isnan(first + second), math.nan, first == second)
     return np.where(true.mapped(lambda _, meaning: meaning == ignore_index) == 1, ignore_index, right)

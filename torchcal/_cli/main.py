@@ -13,20 +13,27 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
-from torchcal._cli.arguments import parse, with_flags
+from torchcal._cli.arguments import parse
+from torchcal._cli.wording import ShellWording
 from torchcal._core.errors import CalibrationWarning
+from torchcal._core.issues import worded_by
 
 _BAD_INPUT, _ALARM = 2, 3
 _SIGNALLED = 128
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    with worded_by(ShellWording()):
+        return _main(argv)
+
+
+def _main(argv: Sequence[str] | None) -> int:
     try:
         args = parse(list(sys.argv[1:] if argv is None else argv))
         with _terminating_cleanly(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", CalibrationWarning)
             fields, text = _run(args, owns_process=argv is None)
-        messages = list(dict.fromkeys(with_flags(str(warning.message)) for warning in caught))
+        messages = list(dict.fromkeys(" ".join(str(warning.message).splitlines()) for warning in caught))
         for message in messages:
             _print(f"torchcal: warning: {message}", sys.stderr)
         _print(json.dumps(_finite(fields | {"warnings": messages}), indent=2) if args.json else text, sys.stdout)
@@ -40,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader, such as head, has what it wanted. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ValueError, TypeError, OSError, ImportError, MemoryError, RuntimeError) as error:
-        _print(f"torchcal: error: {with_flags(_cause(error))}", sys.stderr)
+        _print(f"torchcal: error: {_cause(error)}", sys.stderr)
         return 1 if isinstance(error, RuntimeError | MemoryError) else _BAD_INPUT
     return 0
 
@@ -74,7 +81,7 @@ def _terminating_cleanly() -> Iterator[None]:
 def _cause(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
-    return str(error) or type(error).__name__
+    return " ".join(str(error).splitlines()) or type(error).__name__
 
 
 def _finite(value: Any) -> Any:

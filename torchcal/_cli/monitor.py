@@ -10,7 +10,7 @@ import torchcal
 from torchcal._cli.commands import new_axes, read_predictions, save_figure, with_reading
 from torchcal._cli.outputs import Outcome, aligned, check_output
 from torchcal._cli.predictions import library_options
-from torchcal._core.errors import warn
+from torchcal._core.issues import warn
 from torchcal._storage.arrays import as_array
 from torchcal._storage.atomic import check_writable
 from torchcal._storage.calibrator_file import write_calibrator
@@ -52,7 +52,7 @@ def monitor(args: Namespace) -> Outcome:
             files[:] = [*files[1 - _REMEMBERED_FILES :], digest]
             watcher.save(args.state)
         else:
-            warn(f"The rows of {args.file} were counted before, so they were not added again.")
+            warn("monitor_state", f"The rows of {args.file} were counted before, so they were not added again.")
     status = watcher.status
     shown = {"alarm": "yes" if status.alarm else "no", "evidence": status.evidence, "alarm level": 1 / watcher.alpha}
     text = aligned(shown | {"labelled rows": status.n_rows})
@@ -63,8 +63,9 @@ def monitor(args: Namespace) -> Outcome:
         if earlier := watcher._notes.get("repairs"):
             args.repair = args.repair.with_stem(f"{args.repair.stem}.{earlier + 1}")
             warn(
+                "monitor_state",
                 f"An earlier repair is in use, so this one goes to {args.repair}. "
-                "Apply it after both the model and that."
+                "Apply it after both the model and that.",
             )
         write_calibrator(args.repair, repair._description() | names, repair._fitted_values())
         text += f"\nsaved a repair to {args.repair}; pass --reset with the first file that it has served"
@@ -76,7 +77,7 @@ def monitor(args: Namespace) -> Outcome:
 def _resumed(args: Namespace) -> Monitor:
     """What the flags leave open is as it was. Refused if they contradict the state."""
     watcher = Monitor.load(args.state)
-    for name, value in (vars(watcher._contract) | {name: getattr(watcher, name) for name in _SETTINGS}).items():
+    for name, value in (watcher._spec.arguments() | {name: getattr(watcher, name) for name in _SETTINGS}).items():
         given = getattr(args, name)
         if given not in (None, value) and (name, given) != ("ignore_index", -100):
             raise ValueError(f"--{name.replace('_', '-')} is {given}, but {args.state} was started with {value}.")

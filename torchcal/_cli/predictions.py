@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchcal._cli.wording import ShellWording
 from torchcal._core.bins import check_cells
-from torchcal._core.errors import warn
+from torchcal._core.issues import warn, worded_by
 from torchcal._data.checks import RANGE_SLACK, RowError
-from torchcal._data.layout import Inputs
+from torchcal._data.spec import Inputs
 from torchcal._storage.arrays import ARRAY_SUFFIXES, Array, as_array
 from torchcal._storage.shards import Shards
 from torchcal._storage.table import TABLE_SUFFIXES, kind_of
@@ -58,14 +59,12 @@ class Predictions:
 
     @contextlib.contextmanager
     def naming_lines(self) -> Iterator[None]:
-        """Make the library's errors point at the table's lines, and not at the rows that were kept."""
-        try:
-            yield
-        except RowError as error:
-            if self.lines is None or error.first >= len(self.lines):
-                raise
-            place = f"on line {self.lines[error.first]} of {self.path}"
-            raise ValueError(str(error).replace(f"row {error.first}{error.place}", place)) from None
+        """Make the library's messages point at the table's lines, and not at the rows that were kept."""
+        with worded_by(ShellWording(self.path, self.lines)):
+            try:
+                yield
+            except RowError as error:
+                raise ValueError(str(error)) from None  # It is worded when it is read, so that must be here.
 
 
 def is_table(path: Path) -> bool:
@@ -104,8 +103,9 @@ def declared_inputs(args: Namespace, predictions: Predictions, remedy: str = _AS
     single = values.ndim == 1 or values.shape[1:] == (1,)
     if values.ndim > 0 and len(values) >= _ENOUGH_ROWS and (values.min() >= 0 or (single and values.max() <= 0)):
         warn(
+            "table",
             "The scores were read as logits, though all have one sign, as percentages, counts and log-probabilities "
-            "do. If they are logits or margins, confirm it with --inputs logits; or pass --inputs log-probs."
+            "do. If they are logits or margins, confirm it with --inputs logits; or pass --inputs log-probs.",
         )
     return "logits"
 

@@ -1,19 +1,50 @@
-"""The unit of work: validated rows, as every kernel receives them, and how small batches are joined into it."""
+"""`Block`: checked rows, as every kernel receives them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Generic, Self, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from torchcal._core.precision import HOST, to_float64, upcast, widest_dtype, without_autocast, work_dtype
-
-PROBABILITY_FLOOR = 1e-12
-"""Where a stated probability of exactly 0 is moved, so that it has a logarithm."""
+from torchcal._core.precision import (
+    HOST,
+    constant,
+    moved,
+    to_float64,
+    upcast,
+    widest_dtype,
+    without_autocast,
+    work_dtype,
+)
+from torchcal._core.sums import on_host
+from torchcal._core.zero_floor import Floor
 
 _CPU_TILE = 2**20
 _ACCELERATOR_TILE = 2**25
+"""Scores in a tile: what a CPU's cache holds, and what keeps a GPU busy."""
+
+
+@dataclass(frozen=True)
+class Column:
+    """An integer for each row, on the host: `table[places // run]`. With a range of places it takes no memory."""
+
+    places: range | Tensor
+    run: int = 1
+    table: Tensor | None = None
+
+    def __getitem__(self, rows: slice | Tensor) -> "Column":
+        if isinstance(rows, slice):
+            return Column(self.places[rows], self.run, self.table)
+        return Column(self.values()[rows.cpu()])
+
+    def values(self) -> Tensor:
+        places = self.places
+        if isinstance(places, range):
+            places = places.start + places.step * torch.arange(len(places), device=HOST)
+        if self.run > 1:
+            places = places // self.run
+        return places if self.table is None else self.table[places]
 
 
 @dataclass(frozen=True)
@@ -42,19 +73,18 @@ class Block:
     """Rows of weight 0 may hold anything, even NaN. Back ends skip them, and `tiles` zeroes them."""
     checked: bool = True
     """False if the logits were taken on trust. A back end's NLL is then not finite if they break a rule."""
-    rows: range | Tensor | None = None
-    """Each row's number in the whole input, on the host. Only where rows may have to be named or grouped."""
+    columns: Mapping[str, Column] = field(default_factory=dict)
+    """What else each row carries: its number in the input as "row", its "group", and perhaps its "segment"."""
+    floor: Floor = Floor()  # noqa: RUF009 (it is a tuple)
+    """What a stated probability of 0 means."""
 
     def __len__(self) -> int:
         return self.scores.shape[0]
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
-        numbers = self.rows
-        if numbers is not None:
-            numbers = numbers[rows] if isinstance(rows, slice) else self.row_numbers()[rows.cpu()]
         return replace(
             self,
-            rows=numbers,
+            columns={name: column[rows] for name, column in self.columns.items()},
             scores=self.scores[rows],
             labels=self.labels[rows],
             weights=None if self.weights is None else self.weights[rows],
@@ -71,13 +101,16 @@ class Block:
 
     @property
     def nbytes(self) -> int:
-        parts = (self.scores, self.labels, self.weights, self.true_scores, self.rows)
+        parts = [self.scores, self.labels, self.weights, self.true_scores]
+        parts += [column.places for column in self.columns.values()]  # type: ignore[misc]
         return sum(part.nbytes for part in parts if isinstance(part, Tensor))
 
-    def row_numbers(self) -> Tensor:
-        assert self.rows is not None
-        rows = self.rows
-        return rows if isinstance(rows, Tensor) else rows.start + rows.step * torch.arange(len(rows), device=HOST)
+    def form(self) -> tuple[object, ...]:
+        """What blocks must share to be joined."""
+        return self.scores.dtype, self.scores.device, self.labels.ndim, self.scores.shape[1], self.probs
+
+    def column(self, name: str) -> Tensor:
+        return self.columns[name].values()
 
     def tile_rows(self, shrink: int = 1) -> int:
         size = _CPU_TILE if self.scores.device.type == "cpu" else _ACCELERATOR_TILE
@@ -112,6 +145,12 @@ class Block:
         device = self.scores.device
         return torch.ones((), dtype=widest_dtype(device), device=device).expand(shape)
 
+    def total_weight(self) -> Tensor:
+        if self.weights is not None:
+            return to_float64(self.weights).sum()
+        device = HOST if self.scores.is_mps else self.scores.device
+        return constant(self.scores.numel() if self.sigmoid else len(self), torch.float64, device)
+
     def targets(self) -> Tensor:
         """(n, K) target probabilities, whichever form the labels have."""
         if self.soft:
@@ -132,24 +171,32 @@ class Block:
 
     def on_host(self) -> Self:
         """In one copy, so with one wait."""
-        if self.scores.is_cpu:
-            return self
-        named = {name: getattr(self, name) for name in ("scores", "labels", "weights", "true_scores")}
-        parts = {name: part for name, part in named.items() if part is not None}
-        flat = torch.cat([to_float64(part).flatten() for part in parts.values()]).cpu()
-        pieces = zip(parts.items(), flat.split([part.numel() for part in parts.values()]), strict=True)
-        return replace(self, **{name: piece.view(part.shape).to(part.dtype) for (name, part), piece in pieces})
+        tensors = {name: getattr(self, name) for name in ("scores", "labels", "weights", "true_scores")}
+        return replace(self, **on_host(tensors))
 
-    def as_logits(self) -> Self:
-        if not self.probs:
-            return self
-        logits = log_odds(self.scores) if self.sigmoid else log_probabilities(self.scores, 1)
+    def with_logits(self, logits: Tensor) -> Self:
+        """The same rows with other scores."""
         true_scores = true_scores_of(logits, self.labels) if self.soft and not self.sigmoid else None
         return replace(self, scores=logits, true_scores=true_scores, probs=False)
 
+    def as_logits(self) -> Self:
+        return self.with_logits(self.floor.logits(self.scores, self.sigmoid)) if self.probs else self
+
+    def least_probabilities(self, so_far: Tensor | None) -> Tensor:
+        """(2, 2) the least p and 1 - p of the rows that count, and then the least above 0. A softmax has only p."""
+        for tile in self.tiles():
+            probs = tile.scores.to(work_dtype(tile.scores.dtype))
+            sides = torch.stack([probs, 1 - probs]) if tile.sigmoid else probs[None]
+            if tile.weights is not None:
+                sides = sides.masked_fill((tile.weights == 0).reshape(len(tile), -1), 1)
+            least = torch.stack([sides.amin((1, 2)), sides.masked_fill(sides <= 0, 1).amin((1, 2))]).expand(2, 2)
+            so_far = least if so_far is None else least.minimum(moved(so_far, least.device))
+        assert so_far is not None
+        return so_far
+
     def as_softmax(self) -> Self:
         """The same likelihood as softmax rows of logits: a yes-or-no logit z becomes the row (0, z)."""
-        block = self.as_logits()
+        block = self.as_logits() if self.probs else self
         if not block.sigmoid:
             return block
         logits, yes = upcast(block.scores).flatten(), block.labels.flatten()
@@ -160,7 +207,7 @@ class Block:
             weights=None if block.weights is None else block.weights.flatten(),
             true_scores=torch.where(yes > 0, yes * logits, 0),
             sigmoid=False,
-            rows=None,
+            columns={},
         )
 
 
@@ -185,59 +232,18 @@ def join(blocks: Sequence[Block]) -> Block:
         masked=any(block.masked for block in blocks),
         padded=any(block.padded for block in blocks),
         checked=all(block.checked for block in blocks),
-        rows=_joined_rows(blocks),
+        columns={name: _joined([block.columns[name] for block in blocks]) for name in blocks[0].columns},
     )
 
 
-def _joined_rows(blocks: Sequence[Block]) -> range | Tensor | None:
-    first, last = blocks[0].rows, blocks[-1].rows
-    if first is None or last is None:
-        return None
-    if isinstance(first, range) and isinstance(last, range) and last.stop - first.start == sum(map(len, blocks)):
-        return range(first.start, last.stop)
-    return torch.cat([block.row_numbers() for block in blocks])
-
-
-def every_nth_row(blocks: Iterable[Block], stride: int, n_before: int = 0) -> Iterator[Block]:
-    """Views of evenly spaced rows, counted across blocks."""
-    for block in blocks:
-        if (first := -n_before % stride) < len(block):
-            yield block if stride == 1 else block[first::stride]
-        n_before += len(block)
-
-
-def log_probabilities(probs: Tensor, dim: int) -> Tensor:
-    """Logarithms, with each exact 0 moved to the floor, or to its row's least value if that is lower."""
-    probs = probs.to(work_dtype(probs.dtype))
-    tiny = torch.finfo(probs.dtype).tiny
-    least = probs.detach().masked_fill(probs <= 0, 1).amin(dim, keepdim=True)
-    return torch.maximum(probs, least.clamp(tiny, PROBABILITY_FLOOR)).log()
-
-
-def log_odds(probs: Tensor) -> Tensor:
-    probs = probs.to(work_dtype(probs.dtype))
-    return probs.clamp(min=PROBABILITY_FLOOR).log() - (1 - probs).clamp(min=PROBABILITY_FLOOR).log()
-
-
-T = TypeVar("T")
-
-
-class BatchBuffer(Generic[T]):
-    """Holds neighbouring batches of one form until they come to `limit`, then hands them over joined."""
-
-    def __init__(self, join: Callable[[list[T]], T], limit: int) -> None:
-        self.waiting: list[T] = []
-        self._join, self._limit = join, limit
-        self._form: object = None
-        self._size = 0
-
-    def push(self, batch: T, form: object, size: int) -> list[T]:
-        """What is now due, in order. A batch that is over the limit by itself comes back as it is."""
-        due = self.drain() if form != self._form or self._size + size > self._limit else []
-        self.waiting.append(batch)
-        self._form, self._size = form, self._size + size
-        return due + self.drain() if self._size >= self._limit else due
-
-    def drain(self) -> list[T]:
-        waiting, self.waiting, self._size = self.waiting, [], 0
-        return [self._join(waiting)] if waiting[1:] else waiting
+def _joined(columns: list[Column]) -> Column:
+    """Neighbouring ranges stay one range."""
+    first, last = columns[0], columns[-1]
+    if len(columns) == 1:
+        return first if isinstance(first.places, range) else Column(first.values().clone())
+    if isinstance(first.places, range) and isinstance(last.places, range):
+        places = range(first.places.start, last.places.stop, first.places.step)
+        is_alike = all(column.run == first.run and isinstance(column.places, range) for column in columns)
+        if is_alike and len(places) == sum(len(column.places) for column in columns):
+            return Column(places, first.run, first.table)
+    return Column(torch.cat([column.values() for column in columns]))

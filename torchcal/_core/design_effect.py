@@ -9,6 +9,8 @@ Scott, 1981). With residuals r, weights w and a variance v that the model states
 import torch
 from torch import Tensor
 
+from torchcal._core.issues import Issue, argument
+
 FEW_GROUPS = 8
 """With fewer, a test can hardly reject even if every group errs the same way."""
 _BY_CHANCE = 1e-3
@@ -45,8 +47,19 @@ def shows_dependence(effect: float, n_groups: float) -> bool:
     return n_groups > 1.01 and effect * (n_groups - 1) > float(chdtri(n_groups - 1, _BY_CHANCE))
 
 
-def few_groups_note(n_groups: float) -> str:
-    return (
+def few_groups(n_groups: float) -> Issue:
+    return Issue(
+        "few_groups",
         f"The rows come from too few independent groups to tell much: they count as {n_groups:.3g}, and about "
-        f"{FEW_GROUPS} are the least. Use more images, texts or groups; if the rows are independent, pass groups=False."
+        f"{FEW_GROUPS} are the least. Use more images, texts or groups; if the rows are independent, pass "
+        f"{argument('groups', False)}.",
+    )
+
+
+def light_weights() -> Issue:
+    return Issue(
+        "light_weights",
+        "The weights are far below 1, and are read as frequencies, so the data seem too few to show anything. If they "
+        f"are relative weights, scale them to a mean of 1, or pass {argument('weighting', 'sampling')} where it is "
+        "taken.",
     )

@@ -1,28 +1,14 @@
 """The package's warning and errors, and checks of plain arguments."""
 
-import contextlib
 import functools
 import inspect
 import math
 import numbers
-import os
-import sys
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
-from types import FrameType
+from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_QUIET = ContextVar("quiet", default=False)
-
-LIGHT_WEIGHTS = (
-    "The weights are far below 1, and are read as frequencies, so the data seem too few to show anything. "
-    'If they are relative weights, scale them to a mean of 1, or pass weighting="sampling" where it is taken.'
-)
 
 
 class CalibrationWarning(UserWarning):
@@ -40,30 +26,11 @@ class NLLOverflowError(ValueError):
         super().__init__("The logits or weights are so large that the NLL overflows. Rescale them.")
 
 
-def warn(message: str) -> None:
-    """Issue a CalibrationWarning that points at the caller's own line."""
-    if _QUIET.get():
-        return
-    frame: FrameType | None = sys._getframe()
-    level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, CalibrationWarning, stacklevel=level)
+class NoRowsError(ValueError):
+    """Nothing is left to fit or to measure."""
 
-
-def warnings_enabled() -> bool:
-    """False inside `quietly`, where a check that can only warn is not worth its time."""
-    return not _QUIET.get()
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Drop our warnings in this thread alone. `warnings.catch_warnings` would change the filters of all."""
-    token = _QUIET.set(True)
-    try:
-        yield
-    finally:
-        _QUIET.reset(token)
+    def __init__(self, *_: object) -> None:
+        super().__init__("There are no rows that count: the data is empty, or every row is ignored or weighs 0.")
 
 
 def first_few(items: Sequence[object], most: int = 8) -> str:
@@ -80,7 +47,7 @@ def naming_unknown_keywords(options: type) -> Callable[[Callable[P, R]], Callabl
         @functools.wraps(function)
         def checked(*args: P.args, **kwargs: P.kwargs) -> R:
             for name in kwargs.keys() - known:
-                raise TypeError(f"{function.__name__}() got an unexpected keyword argument {name!r}")
+                raise TypeError(f"{function.__qualname__}() got an unexpected keyword argument {name!r}")
             return function(*args, **kwargs)
 
         return checked

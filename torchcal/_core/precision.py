@@ -112,8 +112,3 @@ def keeping_precision(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor],
             return tensor if device == tensor.device else tensor.cpu().to(dtype).to(device)
 
     return move
-
-
-def added(total: Tensor | None, part: Tensor) -> Tensor:
-    """A running sum that starts as None, and stays on the device of its first part."""
-    return part if total is None else total + moved(part, total.device)

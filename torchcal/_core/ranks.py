@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchcal._core.precision import HOST
+from torchcal._core.sums import S, on_host
 
 T = TypeVar("T")
 
@@ -20,28 +21,40 @@ class Ranks:
     def rank(self) -> int:
         return 0 if self.group is None else dist.get_rank(self.group)
 
-    @property
-    def is_first(self) -> bool:
-        return self.rank == 0
-
-    def add(self, sums: Tensor) -> Tensor:
-        """The total over ranks, on the host."""
-        if self.group is not None:
-            if "cpu:" in dist.get_backend_config(self.group):
-                sums = sums.to(HOST)
-            elif not sums.is_cuda:
-                sums = sums.cuda()
-            dist.all_reduce(sums, group=self.group)
-        return sums.to(HOST)
-
-    def gather(self, value: T) -> list[T]:
-        """Each rank's small, picklable value."""
+    def add(self, sums: S | None, error: Exception | None = None) -> S:
+        """The sums of all ranks, on the host. A rank may have none or lack some, and its `error` is raised on all."""
+        own: dict[Any, Any] = sums if isinstance(sums, dict) else {} if sums is None else {None: sums}
         if self.group is None:
+            total = on_host(own)
+        else:
+            # Lists travel whole. Of a tensor the shape goes first, for the ranks that have no rows.
+            outline = {key: on_host(part) if isinstance(part, list) else part.shape for key, part in own.items()}
+            total = {}
+            for of_rank in self.gather(outline, error):
+                for key, part in of_rank.items():
+                    if isinstance(part, list):
+                        total.setdefault(key, []).extend(part)
+                    elif key not in total:
+                        zeros = torch.zeros((), dtype=torch.float64, device=HOST).expand(part)
+                        total[key] = self._reduced(own.get(key, zeros))
+        result: S = total.get(None, total)
+        return result
+
+    def gather(self, value: T, error: Exception | None = None) -> list[T]:
+        """Each rank's small, picklable value. If any has an error, raise on all, so that none is left waiting."""
+        if self.group is None and error is None:
             return [value]
-        values = [value] * dist.get_world_size(self.group)
-        with torch.inference_mode(False):
-            dist.all_gather_object(values, value, group=self.group)
-        return values
+        own = (value, None) if error is None else (None, (_plain_type(error), str(error)))
+        found: list[Any] = [own] * (1 if self.group is None else dist.get_world_size(self.group))
+        if self.group is not None:
+            with torch.inference_mode(False):
+                dist.all_gather_object(found, own, group=self.group)
+        if error is not None:
+            raise error
+        for rank, (_, failure) in enumerate(found):
+            if failure is not None:
+                raise failure[0](f"Rank {rank} failed: {failure[1]}")
+        return [value for value, _ in found]
 
     def from_first(self, value: T) -> T:
         values = [value]
@@ -51,13 +64,13 @@ class Ranks:
         return values[0]
 
     def raise_together(self, error: Exception | None) -> None:
-        """If any rank has an error, raise on all, so that none is left waiting in a collective."""
-        reports = self.gather(None if error is None else (_plain_type(error), str(error)))
-        if error is not None:
-            raise error
-        for rank, report in enumerate(reports):
-            if report is not None:
-                raise report[0](f"Rank {rank} failed: {report[1]}")
+        self.gather(None, error)
+
+    def _reduced(self, sums: Tensor) -> Tensor:
+        device = HOST if "cpu:" in dist.get_backend_config(self.group) else sums.device if sums.is_cuda else "cuda"
+        total = sums.to(device, torch.float64, copy=True, memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=self.group)
+        return total.to(HOST)
 
 
 def _plain_type(error: Exception) -> type[Exception]:

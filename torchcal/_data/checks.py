@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block, true_scores_of
+from torchcal._core.issues import argument, rows_named
 from torchcal._core.precision import is_masked, widest_dtype, work_dtype
-from torchcal._data.layout import Contract
+from torchcal._data.spec import Spec
 
 RANGE_SLACK = 1e-3
 SUM_SLACK = 0.02
@@ -25,10 +26,8 @@ class RowError(ValueError):
 
     def __str__(self) -> str:
         rows = "1 row breaks" if self.count == 1 else f"{self.count} rows break"
-        return (
-            f"{self.rule}, but {rows} that. The first is row {self.first}{self.place}, "
-            f"with {self.value:g}. {self.remedy}"
-        )
+        first = f"row {self.first}{self.place}" if self.place else rows_named([self.first])
+        return f"{self.rule}, but {rows} that. The first is {first}, with {self.value:g}. {self.remedy}"
 
 
 class NotFiniteError(RowError):
@@ -49,11 +48,11 @@ class Rule(NamedTuple):
 
 _DIVERGED = "Check the model for divergence or overflow; only -inf may stand for a masked class."
 _FINITE_LOGITS = Rule("Logits must not be NaN or +inf", _DIVERGED, NotFiniteError)
-_POSSIBLE_LABELS = Rule(
-    "The true class must not be masked (-inf or the dtype's minimum)",
-    "Check the mask, or give such rows the label ignore_index.",
-    NotFiniteError,
-)
+
+
+def _possible_labels() -> Rule:
+    remedy = f"Check the mask, or give such rows the label {argument('ignore_index')}."
+    return Rule("The true class must not be masked (-inf or the dtype's minimum)", remedy, NotFiniteError)
 
 
 class Checks:
@@ -109,19 +108,21 @@ def checked_block(
     labels: Tensor,
     weights: Tensor | None,
     sigmoid: bool,
-    contract: Contract,
+    spec: Spec,
     checks: Checks,
     trust: bool = False,
 ) -> Block:
     """Shapes are as in Block; values are as the user gave them. With `trust`, logits with class labels are not read."""
     if labels.ndim == 1:
-        labels, ignored = _index_labels(checks, labels, scores.shape[1], contract.ignore_index)
+        labels, ignored = _index_labels(checks, labels, scores.shape[1], spec.ignore_index)
     else:
-        labels, ignored = _soft_labels(checks, labels, work_dtype(scores.dtype), sigmoid, contract.ignore_index)
+        labels, ignored = _soft_labels(checks, labels, work_dtype(scores.dtype), sigmoid, spec.ignore_index)
     weights = _weights(checks, weights, ignored)
 
-    if contract.inputs == "probs":
-        return Block(_probabilities(checks, scores, weights, sigmoid), labels, weights, sigmoid, True, False)
+    if spec.inputs == "probs":
+        return Block(
+            _probabilities(checks, scores, weights, sigmoid), labels, weights, sigmoid, True, False, floor=spec.floor
+        )
     if trust and labels.ndim == 1:
         return Block(scores, labels, weights, False, False, masked=True, padded=weights is not None, checked=False)
     low, high = checks.range(scores)
@@ -150,7 +151,7 @@ def _index_labels(
         ignored = labels == ignore_index
         labels = labels.masked_fill(ignored, 0)
     if low < 0 or high >= n_classes:
-        remedy = f"To skip such rows, set ignore_index (now {ignore_index}) to their label."
+        remedy = f"To skip such rows, set {argument('ignore_index')} (now {ignore_index}) to their label."
         given, labels = labels, labels.clamp(0, n_classes - 1)
         from_one = (n_classes, f"If the classes are numbered from 1, subtract 1 from every label. {remedy}")
         checks.require(labels == given, given, Rule(f"labels must lie in 0..{n_classes - 1}", remedy, telling=from_one))
@@ -169,7 +170,7 @@ def _soft_labels(
         ignored = marked if sigmoid else marked.all(1)
         labels = labels.masked_fill(ignored.reshape(len(labels), -1), 0)
     if not (low >= 0 and high <= 1):
-        remedy = f"Use 0 and 1 for no and yes, and ignore_index (now {ignore_index}) for rows to skip."
+        remedy = f"Use 0 and 1 for no and yes, and {argument('ignore_index')} (now {ignore_index}) for rows to skip."
         from_one = (2.0, f"If the classes are 1 and 2, subtract 1 from every label, or pass positive=2. {remedy}")
         checks.require(
             _in_unit_range(labels), labels, Rule("Binary and soft labels must lie in [0, 1]", remedy, telling=from_one)
@@ -178,7 +179,7 @@ def _soft_labels(
     if sigmoid:
         return labels, ignored
     totals = labels.sum(1) if ignored is None else labels.sum(1).masked_fill(ignored, 1)
-    remedy = 'If each column is a yes-or-no label of its own, pass task="multilabel".'
+    remedy = f"If each column is a yes-or-no label of its own, pass {argument('task', 'multilabel')}."
     checks.require((totals - 1).abs() <= SUM_SLACK, totals, Rule("Soft labels must sum to 1 over classes", remedy))
     return labels / totals[:, None], ignored
 
@@ -204,19 +205,21 @@ def _uncounted(weights: Tensor) -> Tensor:
 
 def _probabilities(checks: Checks, probs: Tensor, weights: Tensor | None, sigmoid: bool) -> Tensor:
     low, high = checks.range(probs)
+    declared = f"With {argument('inputs', 'probs')}"
     if not (low >= 0 and high <= 1):
         if weights is not None:
             probs = probs.masked_fill(_uncounted(weights), 0)
         remedy = "Check the model for divergence, and the data for missing values."
         checks.require(~probs.isnan(), probs, Rule("Probabilities must not be NaN", remedy, NotFiniteError))
-        remedy = 'If these are logits or margins, pass inputs="logits".'
-        checks.require(_in_unit_range(probs), probs, Rule('With inputs="probs", values must lie in [0, 1]', remedy))
+        remedy = f"If these are logits or margins, pass {argument('inputs', 'logits')}."
+        checks.require(_in_unit_range(probs), probs, Rule(f"{declared}, values must lie in [0, 1]", remedy))
         probs = probs.clamp(0, 1)
     if not sigmoid:
         totals = probs.sum(1, dtype=work_dtype(probs.dtype))
         good = (totals - 1).abs() <= SUM_SLACK
-        remedy = 'Normalise them, or pass task="multilabel" or inputs="logits" if that is what they are.'
-        rule = Rule('With inputs="probs", each row must sum to 1 over classes', remedy)
+        others = f"{argument('task', 'multilabel')} or {argument('inputs', 'logits')}"
+        remedy = f"Normalise them, or pass {others} if that is what they are."
+        rule = Rule(f"{declared}, each row must sum to 1 over classes", remedy)
         checks.require(good if weights is None else good | (weights == 0), totals, rule)
     return probs
 
@@ -228,7 +231,7 @@ def _check_labelled_logits(checks: Checks, logits: Tensor, labels: Tensor, weigh
         ignored = weights == 0
         top, true = top.masked_fill(ignored, 0), true.masked_fill(ignored, 0)
     checks.require(top < math.inf, top, _FINITE_LOGITS)
-    checks.require(~is_masked(true), true, _POSSIBLE_LABELS)
+    checks.require(~is_masked(true), true, _possible_labels())
 
 
 def _unusual_logits(
@@ -244,7 +247,7 @@ def _unusual_logits(
             logits = logits.masked_fill(junk, 0)
     top = logits.amax(1)
     checks.require(top < math.inf, top, _FINITE_LOGITS)
-    checks.require(~is_masked(logits) | (labels == 0), logits, _POSSIBLE_LABELS)
+    checks.require(~is_masked(logits) | (labels == 0), logits, _possible_labels())
     return logits, labels
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchcal._core.errors import first_few
-from torchcal._data.layout import Layout
+from torchcal._data.spec import Layout
 
 IGNORED = -100
 

@@ -1,273 +1,305 @@
-"""Keeps as many blocks as the memory budget allows, and makes a Source of them."""
+"""`read_rows`, the one door from anything that a user brings to `Rows`, and the collector behind it."""
 
-import itertools
+import contextlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from torchcal._core.block import BatchBuffer, Block, every_nth_row, join
+from torchcal._core.block import Block, join
+from torchcal._core.buffer import BatchBuffer
+from torchcal._core.errors import NoRowsError as NoRowsError  # Released pickles name it here.
+from torchcal._core.errors import check_choice
+from torchcal._core.issues import argument
 from torchcal._core.memory import default_budget, format_bytes
 from torchcal._core.precision import work_dtype
 from torchcal._core.ranks import Ranks
-from torchcal._core.zero_floor import Floor, floor_from, least_probabilities
-from torchcal._data.accumulator import Accumulator
-from torchcal._data.evidence import Evidence
+from torchcal._core.sums import Sums, added
+from torchcal._core.zero_floor import Floor
 from torchcal._data.feed import Feed
-from torchcal._data.label_counts import LabelCounter
-from torchcal._data.layout import Layout
+from torchcal._data.grouping import Grouping
+from torchcal._data.label_counts import LabelCounts, Weighting, label_sums
+from torchcal._data.model import preserving_state, spec_for
 from torchcal._data.progress import Progress
 from torchcal._data.reader import Batch, Reader
-from torchcal._data.source import Source
+from torchcal._data.rows import Reservoir, Rows
+from torchcal._data.spec import Layout, Spec
+
+Summary = Callable[[Block, Reader], Sums]
+"""A kernel for rows that are seen once. The reader says what is known of them so far."""
+Admit = Callable[[Layout | None, int | None, Ranks, int], None]
+"""Raises if work cannot be done on this layout, in this memory, on these ranks, with this many rows."""
 
 _ALWAYS_FREE = 2**22
 """Asking how much is free takes as long as a small fit."""
 _FILE_CACHE = 2**27
-_HOST_BLOCK = 2**18
-_DEVICE_BLOCK = 2**25
+"""The system caches files already, so no more of one is kept."""
+_HOST_BLOCK, _DEVICE_BLOCK = 2**18, 2**25
+"""Scores in a block that is worth its dispatches."""
 _LEAST_SAMPLE, _MOST_SAMPLE, _MOST_SAMPLE_ROWS = 2**18, 2**21, 2**15
+"""Of rows that are not kept, 1 to 8 MB stay as a sample."""
 
 
-class NoRowsError(ValueError):
-    """Nothing is left to fit or to measure."""
+@contextlib.contextmanager
+def read_rows(
+    data: Any,
+    labels: Any,
+    spec: Spec | Reader,
+    *,
+    model: nn.Module | None = None,
+    weighting: Weighting | None = None,
+    groups: Any = None,
+    by: Any = None,
+    progress: bool | None = False,
+    ranks: Ranks = Ranks(),  # noqa: B008 (it is frozen)
+    summary: Summary | None = None,
+    keep: bool = True,
+    wait: bool = True,
+    numbered: bool = True,
+    as_logits: bool = False,
+    admit: Admit | None = None,
+    **reading: Any,
+) -> Iterator[Rows]:
+    """Read and check all of `data`. The model's mode, the random state and the progress bar last until the exit.
 
-    def __init__(self, *_: object) -> None:
-        super().__init__("There are no rows that count: the data is empty, or every row is ignored or weighs 0.")
+    Args:
+        spec: How to read the outputs, or a reader that already knows.
+        summary: What to add up of rows that come once and cannot be kept. Without one, they are refused.
+        keep: False adds up only the summary, whatever the data. Such rows have no sample and no counts.
+        wait: False, with `keep=False`, never waits for a GPU, and leaves any error in the reader.
+        numbered: Give the blocks their columns. Only rows that are not kept can do without.
+        as_logits: Probabilities will be converted, so they need room even if they are the caller's.
+        admit: It is asked before any row is read, after the first batch, and after the last.
+
+    The other arguments are those of `Calibrator.fit` and `report`, and `reading` goes to the `Feed`.
+    """
+    error = None
+    try:
+        if weighting is not None:
+            check_choice("weighting", weighting, ("frequency", "sampling", None))
+        reader = spec if isinstance(spec, Reader) else Reader(spec_for(model, spec))
+        if numbered:
+            reader.grouping = Grouping(groups, by, data)
+        feed, bar = Feed(reader, data, labels, model=model, **reading), Progress(progress, ranks)
+        if admit is not None:
+            admit(None, feed.max_memory, ranks, 0)
+    except Exception as caught:
+        if ranks.group is None:
+            raise
+        error = caught
+    if ranks.group is not None:
+        ranks.raise_together(error)
+        reader.grouping.share(ranks)
+    with contextlib.ExitStack() as stack:
+        if bar.is_shown:
+            stack.callback(bar.close)
+        if not feed.is_stored:  # Arrays and files run none of the user's code.
+            stack.enter_context(preserving_state(model) if keep else torch.no_grad())
+        if keep:
+            collector = Collector(reader, feed.max_memory, None if feed.can_restart else summary, as_logits)
+            yield _collected(feed, collector, ranks, bar, weighting, admit)
+        else:
+            assert summary is not None
+            reader.counts_all_batches &= wait  # The reader's later batches are then other updates.
+            sums = feed.checked_sum(summary, bar) if wait else feed.sum(summary, bar)
+            yield Rows(reader, [], "one_pass", summary=sums)
 
 
-class _Summary(NamedTuple):
-    layout: Layout | None
-    overflowed: bool
-    spilled: bool
-    ragged: bool
-    least: torch.Tensor | None
-
-
-class RowSample:
-    """Copies of evenly spaced rows of a stream of any length."""
-
-    def __init__(self, most_scores: int) -> None:
-        self._most_scores, self._stride, self._n_seen, self._n_held = most_scores, 1, 0, 0
-        self._pieces: list[Block] = []
-
-    def add(self, block: Block) -> None:
-        most = max(1, min(_MOST_SAMPLE_ROWS, self._most_scores // block.width))
-        while self._n_held + len(block) // self._stride > most:
-            # Odd, so that it does not fall in step with batches or the rows of an image.
-            self._stride *= 3
-            self._pieces = [join([piece]) for piece in every_nth_row(self.blocks(), 3)]
-            self._n_held = sum(map(len, self._pieces))
-        for piece in every_nth_row([block], self._stride, self._n_seen):
-            self._pieces.append(join([piece]))
-            self._n_held += len(piece)
-        self._n_seen += len(block)
-
-    def blocks(self) -> list[Block]:
-        return [join(list(pieces)) for _, pieces in itertools.groupby(self._pieces, _form)]
+def _collected(
+    feed: Feed,
+    collector: "Collector",
+    ranks: Ranks,
+    progress: Progress,
+    weighting: Weighting | None,
+    admit: Admit | None,
+) -> Rows:
+    error = None
+    try:
+        for batch, blocks in feed.read(progress):
+            if admit is not None and blocks and collector.device is None:
+                admit(feed.reader.spec.layout, feed.max_memory, ranks, 0)
+            collector.add(batch, blocks)
+            if collector.overflowed and not feed.can_restart and collector.summary is None:
+                raise ValueError(
+                    f"The outputs exceed {argument('max_memory')} ({format_bytes(collector.budget or 0)}), and this "
+                    "data can be read only once. Store them with torchcal.write_shards and pass the folder, or raise "
+                    f"{argument('max_memory')}. Only TemperatureScaler fits in one pass."
+                )
+        collector.close()
+        feed.finish()
+    except Exception as caught:
+        if ranks.group is None:
+            raise
+        error = caught
+    rows = collector.rows(ranks, weighting, error)
+    if admit is not None:
+        admit(rows.layout, feed.max_memory, ranks, rows.n_scores // rows.layout.n_classes)
+    rows.progress = progress
+    progress.passes = float(rows.mode == "one_pass")
+    if collector.overflowed and feed.can_restart:
+        rows.reread = feed.blocks
+    return rows
 
 
 class Collector:
-    """Takes the blocks of each batch in turn.
+    """Keeps the blocks of each batch while they fit in `max_memory`.
 
-    Past the budget, every block goes to `spill` if there is one. Otherwise later blocks are only counted.
-    With `samples` a few evenly spaced rows stay either way, for the checks of a fit.
+    Past that it keeps only their counts, a sample, and the sums of `summary`. A budget of 0 keeps no sample either.
     """
 
     def __init__(
-        self, max_memory: int | None, spill: Accumulator | None = None, as_logits: bool = False, samples: bool = False
+        self, reader: Reader, max_memory: int | None, summary: Summary | None = None, as_logits: bool = False
     ) -> None:
-        self.budget = max_memory
-        self.batches_kept = 0
+        self.budget, self.summary = max_memory, summary
         self.overflowed = False
-        self._spill, self._as_logits, self._samples = spill, as_logits, samples
-        self.held = 0
+        self.n_bytes = 0
+        self.device: torch.device | None = None
+        self._reader, self._as_logits = reader, as_logits
         self._kept: list[Block] = []
         self._small: BatchBuffer[Block] | None = None
-        self._counter = LabelCounter()
-        self._sample: RowSample | None = None
-        self.device: torch.device | None = None
-        self._short_of_room = self._counts_late = False
-        self._n_counted = 0
-        self._least: torch.Tensor | None = None
-        self._floor = Floor()
+        self._reservoir: Reservoir | None = None
+        self._drops_ignored_rows = False
+        self._counts: Sums = {}
+        self._summed: Sums = {}
+        self._least: Tensor | None = None
 
     def add(self, batch: Batch, blocks: list[Block]) -> None:
-        for block in blocks if self._as_logits and not (self.overflowed and self._spill is not None) else ():
-            if block.probs:
-                self._least = least_probabilities(block, self._least)
-        if blocks:
-            # Kept rows are counted once they have been joined, unless that loses their stated probabilities.
-            self.device, self._counts_late = blocks[0].scores.device, not blocks[0].probs
-        is_kept = not self.overflowed and self._keep(batch, blocks)
-        for block in () if is_kept and self._counts_late else blocks:
-            self._counter.add(block)
-        if is_kept:
-            self.batches_kept += 1
+        if not blocks:
             return
-        if not self.overflowed and self.budget and self._samples:
-            self._count_kept()
-            self._sample = RowSample(min(max(self.budget // 16, _LEAST_SAMPLE), _MOST_SAMPLE))
-        if self._spill is not None and self._as_logits:
-            # Rows that come once must do with the floor that the first ones show.
-            if not self.overflowed and self._least is not None:
-                self._floor = floor_from([self._least])
-                self._raise_kept(self._floor)
-            blocks = [self._floor.block_of_logits(block) if block.probs else block for block in blocks]
-        if self._sample is not None:
-            for block in blocks if self.overflowed else [*self._kept, *blocks]:
-                self._sample.add(block.as_logits() if self._as_logits else block)
-        self.overflowed = True
-        if self._spill is not None:
-            for block in [*self.release(), *blocks]:
-                self._spill.add(block)
+        self.device = blocks[0].scores.device
+        if not self.overflowed:
+            if self._keep(batch, blocks):
+                return
+            self.overflowed, blocks = True, self._release() + blocks
+            if self.budget:
+                most_scores = min(max(self.budget // 16, _LEAST_SAMPLE), _MOST_SAMPLE)
+                self._reservoir = Reservoir(max(1, min(_MOST_SAMPLE_ROWS, most_scores // blocks[0].width)))
+        self._count(blocks)
+        if self._reservoir is not None:
+            for block in blocks:
+                self._reservoir.add(block)
+        self._summarise(blocks)
 
-    def release(self) -> list[Block]:
-        """Hand over the kept blocks."""
-        self._count_kept()
-        kept, self._kept, self._n_counted = self._kept, [], 0
-        return kept
+    def close(self) -> None:
+        """Count the kept rows, and bring the counts and the reader's findings from the GPU in one copy."""
+        self._kept = self._release()
+        self._count(self._kept)
+        found = self._reader.wait({"counts": self._counts, "least": self._least})
+        self._counts, self._least = found["counts"], found["least"]
 
-    def wait(self, reader: Reader) -> None:
-        """Bring the reader's findings and the counts from the GPU in one copy."""
-        self._count_kept()
-        if (sums := reader.wait(self._counter.result())) is not None:
-            self._counter.bring(sums)
+    def rows(self, ranks: Ranks, weighting: Weighting | None = None, error: Exception | None = None) -> Rows:
+        """After `close`, agree with the other ranks on what was read. If one of them kept only sums, all do."""
+        reader = self._reader
+        own_mode = "resident"
+        if self.overflowed:
+            own_mode = "streamed" if self.summary is None else "one_pass"
+        stride = 1 if self._reservoir is None else self._reservoir.stride
+        own = (reader.spec.layout, own_mode, self._least, reader.grouping.is_grouped, stride, self._counts)
+        layouts, modes, leasts, grouped, strides, counts = zip(*ranks.gather(own, error), strict=True)
 
-    def finish(self, layout: Layout | None, ranks: Ranks, evidence: Evidence, error: Exception | None = None) -> Source:
-        """Agree with the other ranks on what was read. If one of them spilled, all do."""
-        ranks.raise_together(error)
-        self._count_kept()
-        spilled = self.overflowed and self._spill is not None
-        least = None if self._least is None else self._least.cpu()
-        summaries = ranks.gather(_Summary(layout, self.overflowed, spilled, len(self._counter.widths) > 1, least))
-        layouts = [summary.layout for summary in summaries if summary.layout is not None]
-        if not layouts:
+        total: Sums = {}
+        for part in counts:
+            total = added(total, part)
+        if not total:
             raise NoRowsError
-        ragged = any(summary.ragged for summary in summaries)
-        if len({(found.task, ragged or found.n_classes) for found in layouts}) > 1:
-            raise ValueError(f"All ranks must have the same task and classes, but have {layouts}.")
-        widest = max(layouts, key=lambda found: found.n_classes)
-        counts = self._counter.finish(ranks, widest.n_classes, evidence.weighting)
-        if counts.n_samples == 0:
-            raise NoRowsError
-        mode = "streamed" if any(summary.overflowed for summary in summaries) else "resident"
-        if any(summary.spilled for summary in summaries):
-            mode = "one_pass"
-        floor = Floor()
-        if found := [summary.least for summary in summaries if summary.least is not None]:
-            self._raise_kept(floor := floor_from(found))
-        kept = self.release()
-        spread_out = kept if self._sample is None else self._sample.blocks()
-        spread_out = list(map(floor.raised, spread_out)) if any(floor) and self._sample is not None else spread_out
-        return Source(
-            widest, counts, self.device, kept, spread_out, evidence, mode=mode, ranks=ranks, ragged=ragged, floor=floor
-        )
+        reader.spec = replace(reader.spec, layout=_agreed(list(filter(None, layouts)), max(map(len, counts)) > 1))
+        reader.grouping.is_grouped = any(grouped)
+        if found := [least for least in leasts if least is not None]:
+            reader.spec = replace(reader.spec, floor=Floor.learnt(torch.stack(found).amin(0)))
 
-    def _raise_kept(self, floor: Floor) -> None:
-        self._count_kept()
-        for index, block in enumerate(self._kept if any(floor) else ()):
-            self._kept[index] = floor.raised(block)
+        held = self._kept if self._reservoir is None else self._reservoir.blocks()
+        if found:
+            held = [replace(block, floor=reader.spec.floor) for block in held]
+        rows = Rows(reader, held, device=self.device, ranks=ranks, held_share=1 / max(strides))
+        rows.counts = LabelCounts.from_sums(total, weighting)
+        rows.weighting = rows.counts.weighting
+        if rows.counts.n_samples == 0:
+            raise NoRowsError
+        if "one_pass" in modes:
+            self._summarise(self._kept)
+            rows.mode, rows.summary = "one_pass", ranks.add(self._summed)
+        elif "streamed" in modes:
+            rows.mode = "streamed"
+        self._kept = []
+        return rows
+
+    def _count(self, blocks: list[Block]) -> None:
+        for block in blocks:
+            self._counts = added(self._counts, label_sums(block))
+            if block.probs and self._reader.learns_floor:
+                self._least = block.least_probabilities(self._least)
+
+    def _summarise(self, blocks: list[Block]) -> None:
+        if self.summary is None:
+            return
+        # Rows that come once must do with the floor that has been learnt so far.
+        floor = self._reader.spec.floor if self._least is None else Floor.learnt(self._least)
+        for block in blocks:
+            self._summed = added(self._summed, self.summary(replace(block, floor=floor), self._reader))
 
     def _keep(self, batch: Batch, blocks: list[Block]) -> bool:
-        if not blocks:
-            return True
+        """Keep a batch's blocks if there is room, and say whether there was."""
         device = blocks[0].scores.device
         large = _HOST_BLOCK if device.type == "cpu" else _DEVICE_BLOCK
-        large = large if self.budget is None else min(large, self.budget // 32)
-        # Small blocks are joined, since each block costs some dispatches on every pass.
+        if self.budget is not None:
+            large = min(large, self.budget // 32)
         self._small = self._small or BatchBuffer(join, large)
-        if self._as_logits:
-            blocks = [block.as_logits() for block in blocks]
-        lent = batch.outputs.untyped_storage().data_ptr() if batch.memory == "lent" else None
 
-        def size(block: Block) -> int:
-            is_view = block.scores.numel() >= large and block.scores.untyped_storage().data_ptr() == lent
-            per_row = work_dtype(block.scores.dtype).itemsize * (not block.soft)  # For what a pass finds of each.
-            return block.nbytes - is_view * block.scores.nbytes + per_row * len(block)
-
-        needed = self.held + sum(map(size, blocks))
+        needed = self.n_bytes + self._size(batch, blocks, large)
         if self.budget is None and needed > _ALWAYS_FREE:
             self.budget = default_budget(device)
-            if batch.from_file and device.type == "cpu" and self._spill is None:
-                self.budget = min(self.budget, _FILE_CACHE)  # The system caches files already.
+            if batch.from_file and device.type == "cpu" and self.summary is None:
+                self.budget = min(self.budget, _FILE_CACHE)
         budget = _ALWAYS_FREE if self.budget is None else self.budget
-        owned = [batch.memory != "volatile"] * len(blocks)
+
+        kept = blocks
         if batch.memory != "lent" and not batch.from_file and budget:
             # Leaving ignored rows out makes a GPU wait, so there it starts only when room runs short.
-            if device.type == "cuda" and needed > budget:
+            if not self._drops_ignored_rows and (device.type != "cuda" or needed > budget):
                 self._drop_ignored_rows()
-            if (device.type != "cuda" or self._short_of_room) and any(block.weights is not None for block in blocks):
-                counted = [block.without_ignored_rows() for block in blocks]
-                owned = [ours or len(new) < len(old) for ours, new, old in zip(owned, counted, blocks, strict=True)]
-                blocks, needed = counted, self.held + sum(map(size, counted))
-        self.held = needed
-        if self.held > budget:
+            if self._drops_ignored_rows:
+                kept = [block.without_ignored_rows() for block in blocks]
+                needed = self.n_bytes + self._size(batch, kept, large)
+        self.n_bytes = needed
+        if needed > budget:
             return False
-        for block, ours in zip(blocks, owned, strict=True):
+        for block, given in zip(kept, blocks, strict=True):
+            if len(block) == len(given) and batch.memory == "volatile":
+                block = join([block])
             if len(block):
-                self._kept += self._small.push(block if ours else join([block]), _form(block), block.scores.numel())
+                self._kept += self._small.push(block, block.form(), block.scores.numel())
         return True
 
-    def _count_kept(self) -> None:
-        self._kept += [] if self._small is None else self._small.drain()
-        for block in self._kept[self._n_counted :] if self._counts_late else ():
-            self._counter.add(block)
-        self._n_counted = len(self._kept)
+    def _size(self, batch: Batch, blocks: list[Block], large: int) -> int:
+        """The bytes that keeping these blocks takes. A large view of the caller's own tensor takes none."""
+        lent = batch.outputs.untyped_storage().data_ptr() if batch.memory == "lent" else None
+        size = 0
+        for block in blocks:
+            scores, itemsize = block.scores, work_dtype(block.scores.dtype).itemsize
+            size += block.nbytes + (0 if block.soft else itemsize * len(block))  # A pass finds a value for each row.
+            if block.probs and self._as_logits:
+                size += scores.numel() * itemsize - scores.nbytes
+            elif scores.numel() >= large and scores.untyped_storage().data_ptr() == lent:
+                size -= scores.nbytes
+        return size
+
+    def _release(self) -> list[Block]:
+        kept, self._kept = self._kept, []
+        return kept if self._small is None else kept + self._small.drain()
 
     def _drop_ignored_rows(self) -> None:
-        if not self._short_of_room:
-            self._short_of_room, self._kept = True, self.release()
-            for index, block in enumerate(self._kept):
-                self._kept[index] = block.without_ignored_rows()
-            self._kept = list(filter(len, self._kept))
-            self.held, self._n_counted = sum(block.nbytes for block in self._kept), len(self._kept)
+        self._drops_ignored_rows, self._kept = True, self._release()
+        for index, block in enumerate(self._kept):  # One at a time, which frees each as it goes.
+            self._kept[index] = block.without_ignored_rows()
+        self._kept = list(filter(len, self._kept))
+        self.n_bytes = sum(block.nbytes for block in self._kept)
 
 
-def _form(block: Block) -> tuple[object, ...]:
-    return block.scores.dtype, block.scores.device, block.soft, block.width, block.probs
-
-
-def collect(
-    feed: Feed,
-    ranks: Ranks,
-    progress: Progress,
-    *,
-    as_logits: bool = False,
-    spill: Accumulator | None = None,
-    admit: Callable[[Layout], None] = lambda layout: None,
-) -> Source:
-    """Read and check all of a feed. `admit` may refuse its layout, and sees it after the first batch."""
-
-    feed.evidence = evidence = feed.evidence or Evidence()
-    evidence.share(ranks)
-    collector = Collector(feed.max_memory, None if feed.can_restart else spill, as_logits, samples=True)
-    error, admitted = None, False
-    try:
-        for batch, blocks in feed.read():
-            if not admitted and feed.reader.layout is not None:
-                admit(feed.reader.layout)
-                admitted = True
-            collector.add(batch, blocks)
-            progress.advance(sum(map(len, blocks)), "reading")
-            if collector.overflowed and not feed.can_restart and spill is None:
-                raise ValueError(
-                    f"The outputs exceed max_memory ({format_bytes(collector.budget or 0)}), and this data can be "
-                    "read only once. Store them with torchcal.write_shards and pass the folder, or raise "
-                    "max_memory. Only TemperatureScaler fits in one pass."
-                )
-        collector.wait(feed.reader)
-        feed.finish()
-    except Exception as caught:
-        error = caught
-    source = collector.finish(feed.reader.layout, ranks, evidence, error)
-    source.progress = progress
-
-    if collector.overflowed and feed.can_restart:
-        start = collector.batches_kept if feed.can_resume else 0
-        source.kept = source.kept if feed.can_resume else []
-
-        def read_rest() -> Iterator[Block]:
-            return (source.floor.block_of_logits(b) if as_logits and b.probs else b for b in feed.blocks(start))
-
-        source.read_rest = read_rest
-    return source
+def _agreed(layouts: list[Layout], is_ragged: bool) -> Layout:
+    """The layout of all ranks: the widest, if batches differ in their number of classes."""
+    tasks, widths = {layout.task for layout in layouts}, {layout.n_classes for layout in layouts}
+    if len(tasks) > 1 or (len(widths) > 1 and not is_ragged):
+        raise ValueError(f"All ranks must have the same task and classes, but have {layouts}.")
+    return max(layouts, key=lambda layout: layout.n_classes)

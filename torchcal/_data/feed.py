@@ -1,37 +1,38 @@
 """Whatever a user passes as `data`, as a sequence of batches of model outputs."""
 
-import contextlib
-import itertools
+import copy
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchcal._core.block import Block
-from torchcal._core.errors import NLLOverflowError, check_integer
+from torchcal._core.errors import NoRowsError, check_integer
 from torchcal._core.memory import parse_bytes
 from torchcal._core.precision import to_float64
-from torchcal._data.accumulator import Accumulator
+from torchcal._core.sums import Sums, added
 from torchcal._data.batches import Step, unpack
-from torchcal._data.checks import RowError
 from torchcal._data.class_names import IGNORED, ClassNames
-from torchcal._data.evidence import Evidence
+from torchcal._data.grouping import keeps_order
 from torchcal._data.model import save_random_state
 from torchcal._data.outputs import Output, labels_for, named_logits
-from torchcal._data.pages import as_one_page, column_array, is_stored, pages_of, stored_shards
+from torchcal._data.pages import HOST_PAGE, column_array, is_stored, pages_of, stored_shards
+from torchcal._data.progress import Progress
 from torchcal._data.reader import Batch, Reader
 from torchcal._data.transfer import on_device
 from torchcal._storage.arrays import Array, as_array, masks_as_weights, to_tensor
-
-T = TypeVar("T")
+from torchcal._storage.shards import Shard
 
 _WORTH_TRUSTING = 2**15
+"""On fewer scores, the read that checks them costs less than asking afterwards whether the sums are finite."""
 _SAME_WITHIN = 1e-6
+"""For checksums of the same rows, added in another order."""
 
 
 class Feed:
@@ -50,77 +51,129 @@ class Feed:
         device: torch.device | str | None = None,
         max_memory: int | str | None = None,
         whole_samples: bool = False,
-        evidence: Evidence | None = None,
         classes: Sequence[Any] | None = None,
         positive: Any = None,
         output: Output = None,
+        on_trust: bool = False,
     ) -> None:
+        """With `on_trust`, stored logits are not read to be checked. Sums that are not finite must then `recheck`."""
         self.reader, self._whole_samples, self._output = reader, whole_samples, output
-        self.evidence = evidence
-        """With it, rows are numbered."""
         self.names = self._unread_names = None
         if classes is not None or positive is not None:
-            self.names = self._unread_names = ClassNames(classes, positive, reader.contract.ignore_index)
-        self.device = usable_device(device)
+            self.names = self._unread_names = ClassNames(classes, positive, reader.spec.ignore_index)
+        self._device = None if device is None else usable_device(device)
         self.max_memory = None if max_memory is None else parse_bytes("max_memory", max_memory)
         self._batch_size = check_integer("batch_size", batch_size, 1)
         # DistributedDataParallel's forward is a collective, which ranks with uneven data would not all reach.
         self._model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+        self._step, self._data, self._labels, self._weights = step, data, labels, weights
+        self._first_checksums: Tensor | None = None
+        self._replay: Callable[[], Iterable[Any]] | None = None
+        self._shards: Callable[[], Iterator[Shard]] | None = None
+
+        runs_code = model is not None or step is not None
+        has_options = runs_code or any((weights is not None, max_memory is not None, self.names, output is not None))
+        self._is_one_batch = self._arrays = not has_options and _is_small_pair(data, labels)
+        if not self._is_one_batch:
+            self._prepare(runs_code)
+        self.is_stored = not runs_code and (self._arrays or isinstance(self._data, list | tuple))
+        """The data is the caller's for as long as the work lasts, and reading it runs no code of theirs."""
+        self.can_restart = self.is_stored or (not runs_code and _is_repeatable_loader(data))
+        reader.counts_all_batches = self.is_stored
+        if on_trust and self.is_stored and (not self._is_one_batch or data.numel() >= _WORTH_TRUSTING):
+            reader.recheck = partial(_recheck, self)
+
+    def batches(self) -> Iterator[Batch]:
+        if self._is_one_batch:
+            batches = iter([Batch(self._data.detach(), self._labels.detach(), memory="lent")])
+        else:
+            batches = self._stored() if self._shards else self._unpacked()
+        return batches if self._device is None else on_device(batches, self._device)
+
+    def read(self, progress: Progress | None = None) -> Iterator[tuple[Batch, list[Block]]]:
+        """Each batch with its blocks, up to the first that is known to be bad. Call `finish` afterwards."""
+        reader, checksums, is_loader = self.reader, None, self.can_restart and not self.is_stored
+        if reader.grouping is not None:
+            reader.grouping.n_rows = reader.grouping.n_samples = 0
+        for batch in self.batches():
+            blocks = reader.take(batch, poll=not self.is_stored)
+            if reader.fault is not None and not self.is_stored:
+                return
+            for block in blocks if is_loader else ():
+                checksums = added(checksums, _checksums(block))
+            yield batch, blocks
+            if progress is not None and progress.is_shown:
+                progress.advance(sum(map(len, blocks)), "reading")
+        if is_loader:
+            self._require_same_rows(checksums)
+
+    def finish(self) -> None:
+        """Raise if a row broke a rule. For stored data, the error counts the bad rows of all of it."""
+        reader = self.reader
+        reader.wait()
+        if reader.fault is not None:
+            if reader.recheck is not None:  # A logit that was taken on trust may come first.
+                reader.recheck()
+            raise reader.fault
+        grouping = reader.grouping
+        for ids in filter(None, (grouping.groups, grouping.segments)) if grouping is not None else ():
+            ids.check(grouping.n_rows, grouping.n_samples)
+        if self.names is not None and reader.spec.layout is not None:
+            self.names.check(reader.spec.layout)
+
+    def blocks(self) -> Iterator[Block]:
+        for _, blocks in self.read():
+            yield from blocks
+        self.finish()
+
+    def sum(self, kernel: Callable[[Block, Reader], Sums], progress: Progress | None = None) -> Sums:
+        """Add up a kernel and the "weight" in one read that keeps nothing. Errors are left in the reader."""
+        total: Sums = {}
+        for _, blocks in self.read(progress):
+            for block in blocks:
+                total = added(total, kernel(block, self.reader) | {"weight": block.total_weight()})
+        return total
+
+    def checked_sum(self, kernel: Callable[[Block, Reader], Sums], progress: Progress) -> Sums:
+        """`sum`, with its errors raised after one wait for a GPU."""
+        reader, sums = self.reader, self.sum(kernel, progress)
+        # One number tells all: the weight, or NaN if logits that were taken on trust are bad.
+        telling = sums.get("weight", 0.0)
+        for part in sums.values() if reader.recheck is not None else ():
+            telling = telling + 0 * part.sum()
+        weight = float(reader.wait({"weight": telling})["weight"])
+        self.finish()
+        if math.isnan(weight) and reader.recheck is not None:
+            reader.recheck()
+            reader.recheck = None
+            return self.checked_sum(kernel, progress)
+        if not weight > 0:
+            raise NoRowsError
+        return sums
+
+    def _prepare(self, runs_code: bool) -> None:
+        """Bring the data, labels and weights into one of two forms: arrays, or an iterable of batches."""
+        data, labels, weights, output = self._data, self._labels, self._weights, self._output
+        _refuse_model(data)
         if hasattr(data, "label_ids") and hasattr(data, "predictions"):  # What a Hugging Face Trainer predicts.
             labels = data.label_ids if labels is None else labels
             data = data.predictions if isinstance(output, int) else _only_output(data.predictions)
         if output is not None and labels is not None:
-            found = named_logits(data, output) if model is None else None
+            found = named_logits(data, output) if self._model is None else None
             data, labels = found if getattr(found, "ndim", 0) else data, labels_for(labels, output)
         if self.names is not None and labels is not None and not isinstance(labels, str | os.PathLike | Array):
             labels, self._unread_names = self._indices(labels), None
-        if evidence is not None:
-            evidence.match(data)
-        if model is None:
+        if self._model is None:
             data, labels, weights = masks_as_weights(data, labels, weights)
         else:
             _, labels, weights = masks_as_weights(None, labels, weights)
-        self._step, self._data, self._labels, self._weights = step, data, labels, weights
-
-        self._first_checksums: torch.Tensor | None = None
-        self._rewind: Callable[[], None] | None = None
-        _refuse_model(data)
-        runs_code = model is not None or step is not None
-        self._whole = None if runs_code or weights is not None else as_one_page(data, labels, self.max_memory)
-        self._arrays = self._whole is not None or is_stored(data, labels)
+        self._data, self._labels, self._weights, self._arrays = data, labels, weights, is_stored(data, labels)
         if not self._arrays:
             _check_iterable(data, labels, weights)
-        is_paged = self._arrays and not runs_code and self._whole is None
-        self._shards = stored_shards(data, labels, weights) if is_paged else None
-        self.can_resume = not runs_code and (self._arrays or isinstance(data, list | tuple))
-        """Reading can start again from any batch."""
-        self.can_restart = self.can_resume or (not runs_code and _is_repeatable_loader(data))
-        reader.counts_all_batches = self.can_resume
+        elif not runs_code:
+            self._shards = stored_shards(data, labels, weights)
 
-    def batches(self, start: int = 0) -> Iterator[Batch]:
-        if self._whole is not None:
-            batches = iter([self._whole][start:])
-        else:
-            batches = self._stored(start) if self._shards else self._unpacked(start)
-        return batches if self.device is None else on_device(batches, self.device)
-
-    def read(self, start: int = 0) -> Iterator[tuple[Batch, list[Block]]]:
-        """Each batch with its blocks, up to the first that is known to be bad. Call `finish` afterwards."""
-        checksums, is_loader = Accumulator(_checksums), self.can_restart and not self.can_resume
-        for position, batch in enumerate(self.batches(start), start):
-            blocks = self.reader.take(batch, poll=not self.can_resume)
-            if self.reader.fault is None:
-                if self.evidence is not None:
-                    blocks = self.evidence.rows.numbered(batch, blocks, position)
-                for block in blocks if is_loader else ():
-                    checksums.add(block)
-                yield batch, blocks
-            elif not self.can_resume:
-                return
-        if is_loader:
-            self._require_same_rows(checksums.result())
-
-    def _require_same_rows(self, checksums: torch.Tensor | None) -> None:
+    def _require_same_rows(self, checksums: Tensor | None) -> None:
         if self._first_checksums is None:
             self._first_checksums = checksums
             return
@@ -129,54 +182,29 @@ class Feed:
         if not all(math.isclose(a, b, rel_tol=_SAME_WITHIN) for a, b in zip(first, now, strict=True)):
             what = "other values" if first[0] == now[0] else f"{now[0]:,.0f} rows, not {first[0]:,.0f}"
             raise ValueError(
-                f"The outputs exceed max_memory, so the loader is read on every pass, but on a later one it gave "
+                "The outputs exceed max_memory, so the loader is read on every pass, but on a later one it gave "
                 f"{what}. Store them once with torchcal.write_shards and pass the folder, or raise max_memory."
             )
 
-    def finish(self) -> None:
-        """Raise if a row broke a rule. For stored data, the error counts the bad rows of all of it."""
-        self.reader.wait()
-        if self.reader.fault is not None:
-            raise self.reader.fault
-        if self.evidence is not None:
-            self.evidence.check()
-        if self.names is not None and self.reader.layout is not None:
-            self.names.check(self.reader.layout)
-
-    def blocks(self, start: int = 0) -> Iterator[Block]:
-        for _, blocks in self.read(start):
-            yield from blocks
-        self.finish()
-
-    def on_trust(self, work: Callable[[], T]) -> T:
-        """Spare a read, for work whose first pass notices bad logits. If it does, the checks say what is wrong."""
-        if self.can_resume and (self._whole is None or self._whole.outputs.numel() >= _WORTH_TRUSTING):
-            self.reader.trusts = True
-            with contextlib.suppress(RowError, NLLOverflowError):
-                return work()
-            self.reader.restart()
-        return work()
-
-    def _stored(self, start: int) -> Iterator[Batch]:
+    def _stored(self) -> Iterator[Batch]:
         assert self._shards is not None
-        pages = (
-            page
-            for shard in self._shards()
-            for page in pages_of(shard, self.reader, self.max_memory, self._whole_samples)
-        )
-        batches = (page() for page in itertools.islice(pages, start, None))
-        return batches if self._unread_names is None else (replace(b, labels=self._indices(b.labels)) for b in batches)
+        for shard in self._shards():
+            for batch in pages_of(shard, self.reader, self.max_memory, self._whole_samples):
+                yield batch if self._unread_names is None else replace(batch, labels=self._indices(batch.labels))
 
     def _indices(self, labels: Any) -> Any:
         if self._unread_names is None or labels is None or self._unread_names.are_indices(labels):
             return labels
         # The caller's ignore_index may be the index of a class.
-        self.reader.contract = replace(self.reader.contract, ignore_index=IGNORED)
+        self.reader.spec = replace(self.reader.spec, ignore_index=IGNORED)
         return self._unread_names.indices(labels)
 
-    def _unpacked(self, start: int) -> Iterator[Batch]:
-        raws = self._split_inputs() if self._arrays else ((raw, None) for raw in self._iterate())
-        for number, (raw, weights) in itertools.islice(enumerate(raws), start, None):
+    def _unpacked(self) -> Iterator[Batch]:
+        if self._replay is None and self.can_restart and not self.is_stored:
+            self._replay = _replayed(self._data)
+        data = self._data if self._replay is None else self._replay()
+        raws = self._split_inputs() if self._arrays else ((raw, None) for raw in data)
+        for number, (raw, weights) in enumerate(raws):
             batch = unpack(
                 raw, self._model, self._step, self.reader.needs_labels, f"batch {number}", self._indices, self._output
             )
@@ -184,19 +212,9 @@ class Feed:
                 if batch.weights is not None:
                     raise ValueError("weights were both passed and returned by step. Give them only once.")
                 batch = replace(batch, weights=weights)
-            yield replace(batch, memory="lent") if self.can_resume else batch
+            yield replace(batch, memory="lent") if self.is_stored else batch
 
-    def _iterate(self) -> Iterator[Any]:
-        # From the same random state, a loader that shuffles or samples gives the same rows on every pass.
-        if self._rewind is not None:
-            self._rewind()
-        elif _is_repeatable_loader(self._data):
-            owners = (self._data, self._data.sampler, getattr(self._data.batch_sampler, "sampler", None))
-            generators = (getattr(owner, "generator", None) for owner in owners)
-            self._rewind = save_random_state(g for g in generators if isinstance(g, torch.Generator))
-        yield from self._data
-
-    def _split_inputs(self) -> Iterator[tuple[Any, torch.Tensor | None]]:
+    def _split_inputs(self) -> Iterator[tuple[Any, Tensor | None]]:
         if isinstance(self._data, str) or not (hasattr(self._data, "shape") or isinstance(self._data, list | tuple)):
             raise TypeError("A path holds stored outputs, not the model's inputs. Use fit_logits for it.")
         inputs = as_array("data", self._data)
@@ -212,10 +230,44 @@ class Feed:
             yield raw, None if weights is None else weights.read(rows)
 
 
-def usable_device(device: torch.device | str | int | None) -> torch.device | None:
+def _is_small_pair(data: Any, labels: Any) -> bool:
+    """Whether these are two plain tensors, for which paging would cost more than the work."""
+    for part in (data, labels):
+        if type(part) is not Tensor or part.layout != torch.strided or part.is_nested or part.is_complex():
+            return False
+    return bool(data.ndim > 0 and 0 < data.numel() <= HOST_PAGE and labels.shape[:1] == data.shape[:1])
+
+
+def _recheck(feed: Feed) -> None:
+    """Read logits that were taken on trust with every check, which raises if a row is bad."""
+    checking = copy.copy(feed)
+    checking.reader = Reader(feed.reader.spec, any_width=feed.reader.any_width)
+    checking.reader.counts_all_batches = True
+    for _ in checking.blocks():
+        pass
+
+
+def _replayed(loader: "DataLoader[Any]") -> Callable[[], Iterable[Any]]:
+    """A function that gives the loader with the same rows each time, though it shuffles, samples or augments."""
+    is_plain = type(loader).__iter__ is DataLoader.__iter__
+    if is_plain and not keeps_order(loader):
+        loader, name = copy.copy(loader), "sampler" if loader.batch_sampler is None else "batch_sampler"
+        # A loader refuses a new sampler once it is made, and would hand its workers on to the copy.
+        vars(loader).update({name: list(getattr(loader, name)), "_iterator": None})
+    rewind = save_random_state()
+    own_state = None if loader.generator is None else loader.generator.get_state()
+
+    def replay() -> Iterable[Any]:
+        rewind()
+        if own_state is not None:  # It seeds the workers.
+            loader.generator.set_state(own_state)
+        return loader
+
+    return replay
+
+
+def usable_device(device: torch.device | str | int) -> torch.device:
     """The device with its index filled in."""
-    if device is None:
-        return None
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -223,7 +275,7 @@ def usable_device(device: torch.device | str | int | None) -> torch.device | Non
         raise ValueError(f"device must be one that torch can use here, but is {device!r}: {cause}") from error
 
 
-def _checksums(block: Block) -> torch.Tensor:
+def _checksums(block: Block) -> Tensor:
     """Sums that no order of the rows changes: their number, their weight, and one of their labels and scores."""
     scores = block.scores[:, 0] if block.soft else block.scores.gather(1, block.labels[:, None])[:, 0]
     labels, weights = (to_float64(part.reshape(len(block), -1)[:, 0]) for part in (block.labels, block.all_weights()))

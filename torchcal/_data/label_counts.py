@@ -1,18 +1,26 @@
 """How many rows there are, of which classes, and how much evidence their weights amount to."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchcal._core.block import PROBABILITY_FLOOR, Block
+from torchcal._core.block import Block
+from torchcal._core.issues import Issue
 from torchcal._core.precision import constant, to_float64
-from torchcal._core.ranks import Ranks
-from torchcal._data.accumulator import Accumulator
-from torchcal._data.evidence import Weighting
+from torchcal._core.zero_floor import LOWEST_FLOOR, Floor
 
+Weighting = Literal["frequency", "sampling"]
+
+_LARGEST_COUNT = 2.0**53
+"""Every float beyond this is whole, so such a weight is no sign of a count."""
+_HARMLESS_FLOOR = 1e-5
+"""A true outcome on a higher floor costs no more than an ordinary confident mistake."""
+_FEW_ROWS = 10
 _TOTALS, _BY_CLASS = 5, 4
 
 
@@ -30,6 +38,8 @@ class LabelCounts:
     """(4, K) the weight of each class and of the other rows, and then the same with squared weights."""
     weighting: Weighting | None
     """None if every row that counts weighs 1."""
+    is_ragged: bool = False
+    """Batches differ in their number of classes."""
     dependence: float = 1.0
     """How many rows of a group are worth one independent row. Only the fits that need it measure it."""
 
@@ -71,55 +81,55 @@ class LabelCounts:
         """(K,) the classes with no rows; of independent labels, those with only one outcome."""
         return (self.positives == 0) | ((self.negatives == 0) & sigmoid)
 
+    def scaled(self, factor: float) -> "LabelCounts":
+        """The counts of the same rows, with every weight multiplied."""
+        by_class = torch.cat([self.by_class[:2] * factor, self.by_class[2:] * factor**2])
+        squared_weight = self.squared_weight * factor**2
+        return replace(self, weight=self.weight * factor, squared_weight=squared_weight, by_class=by_class)
+
+    def issues(self, floor: Floor) -> list[Issue]:
+        """Find the few rows that would decide a fit by their weight, or by a probability of 0."""
+        found = []
+        if self.impossible_outcomes:
+            least = float(min(filter(None, floor), default=LOWEST_FLOOR))
+            text = (
+                f"{self.impossible_outcomes} of the true outcomes were given a probability of 0. It was raised to "
+                f"{least:.2g} (a loss of {-math.log(least):.0f} each), which can dominate the NLL. Pass the model's "
+                "logits if it has them."
+            )
+            if least <= _HARMLESS_FLOOR:
+                found.append(Issue("impossible_outcomes", text))
+        if self.weighting == "sampling" and self.n_effective < min(_FEW_ROWS, self.n_samples / 10):
+            text = (
+                f"A few heavy rows decide the fit: the weights are so uneven that the {self.n_samples:,} rows count as "
+                f"{self.n_effective:.2g}. Check the largest weights, or cap them."
+            )
+            found.append(Issue("heavy_rows", text))
+        return found
+
     @staticmethod
-    def from_sums(sums: Tensor, weighting: Weighting | None) -> "LabelCounts":
-        n_samples, weight, squared, fractional, impossible = sums[:_TOTALS].tolist()
+    def from_sums(by_width: dict[int, Tensor], weighting: Weighting | None) -> "LabelCounts":
+        """From the total of `label_sums`, and how the caller said that weights are to be read."""
+        sums = by_width[max(by_width)]
+        for width in sorted(by_width)[:-1]:
+            sums = sums + pad(by_width[width], (0, len(sums) - len(by_width[width])))
+        n_samples, weight, squared, not_counts, impossible = sums[:_TOTALS].tolist()
+        if n_samples and not 0 < squared * n_samples < math.inf:
+            raise ValueError(f"The weights are too far from 1 to be squared: they add up to {weight:g}. Rescale them.")
         if weight == squared == n_samples:
             weighting = None
         elif weighting is None:
-            weighting = "sampling" if fractional else "frequency"
-        return LabelCounts(
-            int(n_samples), weight, squared, int(impossible), sums[_TOTALS:].view(-1, _BY_CLASS).T, weighting
-        )
+            weighting = "sampling" if not_counts else "frequency"
+        by_class = sums[_TOTALS:].view(-1, _BY_CLASS).T
+        return LabelCounts(int(n_samples), weight, squared, int(impossible), by_class, weighting, len(by_width) > 1)
 
 
-class LabelCounter(Accumulator):
-    """Adds up `label_sums`, also of blocks with different numbers of classes."""
-
-    def __init__(self) -> None:
-        super().__init__(label_sums)
-        self.widths: set[int] = set()
-
-    def add(self, block: Block) -> None:
-        self.widths.add(block.width)
-        super().add(block)
-
-    def merge(self, part: Tensor) -> None:
-        super().merge(self._lengthened(part) if len(self.widths) > 1 else part)
-
-    def bring(self, sums: Tensor) -> None:
-        """Replace the sums by their copy on the host."""
-        self._parts = [sums]
-
-    def finish(self, ranks: Ranks, n_classes: int, weighting: Weighting | None) -> LabelCounts:
-        size = _TOTALS + _BY_CLASS * n_classes
-        self._parts = [part if len(part) == size else pad(part, (0, size - len(part))) for part in self._parts]
-        return LabelCounts.from_sums(self.total(ranks, size), weighting)
-
-    def _lengthened(self, part: Tensor) -> Tensor:
-        size = max(map(len, [part, *self._parts]))
-        *self._parts, part = (pad(sums, (0, size - len(sums))) for sums in (*self._parts, part))
-        return part
-
-
-def label_sums(block: Block) -> Tensor:
-    """The totals of a `LabelCounts`, and then its four sums of each class in turn."""
-    if block.weights is None and not (
-        block.soft or block.probs or block.labels.is_mps
-    ):  # The usual case, in few steps.
+def label_sums(block: Block) -> dict[int, Tensor]:
+    """Under the block's number of classes: the totals of a `LabelCounts`, and then its four sums of each class."""
+    if block.weights is None and not (block.soft or block.probs or block.labels.is_mps):  # The usual case, at once.
         positives, rows = _class_weights(block.labels, None, block.width), len(block)
         by_class = torch.stack([positives, rows - positives] * 2, 1).flatten()
-        return torch.cat([constant((rows, rows, rows, 0, 0), torch.float64, positives.device), by_class])
+        return {block.width: torch.cat([constant((rows, rows, rows, 0, 0), torch.float64, positives.device), by_class])}
     if block.weights is None:
         outcomes = _outcomes(block, None) * 2
         count = outcomes[0].new_full((), block.scores.numel() if block.sigmoid else len(block))
@@ -127,14 +137,10 @@ def label_sums(block: Block) -> Tensor:
     else:
         weights = to_float64(block.weights)
         outcomes = _outcomes(block, weights) + _outcomes(block, squares := weights.square())
-        totals = [
-            to_float64(weights.count_nonzero()),
-            weights.sum(),
-            squares.sum(),
-            to_float64(weights.frac().count_nonzero()),
-        ]
+        not_counts = (weights.frac() != 0) | (weights >= _LARGEST_COUNT)
+        totals = [weights.count_nonzero().double(), weights.sum(), squares.sum(), not_counts.count_nonzero().double()]
     impossible = _impossible_outcomes(block) if block.probs else 0 * totals[0]
-    return torch.cat([torch.stack([*totals, impossible]), torch.stack(outcomes, 1).flatten()])
+    return {block.width: torch.cat([torch.stack([*totals, impossible]), torch.stack(outcomes, 1).flatten()])}
 
 
 def _outcomes(block: Block, weights: Tensor | None) -> list[Tensor]:
@@ -160,7 +166,7 @@ def _impossible_outcomes(block: Block) -> Tensor:
     probs, labels = block.scores, block.labels
     if block.sigmoid:
         probs = probs.to(labels.dtype)
-        hit = ((probs < PROBABILITY_FLOOR) & (labels > 0)) | ((1 - probs < PROBABILITY_FLOOR) & (labels < 1))
+        hit = ((probs < LOWEST_FLOOR) & (labels > 0)) | ((1 - probs < LOWEST_FLOOR) & (labels < 1))
     else:
         hit = ((probs == 0) & (labels > 0)).any(1) if block.soft else probs.gather(1, labels[:, None])[:, 0] == 0
     return to_float64((hit & (block.all_weights() > 0)).sum())

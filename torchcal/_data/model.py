@@ -5,7 +5,7 @@ import copy
 import itertools
 import random
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,13 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from torchcal._core.errors import first_few
-from torchcal._data.layout import Contract
+from torchcal._core.issues import Issue
+from torchcal._data.spec import Spec
 
 
-def contract_for(model: nn.Module | None, contract: Contract) -> Contract:
+def spec_for(model: nn.Module | None, spec: Spec) -> Spec:
     """A Hugging Face multilabel model's labels may happen to be one-hot, and would then pass for soft labels."""
     is_multilabel = getattr(getattr(model, "config", None), "problem_type", None) == "multi_label_classification"
-    return replace(contract, task=contract.task or "multilabel") if is_multilabel else contract
+    return replace(spec, task=spec.task or "multilabel") if is_multilabel else spec
 
 
 def device_of(model: nn.Module) -> torch.device | None:
@@ -45,26 +46,21 @@ def batch_on(value: Any, device: torch.device | None) -> Any:
     return value
 
 
-def save_random_state(
-    generators: Iterable[torch.Generator] = (), shared: Iterable[torch.Generator] = ()
-) -> Callable[[], None]:
-    """A function that puts these generators back as they are now, and also the `shared` and the global ones.
+def save_random_state() -> Callable[[], None]:
+    """A function that puts the global generators back as they are now.
 
-    The latter only while no other thread is at work, since its random numbers would then repeat.
+    It does so only while no other thread is at work, since that thread's random numbers would then repeat.
     """
     python_state, numpy_state, was_alone = random.getstate(), np.random.get_state(), _is_only_thread()
-    own_states, shared_states = (
-        [(generator, generator.get_state()) for generator in group]
-        for group in (generators, (torch.default_generator, *shared))
-    )
+    generators = (torch.default_generator, *torch.cuda.default_generators)
+    states = [generator.get_state() for generator in generators]
 
     def restore() -> None:
-        is_alone = was_alone and _is_only_thread()
-        if is_alone:
+        if was_alone and _is_only_thread():
             random.setstate(python_state)
             np.random.set_state(numpy_state)
-        for generator, state in own_states + shared_states * is_alone:
-            generator.set_state(state)
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
 
     return restore
 
@@ -74,15 +70,15 @@ def _is_only_thread() -> bool:
     return all(thread.daemon or thread is threading.current_thread() for thread in threading.enumerate())
 
 
-def mode_caveat(model: nn.Module | None) -> str | None:
-    switched_on = [] if model is None else _layers_left_training(model)
-    if not switched_on:
-        return None
-    return (
+def mode_issues(model: nn.Module) -> list[Issue]:
+    if not (switched_on := _layers_left_training(model)):
+        return []
+    text = (
         f"The model is in eval mode but for some layers ({first_few(switched_on, 3)}), as for MC dropout. The fit, "
         "like predict_proba, ran them in eval mode, so it does not hold for calls that leave them on. For those, use "
         "fit_logits((model(x), y) for x, y in loader), and call the calibrator itself. Otherwise call model.eval()."
     )
+    return [Issue("layers_in_training", text)]
 
 
 def _layers_left_training(model: nn.Module) -> list[str]:
@@ -121,7 +117,7 @@ def preserving_state(model: nn.Module | None) -> Iterator[None]:
 
     Never yield from inside it: an abandoned generator would leave it at some arbitrary later time.
     """
-    restore_random_state = save_random_state(shared=torch.cuda.default_generators)
+    restore_random_state = save_random_state()
     try:
         with torch.no_grad(), in_eval_mode(model):
             yield

@@ -10,15 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchcal._core.issues import warn
 from torchcal._core.precision import HOST
-from torchcal._data.layout import Shape, mismatch
 from torchcal._data.reader import Batch, Reader
-from torchcal._storage.arrays import Array, Index, as_array, to_tensor
+from torchcal._data.spec import Shape, mismatch
+from torchcal._storage.arrays import Array, Index, as_array
 from torchcal._storage.shards import Shard, Shards, open_column
 
-Page = Callable[[], Batch]
-
-_HOST_PAGE = 2**23
+HOST_PAGE = 2**23
 _DEVICE_PAGE = 2**27
 _SMALLEST_PAGE = 2**12
 
@@ -33,6 +32,9 @@ def stored_shards(data: Any, labels: Any, weights: Any) -> Callable[[], Iterator
             data = as_array("data", data).read(()).double()
         shard = Shard("", as_array("data", data), columns["labels"], columns["weights"])
         return lambda: iter([shard])
+    for file in data.stray_weights() if weights is None else ():
+        text = f"{file} was not read, since its name matches no shard's. Name it as weights_0 is for logits_0."
+        warn("stray_file", text)
     return partial(_with_columns, data, {role: array for role, array in columns.items() if array is not None})
 
 
@@ -66,7 +68,7 @@ def _rows(array: Array, start: int, count: int) -> Array:
     return Array((count, *array.shape[1:]), read, array.device, array.on_disk)
 
 
-def pages_of(shard: Shard, reader: Reader, max_memory: int | None, whole_samples: bool) -> Iterator[Page]:
+def pages_of(shard: Shard, reader: Reader, max_memory: int | None, whole_samples: bool) -> Iterator[Batch]:
     shape = shard.scores.shape
     label_shape = None if shard.labels is None else shard.labels.shape
     try:
@@ -79,20 +81,11 @@ def pages_of(shard: Shard, reader: Reader, max_memory: int | None, whole_samples
         raise ValueError(f"{shard.name}: {error}" if shard.name else str(error)) from None
 
     for index in _page_indices(shape, axis, _page_size(shard.scores.device == HOST, max_memory), whole_samples):
-        yield partial(_read_page, shard, axis, index)
-
-
-def as_one_page(data: Any, labels: Any, max_memory: int | None) -> Batch | None:
-    """A small pair of tensors, for which paging would cost more than the work."""
-    if not (isinstance(data, Tensor) and isinstance(labels, Tensor)):
-        return None
-    outputs, labels = to_tensor("data", data), to_tensor("labels", labels)
-    fits = outputs.ndim > 0 and 0 < outputs.numel() <= _page_size(outputs.is_cpu, max_memory)
-    return Batch(outputs, labels, memory="lent") if fits and labels.shape[:1] == outputs.shape[:1] else None
+        yield _read_page(shard, axis, index)
 
 
 def _page_size(on_host: bool, max_memory: int | None) -> int:
-    elements = _HOST_PAGE if on_host else _DEVICE_PAGE
+    elements = HOST_PAGE if on_host else _DEVICE_PAGE
     return elements if max_memory is None else max(_SMALLEST_PAGE, min(elements, max_memory // 16))
 
 

@@ -1,40 +1,34 @@
-"""A progress bar that appears only on long work."""
+"""Counts the passes over the rows, and shows a bar on long work."""
 
+import math
 import sys
-from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
-from torchcal._core.block import Block
 from torchcal._core.errors import check_choice
+from torchcal._core.ranks import Ranks
 
 _PATIENCE_SECONDS = 2.0
 
 
 class Progress:
-    """Counts the rows worked on. `show=None` means: on a terminal, once the work has taken a while."""
+    """`show=None` means: on a terminal, once the work has taken a while. Only the first rank shows a bar."""
 
-    def __init__(self, show: bool | None = False, first_rank: bool = True) -> None:
+    def __init__(self, show: bool | None = False, ranks: Ranks = Ranks()) -> None:  # noqa: B008 (it is frozen)
         check_choice("progress", show, (True, False, None))
-        self._bar: Any = None
-        if first_rank and (show or (show is None and sys.stderr is not None and sys.stderr.isatty())):
+        self.passes = 0.0
+        wanted = sys.stderr is not None and sys.stderr.isatty() if show is None else show
+        self.is_shown = wanted and ranks.rank == 0
+        if self.is_shown:
             from tqdm import tqdm
 
             delay = 0 if show else _PATIENCE_SECONDS
-            self._bar = tqdm(desc="torchcal", unit=" rows", unit_scale=True, delay=delay, leave=False)
+            self._bar: Any = tqdm(desc="torchcal", unit=" rows", unit_scale=True, delay=delay, leave=False)
 
-    def __enter__(self) -> Self:
-        return self
+    def advance(self, n_rows: int, stage: str | None = None) -> None:
+        if self.is_shown:
+            self._bar.set_postfix_str(stage or f"pass {math.ceil(self.passes)}", refresh=False)
+            self._bar.update(n_rows)
 
-    def __exit__(self, *_: object) -> None:
-        if self._bar is not None:
+    def close(self) -> None:
+        if self.is_shown:
             self._bar.close()
-
-    def advance(self, rows: int, stage: str) -> None:
-        if self._bar is not None:
-            self._bar.set_postfix_str(stage, refresh=False)
-            self._bar.update(rows)
-
-    def over(self, blocks: Iterator[Block], stage: str) -> Iterator[Block]:
-        for block in blocks:
-            yield block
-            self.advance(len(block), stage)

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.errors import warn
-from torchcal._core.precision import added, moved
+from torchcal._core.issues import Issue, argument
+from torchcal._core.precision import moved
+from torchcal._core.released import with_spec
+from torchcal._core.sums import Sums, added, on_host
 from torchcal._data.checks import (
     RANGE_SLACK,
     Checks,
@@ -21,12 +23,9 @@ from torchcal._data.checks import (
     checked_block,
     probability_evidence,
 )
-from torchcal._data.layout import Contract, Layout, Shape, find_layout, index_shapes, mismatch
-
-LOOK_LIKE_PROBABILITIES = (
-    'These outputs were declared as logits, but all look like probabilities. If they are, pass inputs="probs": '
-    "read as logits they give a plausible but wrong result."
-)
+from torchcal._data.class_names import IGNORED
+from torchcal._data.grouping import Grouping
+from torchcal._data.spec import Layout, Shape, Spec, find_layout, index_shapes, mismatch
 
 _BEYOND_CHANCE = 32
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -65,23 +64,22 @@ class Reader:
     `read` raises at a bad row. `take` keeps the error in `fault`, and on CUDA finds it only at the next `wait`.
     """
 
+    grouping: Grouping = None  # type: ignore[assignment]
+    """If one is set, it gives the blocks their columns."""
+    recheck: Callable[[], None] | None = None
+    """Set while logits are taken on trust: see `Block.checked`. It reads them all again, and raises at a bad row."""
+    n_unlabelled: Tensor | int | None = None
+    """Set this to 0 to have NaN labels counted here and left out, and not refused."""
+
     def __init__(
-        self, contract: Contract, needs_labels: bool = True, layout: Layout | None = None, any_width: bool = False
+        self, spec: Spec, *, needs_labels: bool = True, any_width: bool = False, learns_floor: bool = True
     ) -> None:
-        self.contract = contract
-        self.needs_labels = needs_labels
-        self.layout = layout
+        self.spec, self.needs_labels, self.learns_floor = spec, needs_labels, learns_floor
         self.any_width = any_width
         """Multiclass batches may differ in their number of classes. The layout has the most."""
         self.dtype: torch.dtype | None = None
         self.counts_all_batches = False
         """An error counts the bad rows of later batches too."""
-        self.restart()
-
-    def restart(self) -> None:
-        """Forget the rows that were read."""
-        self.trusts = False
-        """Logits are left for the first pass to check: see `Block.checked`."""
         self.n_batches = 0
         self.fault: RowError | None = None
         self._name, self._rows_before, self._faulty_batch = "", 0, 0
@@ -91,8 +89,15 @@ class Reader:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Copies and older pickles get fields of their own."""
-        vars(self).update(vars(Reader(state["contract"])), **state)
+        state = with_spec(state, prefix="")
+        vars(self).update(vars(Reader(state["spec"])), **state)
         self._pending = list(self._pending)
+
+    @property
+    def layout(self) -> Layout:
+        """Once a batch has been read."""
+        assert self.spec.layout is not None
+        return self.spec.layout
 
     def begin(self, name: str) -> None:
         """Count rows from 0 again, as those of this batch or file."""
@@ -101,17 +106,16 @@ class Reader:
     def settle(self, shape: Shape, label_shape: Shape | None) -> Layout:
         if label_shape is None and self.needs_labels:
             raise ValueError("labels are missing. Pass them after the outputs, or store them in each shard.")
-        if self.layout is None:
-            self.layout = find_layout(self.contract, shape, label_shape)
-        if not self.any_width or self.layout.task != "multiclass":
-            return self.layout
-        axis = self.layout.axis_in(shape, any_width=True)
-        assert axis is not None
-        if shape[axis] == self.layout.n_classes:
-            return self.layout
-        own = replace(self.layout, n_classes=shape[axis])
-        self.layout = max(self.layout, own, key=lambda layout: layout.n_classes)
-        return own
+        layout = self.spec.layout
+        if layout is None:
+            layout = find_layout(self.spec, shape, label_shape)
+            self.spec = replace(self.spec, layout=layout)
+        elif self.any_width and layout.task == "multiclass":
+            width = shape[layout.axis_in(shape, any_width=True) or 0]
+            if width > layout.n_classes:
+                self.spec = replace(self.spec, layout=replace(layout, n_classes=width))
+            return replace(layout, n_classes=width)
+        return layout
 
     def read(self, batch: Batch) -> list[Block]:
         """The batch's blocks, in order. An error counts the bad rows of the whole batch."""
@@ -132,15 +136,21 @@ class Reader:
         if batch.name and batch.name != self._name:
             self.begin(batch.name)
         self.n_batches, self.dtype = self.n_batches + 1, outputs.dtype
+        spec, trusts = self.spec, self.recheck is not None
+        if batch.labels is None:  # Their stand-ins must not be taken for a request to ignore a row.
+            spec = replace(spec, ignore_index=None)
+        elif self.n_unlabelled is not None and batch.labels.is_floating_point():
+            missing = batch.labels.isnan()
+            self.n_unlabelled = self.n_unlabelled + missing.count_nonzero()
+            spec = replace(spec, ignore_index=IGNORED) if spec.ignore_index is None else spec
+            batch = replace(batch, labels=batch.labels.masked_fill(missing, spec.ignore_index or 0))
         blocks = []
-        # Stand-ins for missing labels must not be taken for a request to ignore a row.
-        contract = replace(self.contract, ignore_index=None) if batch.labels is None else self.contract
         for scores, labels, weights in _as_rows(*_classes_last(batch, layout)):
             place = _Place(self.n_batches, self._name, self._rows_before)
             self._rows_before += scores.shape[0]
             checks = DeferredChecks() if scores.is_cuda else Checks()
             try:
-                blocks.append(checked_block(scores, labels, weights, layout.sigmoid, contract, checks, self.trusts))
+                blocks.append(checked_block(scores, labels, weights, layout.sigmoid, spec, checks, trusts))
             except RowError as fault:
                 self._note(fault, place)
                 continue
@@ -150,25 +160,32 @@ class Reader:
                 self._weigh_evidence(blocks[-1])
         if len(self._pending) >= _MOST_PENDING or (poll and self.n_batches in _POLLS):
             self.wait()
-        return blocks if self.fault is None else []
+        if self.fault is not None:
+            return []
+        if self.grouping is not None:
+            n_rows, start = sum(map(len, blocks)), 0
+            columns = self.grouping.next_columns(n_rows, batch.lengths or n_rows // len(outputs), batch.continues)
+            for index, block in enumerate(blocks):
+                own = slice(start, start := start + len(block))
+                blocks[index] = replace(block, columns={name: column[own] for name, column in columns.items()})
+        return blocks
 
-    def wait(self, alongside: Tensor | None = None) -> Tensor | None:
-        """Read the GPU's findings. Float64 values `alongside` come to the host in the same copy, and are returned."""
-        if not self._pending:
-            return alongside
+    def wait(self, alongside: Sums | None = None) -> Sums:
+        """Read the GPU's findings. The sums `alongside` come to the host in the same copy, and are returned."""
         pending, evidence = self._pending, self._pending_evidence
         self._pending, self._pending_evidence = [], None
-        parts = [part for part in (*(found for _, _, found in pending), evidence, alongside) if part is not None]
-        joined = torch.cat([moved(part, parts[0].device).flatten() for part in parts])
-        on_host = iter(joined.cpu().split([part.numel() for part in parts]))
-        for (place, rules, _), found in zip(pending, on_host, strict=False):
-            for rule, (count, first, value) in zip(rules, found.view(-1, 3).tolist(), strict=True):
+        found: Sums = on_host(
+            {"findings": [entry[2] for entry in pending], "evidence": evidence, "sums": alongside or {}}
+        )
+        for (place, rules, _), findings in zip(pending, found["findings"], strict=True):
+            for rule, (count, first, value) in zip(rules, findings.tolist(), strict=True):
                 if count:
                     self._note(rule.broken(int(count), int(first), value), place)
                     break
         if evidence is not None:
-            self._add_evidence(next(on_host))
-        return None if alongside is None else next(on_host).view(alongside.shape)
+            self._add_evidence(found["evidence"])
+        sums: Sums = found["sums"]
+        return sums
 
     def unread_faults(self, after_batch: int) -> list[Tensor]:
         """For each later block that the GPU checked, whether it breaks a rule. They are still on the device."""
@@ -208,25 +225,33 @@ class Reader:
     @property
     def may_be_probabilities(self) -> bool:
         """No "logit" so far lies outside [0, 1], and every softmax row that was looked at sums to 1."""
-        return self._could_be_probs and self._pending_evidence is None and self.contract.inputs == "logits"
+        return self._could_be_probs and self._pending_evidence is None and self.spec.inputs == "logits"
 
     def looks_like_probabilities(self, fitting: bool = False) -> bool:
         """The one rule for suspecting "logits": they may be probabilities, and some lie strictly inside (0, 1).
 
         A few sigmoid logits can do so by chance, so it takes 32, unless they are all that a map is `fitting` on.
         """
-        needed = _BEYOND_CHANCE if self.layout is not None and self.layout.sigmoid and not fitting else 1
-        return self.may_be_probabilities and self._fractions_seen >= needed
+        is_sigmoid = self.spec.layout is not None and self.spec.layout.sigmoid
+        return self.may_be_probabilities and self._fractions_seen >= (
+            _BEYOND_CHANCE if is_sigmoid and not fitting else 1
+        )
 
-    def warn_if_probabilities(self, fitting: bool = False) -> None:
-        """Also if the labels are the probabilities."""
-        if self._could_be_probs and self._fractional_labels and not self._fractions_seen:
-            warn(
+    def issues(self, fitting: bool = False) -> list[Issue]:
+        """Say if the "logits" look like probabilities, or if the labels do."""
+        if not self._could_be_probs:
+            return []
+        if self._fractional_labels and not self._fractions_seen:
+            text = (
                 "Every output is 0 or 1, while the labels lie in between, so the two may be swapped. The outputs "
                 "come first and the labels second, which is the reverse of scikit-learn's order."
             )
-        if self.looks_like_probabilities(fitting):
-            warn(LOOK_LIKE_PROBABILITIES)
+            return [Issue("swapped", text)]
+        text = (
+            "These outputs were declared as logits, but all look like probabilities. If they are, pass "
+            f"{argument('inputs', 'probs')}: read as logits they give a plausible but wrong result."
+        )
+        return [Issue("probabilities", text)] if self.looks_like_probabilities(fitting) else []
 
 
 def check_floating(outputs: Tensor) -> None:

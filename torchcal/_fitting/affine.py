@@ -21,10 +21,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchcal._core.block import Block, true_scores_of
-from torchcal._core.errors import LIGHT_WEIGHTS
+from torchcal._core.block import Block
+from torchcal._core.design_effect import light_weights
+from torchcal._core.issues import Issue
 from torchcal._core.precision import HOST, moved, upcast, work_dtype
-from torchcal._data.source import Source
+from torchcal._data.rows import Rows
 from torchcal._fitting.affine_objective import AffineObjective, Groups
 from torchcal._fitting.lbfgs import Point, descend
 from torchcal._fitting.solution import Solution
@@ -41,23 +42,26 @@ _MOST_ITERATIONS = 2000
 _SEPARATED_NLL = 1e-6
 _OFFSET_DEVIANCE = 10
 
-_SEPARATED = (
+_SEPARATED = Issue(
+    "separable",
     "The map separates the calibration rows perfectly, so the NLL has no finite optimum and the result is "
-    'overconfident. Use penalty="auto", or more data.'
+    'overconfident. Use penalty="auto", or more data.',
 )
-_UNFINISHED = 'L-BFGS stopped before it converged. Use penalty="auto" or a larger penalty, or TemperatureScaler.'
+_UNFINISHED = Issue(
+    "unfinished", 'L-BFGS stopped before it converged. Use penalty="auto" or a larger penalty, or TemperatureScaler.'
+)
 
 
 class _State(NamedTuple):
     groups: Groups
     nll: float
-    problem: str | None
+    problem: Issue | None
 
 
-def fit_affine(source: Source, penalty: float | None, center: bool, matrix: bool, recentre: bool = True) -> Solution:
+def fit_affine(rows: Rows, penalty: float | None, center: bool, matrix: bool, recentre: bool = True) -> Solution:
     """`penalty=None` chooses a ridge weight for each group of parameters from the data."""
-    width = source.layout.n_classes
-    base = fit_temperature(source)
+    width, counts = rows.layout.n_classes, rows.counts
+    base = fit_temperature(rows)
     # A class bias can hide a good model, and more parameters can fix that. No errors at all, they cannot.
     hopeful = base.problem in (None, WORSE_THAN_CHANCE)
     scale = base.scale * (1e3 if base.problem == WORSE_THAN_CHANCE else 1)
@@ -65,13 +69,13 @@ def fit_affine(source: Source, penalty: float | None, center: bool, matrix: bool
     bias, mixing, nll, problem = torch.zeros_like(weight), None, base.nll_after, base.problem
 
     if hopeful:
-        objective = AffineObjective(source, scale, center, matrix and width > 1, penalised=penalty != 0)
+        objective = AffineObjective(rows, scale, center, matrix and width > 1, penalised=penalty != 0)
         state = _fit_automatic(objective) if penalty is None else _fit_fixed(objective, penalty)
         candidate = objective.coefficients(state.groups)
         flipped = base.problem is not None and float(candidate[0].mean()) <= 0
         found, to_beat = state.nll, nll
         if objective.hides_classes:  # Giving them back their share costs something on these rows.
-            found, to_beat = float(objective.sums(*candidate)[0]) / source.counts.weight, base.nll_before
+            found, to_beat = float(objective.sums(*candidate)[0]) / rows.counts.weight, base.nll_before
         if (found < to_beat or state.problem is not None) and not flipped:
             weight, bias, nll, problem = candidate[0].cpu(), candidate[1].cpu(), found, state.problem
             mixing = None if candidate[2] is None else candidate[2].cpu()
@@ -79,42 +83,33 @@ def fit_affine(source: Source, penalty: float | None, center: bool, matrix: bool
         weight = torch.diag(weight) + (0 if mixing is None else mixing)
     if hopeful and recentre and penalty is None and (offsets := objective.offsets()) is not None:
         other = _fit_without(offsets, objective, matrix)
-        counts = source.counts
         gain = (nll - other.nll_after) * counts.weight / (counts.row_weight * counts.dependence)
         if other.problem is None and 2 * gain > _OFFSET_DEVIANCE + 2 * width:
             return replace(other, nll_before=base.nll_before)
     caveats = base.caveats if nll > 0.99 * base.nll_after else ()
-    if (
-        penalty is None
-        and source.counts.weighting == "frequency"
-        and source.counts.weight < source.counts.n_samples / 10
-    ):
-        caveats += (LIGHT_WEIGHTS,)
+    if penalty is None and counts.weighting == "frequency" and counts.weight < counts.n_samples / 10:
+        caveats += (light_weights(),)
     return Solution({"weight": weight, "bias": bias}, base.nll_before, nll, problem, caveats)
 
 
-def less_offsets(source: Source, offsets: Tensor) -> Source:
+def less_offsets(rows: Rows, offsets: Tensor) -> Rows:
     def shifted(block: Block) -> Block:
         shift = moved(offsets.to(work_dtype(block.scores.dtype)), block.scores.device)
-        scores = upcast(block.scores).sub_(shift)
-        true_scores = None if block.true_scores is None else true_scores_of(scores, block.labels)
-        return replace(block, scores=scores, true_scores=true_scores)
+        return block.with_logits(upcast(block.scores).sub_(shift))
 
-    changed = source.changed(shifted)
-    changed.counts = source.counts
-    return changed
+    return rows.map(shifted, same_counts=True)
 
 
 def _fit_without(offsets: Tensor, objective: AffineObjective, matrix: bool) -> Solution:
     """The penalty shrinks towards a temperature on the logits less their offsets, which then join the bias."""
-    source = less_offsets(objective.source, offsets)
-    found = fit_affine(source, None, objective.center, matrix, recentre=False)
+    rows = less_offsets(objective.rows, offsets)
+    found = fit_affine(rows, None, objective.center, matrix, recentre=False)
     weight, shift = found.parameters["weight"], (offsets - objective.center * offsets.mean()).cpu()
     bias = found.parameters["bias"] - (weight @ shift if matrix else weight * shift)
     # Masks make a row's mean differ from that of the offsets, so the NLL is measured anew.
     diagonal = weight.diagonal() if matrix else weight
     mixing = weight - diagonal.diag() if "mixing" in objective.curvature else None
-    nll = float(objective.sums(diagonal, bias, mixing)[0]) / source.counts.weight
+    nll = float(objective.sums(diagonal, bias, mixing)[0]) / rows.counts.weight
     return replace(found, parameters={"weight": weight, "bias": bias}, nll_after=nll)
 
 
@@ -143,7 +138,7 @@ def _fit_automatic(objective: AffineObjective) -> _State:
             pull = curvature * groups[name] - gradients[name]
             reach = float(curvature.mean() / objective.curvature["bias"].mean().clamp(min=1e-300)) ** 0.5
             # In units of independent rows.
-            effect = objective.design_effect[name] * (dependence := objective.source.counts.dependence)
+            effect = objective.design_effect[name] * (dependence := objective.rows.counts.dependence)
             sums = pull[free] / effect, curvature[free] / effect, objective.scatter[name][free] * dependence / effect**2
             ridge = effect * choose_ridge(*sums, 0.0 if name in lowest else reach, lowest.get(name, 0.0))
             if ridge < math.inf:
@@ -160,7 +155,7 @@ def _solve(
     objective: AffineObjective, start: Groups, ridges: dict[str, float], tolerance: float, plain_ridge: float = 0.0
 ) -> _State:
     """Minimise the mean penalised NLL until the decrease still expected is `tolerance` times its value."""
-    weight = objective.source.counts.weight
+    weight = objective.rows.counts.weight
     sizes = [values.numel() for values in start.values()]
 
     def pack(groups: Groups) -> Tensor:
@@ -186,7 +181,7 @@ def _solve(
     inverse_curvature = weight / (curvature + 1e-6 * weight / objective.width)
     history = 10 if len(ridge) > 20_000 else 40
     steps = descend(evaluate, evaluate(pack(start)), inverse_curvature.mul, history)
-    problem: str | None = _UNFINISHED
+    problem: Issue | None = _UNFINISHED
     for point, expected_decrease in itertools.islice(steps, _MOST_ITERATIONS):
         if point.value < _SEPARATED_NLL:
             return _State(unpack(point.x), nll_at[point.value], _SEPARATED)

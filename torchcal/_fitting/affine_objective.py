@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchcal._core.block import Block
 from torchcal._core.precision import HOST, moved
-from torchcal._data.source import Source
+from torchcal._data.rows import Rows
 from torchcal._kernels.backends import backend_for
 from torchcal._kernels.torch_ops.linear import curvature_sums, linear_sums
 
@@ -35,15 +35,15 @@ def _moments(sums: Tensor, width: int) -> dict[str, Moments]:
 
 
 class AffineObjective:
-    def __init__(self, source: Source, base_scale: float, center: bool, matrix: bool, penalised: bool) -> None:
-        self.source, self.base_scale, self.center = source, base_scale, center
-        self.width = width = source.layout.n_classes
+    def __init__(self, rows: Rows, base_scale: float, center: bool, matrix: bool, penalised: bool) -> None:
+        self.rows, self.base_scale, self.center = rows, base_scale, center
+        self.width = width = rows.layout.n_classes
         # A K x K gradient is too large to send to the host at every step.
-        self.device = source.solver_device if matrix else HOST
+        self.device = rows.solver_device if matrix else HOST
         size = 3 * width + 2 * width**2 * matrix
-        counts, sampling = source.counts, penalised and source.counts.weighting == "sampling"
+        counts, sampling = rows.counts, penalised and rows.counts.weighting == "sampling"
         kernel = partial(curvature_sums, scale=base_scale, center=center, cross=matrix, sampling=sampling)
-        sums = source.total(kernel, (2 + sampling) * size, self.device)
+        sums = rows.sum(kernel, device=self.device)
         expected, *observed = (_moments(part, width) for part in sums.view(-1, size))
         self._centres = {name: first / mass.clamp(min=1e-30) for name, (mass, first, _) in expected.items()}
         mass, _, second = expected["diagonal"]
@@ -57,17 +57,17 @@ class AffineObjective:
 
         # Unchecked, a class with no rows is pushed towards probability 0, so it is left out. Where chance
         # explains its absence it stays in: leaving only the classes that did occur would bias them upwards.
-        absent = moved(source.counts.absent(source.layout.sigmoid), self.device)
+        absent = moved(rows.counts.absent(rows.layout.sigmoid), self.device)
         self.present = ~(
             absent & (mass > math.log(20 * width) * counts.row_weight * counts.dependence if penalised else True)
         )
-        self.hides_classes = not (source.layout.sigmoid or bool(self.present.all()))
+        self.hides_classes = not (rows.layout.sigmoid or bool(self.present.all()))
         self.free = {name: self._free_entries(name) for name in self.curvature}
 
     def offsets(self) -> Tensor | None:
         """The centres of u, if some lie so far out that no temperature can come near the right map."""
         centres, variance = self._centres["diagonal"], self.curvature["diagonal"].sum() / self.curvature["bias"].sum()
-        centres = centres if self.source.layout.sigmoid else centres - centres.median()
+        centres = centres if self.rows.layout.sigmoid else centres - centres.median()
         return centres / self.base_scale if (centres * self.present).square().max() > _FAR**2 * variance else None
 
     def _about_centres(self, moments: dict[str, Moments]) -> Groups:
@@ -107,16 +107,16 @@ class AffineObjective:
 
     def sums(self, weight: Tensor, bias: Tensor, mixing: Tensor | None) -> Tensor:
         """The summed NLL of these coefficients, then its gradient in each."""
-        if self.source.device is not None:  # Once, and not for each block.
-            weight, bias = moved(weight, self.source.device), moved(bias, self.source.device)
-            mixing = None if mixing is None else moved(mixing, self.source.device)
+        if self.rows.device is not None:  # Once, and not for each block.
+            weight, bias = moved(weight, self.rows.device), moved(bias, self.rows.device)
+            mixing = None if mixing is None else moved(mixing, self.rows.device)
 
         def kernel(block: Block) -> Tensor:
             if mixing is None and not block.sigmoid:
                 return backend_for(block).vector_sums(block, weight, bias, self.center)
             return linear_sums(block, weight, bias, mixing, self.center)
 
-        return self.source.total(kernel, 1 + 2 * self.width + (0 if mixing is None else self.width**2), self.device)
+        return self.rows.sum(kernel, device=self.device)
 
     def __call__(self, groups: Groups, plain_ridge: float = 0.0) -> tuple[float, float, Groups]:
         """The summed NLL; that plus `plain_ridge` / 2 times the squared distance of the coefficients from

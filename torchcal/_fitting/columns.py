@@ -10,8 +10,8 @@ from torchcal._core.block import Block
 from torchcal._core.errors import first_few
 from torchcal._core.log_odds import FARTHEST, column_scores
 from torchcal._core.precision import to_float64
-from torchcal._data.layout import Layout
-from torchcal._data.source import Source
+from torchcal._data.rows import Rows
+from torchcal._data.spec import Layout
 
 
 class Columns(NamedTuple):
@@ -47,14 +47,14 @@ def bytes_to_keep(layout: Layout, n_rows: int) -> int:
     return n_rows * (20 * n_columns(layout) + 48)
 
 
-def each_column(source: Source) -> Iterator[Columns]:
+def each_column(rows: Rows) -> Iterator[Columns]:
     """All of this rank's rows, a column at a time: each is (n,), on the host, with only the rows that count."""
     parts = []
-    for block in source.counted_pass():
+    for block in rows.blocks():
         for tile in block.small_tiles():
             scores, targets, weights = columns_of(tile)
             parts.append((scores.cpu(), targets.cpu().to(scores.dtype), weights.cpu()))
-    for k in range(n_columns(source.layout)):
+    for k in range(n_columns(rows.layout)):
         column = Columns(*(torch.cat([values[:, k] for values in field]) for field in zip(*parts, strict=True)))
         counted = column.weights > 0
         yield column if counted.all() else Columns(*(values[counted] for values in column))

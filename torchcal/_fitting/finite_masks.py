@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.precision import HOST, finite_masks, to_float64, upcast
-from torchcal._data.source import Source
-from torchcal._fitting.fit_statistics import summed
-from torchcal._fitting.outliers import rows_named
+from torchcal._core.issues import Issue, argument
+from torchcal._core.log_odds import FARTHEST
+from torchcal._core.precision import finite_masks, is_masked, to_float64, upcast
+from torchcal._data.rows import Rows
 
 LEAST_DEPTH = 500.0
 _HEADROOM = 4
@@ -24,26 +24,49 @@ _OCTAVES = 130
 _MOST_TRUE_SHARE, _LEAST_REAL_SHARE = 0.01, 0.05
 
 
-def without_finite_masks(source: Source) -> tuple[Source, float, str | None]:
-    """The rows with -inf for each stand-in, the depth beyond which a logit is one, and a caveat."""
-    widest = source.widest_spread()
-    depth, n_true = _depth_of_masks(source) if widest > LEAST_DEPTH else (None, 0)
+def without_finite_masks(rows: Rows) -> tuple[Rows, float, list[Issue]]:
+    """Give the rows with -inf for each stand-in, the depth beyond which a logit is one, and any that hit a label."""
+    widest, has_masks, has_weights = rows.gather(_survey).amax(0).tolist()
+    if not (has_masks or has_weights):  # A GPU's blocks are assumed to have both, which makes them slower to read.
+        rows = rows.map(lambda block: replace(block, masked=False, weights=None), same_counts=True)
+    elif not has_masks:
+        rows = rows.map(lambda block: replace(block, masked=False), same_counts=True)
+    depth, n_true = _depth_of_masks(rows) if widest > LEAST_DEPTH else (None, 0)
     if depth is None:
-        return source, max(LEAST_DEPTH, _HEADROOM * widest) if widest < 1e30 else math.inf, None
-    masked = source.changed(lambda block: _masked(block, depth))
-    if not n_true or not len(rows := source.gathered(lambda block: _impossible_rows(block, depth))):
-        return masked, depth, None
-    caveat = (
-        f"In {rows_named(rows, source)} the true class lies more than {depth:g} below the top logit, as a mask does. "
-        "The fit left such rows out. Check the masks and the labels, or give those rows the label ignore_index."
+        # A softmax's classes may be masked later. A sigmoid's very low score is a score, unless the fit saw masks.
+        has_no_limit = rows.layout.sigmoid or widest >= FARTHEST
+        return rows, math.inf if has_no_limit else max(LEAST_DEPTH, _HEADROOM * widest), []
+    masked = rows.map(lambda block: _masked(block, depth))
+    named = n_true and rows.named(lambda block: _impossible(block, finite_masks(block.scores, depth, block.sigmoid)))
+    if not named:
+        return masked, depth, []
+    text = (
+        f"In {named} the true class lies more than {depth:g} below the top logit, as a mask does. The fit left such "
+        f"rows out. Check the masks and the labels, or give those rows the label {argument('ignore_index')}."
     )
-    return masked, depth, caveat
+    return masked, depth, [Issue("masked_labels", text)]
 
 
-def _depth_of_masks(source: Source) -> tuple[float | None, int]:
+def _survey(block: Block) -> Tensor:
+    """(1, 3) the greatest depth of an unmasked logit, whether any is masked, and whether any weight is not 1."""
+    spreads, masks = [], []
+    for tile in block.tiles():
+        if tile.sigmoid:
+            masks.append((masked := is_masked(tile.scores)).any())
+            spreads.append(tile.scores.abs().masked_fill_(masked | (tile.all_weights() == 0), 0).max().float())
+            continue
+        top, low = tile.scores.amax(1).float(), tile.scores.amin(1)
+        masks.append(is_masked(low).any())
+        if tile.masked:
+            low = tile.scores.masked_fill(is_masked(tile.scores), math.inf).amin(1)
+        spreads.append((top - low.float()).masked_fill(tile.all_weights() == 0, 0).max())
+    return torch.stack([torch.stack(spreads).max(), torch.stack(masks).any(), (block.all_weights() != 1).any()])[None]
+
+
+def _depth_of_masks(rows: Rows) -> tuple[float | None, int]:
     """Also the number of labels that such masks would rule out."""
-    entries, trues = summed(source, _octave_counts, 2, _OCTAVES).tolist()
-    occupied, n_labels = [octave for octave, count in enumerate(entries) if count], source.counts.n_samples
+    entries, trues = rows.sum(_octave_counts, tiled=True).tolist()
+    occupied, n_labels = [octave for octave, count in enumerate(entries) if count], rows.counts.n_samples
     for real, far in itertools.pairwise(occupied):
         # Octave i ends at 2^i. A heavy tail can leave one or two values somewhat apart.
         is_apart = far - real > (2 if sum(entries[far:]) > 2 else 4) and 2.0 ** (far - 1) > LEAST_DEPTH
@@ -72,11 +95,6 @@ def _impossible(block: Block, masks: Tensor) -> Tensor:
     """In the shape of the weights: the labels that count, and that these masks rule out."""
     hit = masks & (block.labels > 0) if block.soft else masks.gather(1, block.labels[:, None])
     return (hit if block.sigmoid else hit.any(1)) & (block.all_weights() > 0)
-
-
-def _impossible_rows(block: Block, depth: float) -> Tensor:
-    hit = _impossible(block, finite_masks(block.scores, depth, block.sigmoid))
-    return block.row_numbers()[hit.reshape(len(block), -1).any(1).to(HOST)]
 
 
 def _masked(block: Block, depth: float) -> Block:

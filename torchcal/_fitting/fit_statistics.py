@@ -9,7 +9,7 @@ from torch import Tensor
 from torchcal._core.block import Block
 from torchcal._core.log_odds import FARTHEST
 from torchcal._core.precision import to_float64, upcast
-from torchcal._data.source import Source
+from torchcal._data.rows import Rows
 from torchcal._kernels.backends import correctness
 
 
@@ -41,7 +41,7 @@ def score_rows(block: Block, logits: Tensor) -> RowResults:
     return RowResults(-true, correctness(block, prediction), prediction)
 
 
-def fit_statistics(source: Source, calibrate: Callable[[Block], Tensor]) -> FitStatistics:
+def fit_statistics(rows: Rows, calibrate: Callable[[Block], Tensor]) -> FitStatistics:
     """One pass that sets the calibrated logits of each block beside its own."""
 
     def tile_sums(tile: Block) -> Tensor:
@@ -52,17 +52,6 @@ def fit_statistics(source: Source, calibrate: Callable[[Block], Tensor]) -> FitS
             terms, changed = terms * to_float64(tile.weights).flatten(), changed & (tile.weights > 0)
         return torch.cat([terms.sum(1), to_float64(changed.count_nonzero())[None]])
 
-    *sums, changed = summed(source, tile_sums, 5).tolist()
-    nll_before, nll_after, accuracy_before, accuracy_after = (value / source.counts.weight for value in sums)
+    *sums, changed = rows.sum(tile_sums, tiled=True).tolist()
+    nll_before, nll_after, accuracy_before, accuracy_after = (value / rows.counts.weight for value in sums)
     return FitStatistics(nll_before, nll_after, accuracy_before, accuracy_after, int(changed))
-
-
-def summed(source: Source, tile_sums: Callable[[Block], Tensor], *shape: int) -> Tensor:
-    """`Source.total` of a kernel that has many temporaries, and so works on small tiles."""
-    size = torch.Size(shape).numel()
-
-    def kernel(block: Block) -> Tensor:
-        tiles = block.small_tiles()
-        return sum(map(tile_sums, tiles), start=tile_sums(next(tiles)))
-
-    return source.total(kernel, size).view(shape)

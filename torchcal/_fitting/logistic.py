@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.precision import HOST, moved, to_float64
-from torchcal._data.source import Source
-from torchcal._fitting.columns import columns_of, in_columns, learnt_columns, n_columns
-from torchcal._fitting.fit_statistics import summed
+from torchcal._core.issues import Issue
+from torchcal._core.precision import moved, to_float64
+from torchcal._data.rows import Rows
+from torchcal._fitting.columns import columns_of, in_columns, learnt_columns
 from torchcal._fitting.newton import Quadratic, minimise
 
 Features = Callable[[Tensor], list[Tensor]]
@@ -29,7 +29,7 @@ Features = Callable[[Tensor], list[Tensor]]
 class LogisticFit(NamedTuple):
     coefficients: Tensor
     """(C, F + 1): the slopes, then the intercept."""
-    problem: str | None
+    problem: Issue | None
     unranked: Tensor
     """(C,) whether the map fails to rise with scores that do differ."""
 
@@ -44,10 +44,10 @@ class _Survey(NamedTuple):
     highest: Tensor
 
 
-def fit_logistic(source: Source, features: Features, *, smooth: bool, nonnegative: bool) -> LogisticFit:
+def fit_logistic(rows: Rows, features: Features, *, smooth: bool, nonnegative: bool) -> LogisticFit:
     """`smooth` asks for Platt's targets, which also stand in where the labels themselves have no optimum."""
-    layout = source.layout
-    positives, negatives, means, lowest, highest = _survey(source, features)
+    layout = rows.layout
+    positives, negatives, means, lowest, highest = _survey(rows, features)
     learnt = learnt_columns(layout, positives, negatives)
     extremes = torch.stack([lowest.amin(0), highest.amax(0)], 1).masked_fill(~learnt[:, None], 0)
     ends = torch.stack([*features(extremes), torch.ones_like(extremes)], 2)
@@ -57,14 +57,14 @@ def fit_logistic(source: Source, features: Features, *, smooth: bool, nonnegativ
     separable = has_both & varies & apart
 
     smoothed = separable | ~has_both | smooth
-    sampling = source.counts.weighting == "sampling"
-    each_yes, each_no = source.counts.outcome_weights[:, -len(positives) :] if sampling else (1, 1)
+    sampling = rows.counts.weighting == "sampling"
+    each_yes, each_no = rows.counts.outcome_weights[:, -len(positives) :] if sampling else (1, 1)
     no, yes = smoothed / (negatives / each_no + 2), 1 - smoothed / (positives / each_yes + 2)
     weight = positives + negatives
     rate = ((yes * positives + no * negatives) / weight).nan_to_num(0.5)
 
     def objective(coefficients: Tensor, centre: Tensor) -> Quadratic:
-        return _quadratic(source, features, coefficients, centre, no, yes)
+        return _quadratic(rows, features, coefficients, centre, no, yes)
 
     # A feature that hardly moves would get a slope that explodes on new scores.
     spans = ends[:, 1, :-1] - ends[:, 0, :-1]
@@ -83,24 +83,22 @@ def fit_logistic(source: Source, features: Features, *, smooth: bool, nonnegativ
 
     problem = None
     if not reached.all():
-        problem = (
+        problem = Issue(
+            "unfinished",
             f"Newton's method stopped before it converged{in_columns(layout, ~reached)}. The scores may be "
-            "extreme, or separate the outcomes on one side of 0. Use IsotonicCalibrator, which needs only their order."
+            "extreme, or separate the outcomes on one side of 0. Use IsotonicCalibrator, which needs only their order.",
         )
     elif separable.any():
-        problem = (
+        problem = Issue(
+            "separable",
             f"The scores separate the outcomes perfectly{in_columns(layout, separable)}, so the NLL has no finite "
             "optimum. The map was fitted to Platt's smoothed targets, which claim about (n + 1) / (n + 2). "
-            "Calibrate on more data that the model was not trained on."
+            "Calibrate on more data that the model was not trained on.",
         )
     return LogisticFit(coefficients, problem, has_both & varies & (coefficients[:, :-1].sum(1) <= 0))
 
 
-def _survey(source: Source, features: Features) -> _Survey:
-    width = n_columns(source.layout)
-    n_features = len(features(torch.zeros(1, device=HOST)))
-    bounds: dict[torch.device, Tensor] = {}
-
+def _survey(rows: Rows, features: Features) -> _Survey:
     def tile_sums(tile: Block) -> Tensor:
         scores, targets, weights = columns_of(tile)
         scores, yes = to_float64(scores), weights * targets
@@ -108,18 +106,19 @@ def _survey(source: Source, features: Features) -> _Survey:
         # Extremes are not sums, so they are kept aside: (least, minus greatest) of positives and negatives.
         signed = (scores, -scores)
         found = torch.stack([torch.where(side > 0, x, math.inf).amin(0) for x in signed for side in (yes, no)])
-        bounds[found.device] = torch.minimum(found, bounds.get(found.device, found))
-        return torch.stack([yes.sum(0), no.sum(0), *((weights * x).sum(0) for x in features(scores))])
+        totals = torch.stack([yes.sum(0), no.sum(0), *((weights * x).sum(0) for x in features(scores))])
+        extremes[:] = [torch.minimum(found, *extremes) if extremes else found]
+        return totals
 
-    positives, negatives, *totals = summed(source, tile_sums, 2 + n_features, width)
-    gathered = source.ranks.gather([found.cpu() for found in bounds.values()])
-    least = torch.stack([found for of_rank in gathered for found in of_rank]).amin(0)
+    extremes: list[Tensor] = []
+    positives, negatives, *totals = rows.sum(tile_sums, tiled=True)
+    least = torch.stack(rows.ranks.add(extremes)).amin(0)
     means = (torch.stack(totals, 1) / (positives + negatives)[:, None]).nan_to_num(0)
     return _Survey(positives, negatives, means, least[:2], -least[2:])
 
 
 def _quadratic(
-    source: Source, features: Features, coefficients: Tensor, centre: Tensor, no: Tensor, yes: Tensor
+    rows: Rows, features: Features, coefficients: Tensor, centre: Tensor, no: Tensor, yes: Tensor
 ) -> Quadratic:
     """The summed loss and its derivatives, with labels of 0 and 1 moved to `no` and `yes`."""
     width, size = coefficients.shape
@@ -145,8 +144,8 @@ def _quadratic(
         def moments(terms: Tensor) -> list[Tensor]:
             return [*((terms * x).sum(0) for x in centred), terms.sum(0)]
 
-        rows = [residual, *(curvature * x for x in centred), curvature]
-        return torch.stack([loss.sum(0), *(total for terms in rows for total in moments(terms))], 1)
+        factors = [residual, *(curvature * x for x in centred), curvature]
+        return torch.stack([loss.sum(0), *(total for terms in factors for total in moments(terms))], 1)
 
-    sums = summed(source, tile_sums, width, 1 + size + size**2)
+    sums = rows.sum(tile_sums, tiled=True)
     return Quadratic(sums[:, 0], sums[:, 1 : 1 + size], sums[:, 1 + size :].reshape(width, size, size), centre)

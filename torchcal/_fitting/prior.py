@@ -15,8 +15,7 @@ from torch import Tensor
 from torchcal._core.block import Block
 from torchcal._core.log_odds import FARTHEST
 from torchcal._core.precision import to_float64, upcast
-from torchcal._data.source import Source
-from torchcal._fitting.fit_statistics import summed
+from torchcal._data.rows import Rows
 
 _TOLERANCE = 1e-8
 _MOST_ROUNDS = 500
@@ -41,7 +40,7 @@ class Expectation(NamedTuple):
         return share * (1 - share) / (self.squares - weight * share**2).clamp(min=1e-300).sqrt()
 
 
-def expectation(source: Source, old: Tensor, new: Tensor) -> Expectation:
+def expectation(rows: Rows, old: Tensor, new: Tensor) -> Expectation:
     shift = (new / old).log().clamp(min=-FARTHEST)
     groups, width = old.shape
 
@@ -54,16 +53,16 @@ def expectation(source: Source, old: Tensor, new: Tensor) -> Expectation:
         posterior = joint.softmax(2)
         return (torch.cat([evidence, posterior, posterior.square()], 2) * weights).sum(0)
 
-    sums = summed(source, tile_sums, groups, 1 + 2 * width)
+    sums = rows.sum(tile_sums, tiled=True)
     return Expectation(sums[:, 0], sums[:, 1 : 1 + width], sums[:, 1 + width :])
 
 
-def estimate_prior(source: Source, old: Tensor) -> tuple[Tensor, bool]:
+def estimate_prior(rows: Rows, old: Tensor) -> tuple[Tensor, bool]:
     """The likeliest prior, and whether it was reached. Every two steps of EM are extrapolated (SQUAREM)."""
-    pseudo = old * _PSEUDO_ROWS * min(1.0, source.counts.weight / source.counts.n_samples)
+    pseudo = old * _PSEUDO_ROWS * min(1.0, rows.counts.weight / rows.counts.n_samples)
 
     def step(log_prior: Tensor) -> tuple[Tensor, Tensor]:
-        found = expectation(source, old, log_prior.exp())
+        found = expectation(rows, old, log_prior.exp())
         return (found.counts + pseudo).log().log_softmax(1), found.gain + (pseudo * log_prior).sum(1)
 
     point, reach = old.log(), torch.full_like(old[:, :1], 4.0)
@@ -76,7 +75,7 @@ def estimate_prior(source: Source, old: Tensor) -> tuple[Tensor, bool]:
         length = (change.norm(dim=1, keepdim=True) / bend.norm(dim=1, keepdim=True)).nan_to_num(1).clamp(min=1)
         length = torch.minimum(length, reach)
         leap, leap_value = step((point + 2 * length * change + length**2 * bend).log_softmax(1))
-        better = (leap_value >= value - 1e-13 * source.counts.weight)[:, None]
+        better = (leap_value >= value - 1e-13 * rows.counts.weight)[:, None]
         point = torch.where(better, leap, second)
         reach = torch.where(better, torch.maximum(reach, 4 * length), (length / 4).clamp(min=1))
     return point.exp(), False

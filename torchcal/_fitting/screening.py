@@ -1,9 +1,12 @@
-"""Looks for what a fitted temperature hides: outlying rows that decided it, and a class bias that it leaves.
+"""Looks for what a fitted temperature hides: a few outlying rows that decided it, or a class bias that it leaves.
 
-A fit is about one pass, so these checks must cost far less. A glance at a few hundred rows decides which are run.
+A row's gap is how far its true class lies below the top logit. The NLL grows with the gap without bound, so one gap of
+9999 outweighs thousands of ordinary rows. A fit is about one pass, so these checks must cost far less: a glance at a
+few hundred rows decides which of them are run.
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,128 +14,155 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.precision import upcast
-from torchcal._data.source import Source
-from torchcal._fitting.affine import fit_affine
-from torchcal._fitting.finite_masks import without_finite_masks
-from torchcal._fitting.outliers import find_outliers, gaps_of
-from torchcal._fitting.residuals import measure_dependence
+from torchcal._core.issues import Issue, argument
+from torchcal._core.precision import to_float64, upcast
+from torchcal._core.sums import Sums
+from torchcal._data.rows import Rows
+from torchcal._fitting.score_tests import bias_gain, residual_sums
 from torchcal._fitting.temperature import WORSE_THAN_CHANCE, TemperatureFit, fit_temperature
 
-BIAS_LEFT = "A temperature cannot fix this model"
-
-_GLANCE_SCORES, _GLANCE_SHARE, _LEAST_ROWS = 2**15, 64, 128
-_TRIAL_SCORES = 2**21
+_GLANCE_SCORES, _GLANCE_SHARE, _GLANCE_ROWS = 2**15, 64, 128
+"""A glance takes the most of: so many scores, one in so many, and so many rows."""
+CLOSE_LOOK = 2**21
+"""Scores in the sample that confirms a suspicion. It costs a few milliseconds."""
 _LARGE_GAIN = 0.03
-"""Of the NLL."""
-_LEAST_DEVIANCE = 25
+"""The share of the NLL that a class bias must cost to be worth a warning."""
+_BEYOND_CHANCE = 25
+"""A deviance of five standard deviations."""
+_FAR = 10
+"""An outlying gap is so many times the median margin."""
+_LEAST_SHARE, _LEAST_CHANGE = 0.1, 1.2
+"""Outliers matter if they hold a tenth of all gaps, and raise T by a fifth."""
+_A_HANDFUL, _MOST_SHARE = 5, 0.05
+_MARGIN_ROWS, _MARGIN_SCORES, _LEAST_ROWS = 1024, 2**18, 10
 
 
-class Trial(NamedTuple):
-    """Vector scaling beside a temperature, on some or all of the rows."""
-
-    nll_before: float
-    nll_temperature: float
-    nll_vector: float
-    deviance: float
-    """Twice the gain in log-likelihood, counted in independent rows."""
-    is_whole: bool
+class Outliers(NamedTuple):
+    others: Rows
+    """The same rows, with a weight of 0 for the outlying ones."""
+    issue: Issue
 
 
-def try_vector_scaling(source: Source) -> Trial:
-    rows = source.subset(_TRIAL_SCORES)
-    is_whole = rows.counts.n_samples == source.counts.n_samples
-    rows = without_finite_masks(rows)[0]
-    measure_dependence(rows)
-    base, found, counts = fit_temperature(rows), fit_affine(rows, None, not rows.layout.sigmoid, False), rows.counts
-    deviance = 2 * (base.nll_after - found.nll_after) * min(counts.n_effective, counts.weight / counts.row_weight)
-    return Trial(base.nll_before, base.nll_after, found.nll_after, deviance / counts.dependence, is_whole)
-
-
-def temperature_caveats(source: Source, fit: TemperatureFit, check_bias: bool = True) -> tuple[str, ...]:
-    """`fit.caveats` and what the checks add. An outlier explains the rest, so it is named alone."""
+def screen_temperature(rows: Rows, fit: TemperatureFit, check_bias: bool = True) -> tuple[Issue, ...]:
+    """Give `fit.caveats`, or else the outliers or the class bias, which explain those and so are named alone."""
     if fit.problem not in (None, WORSE_THAN_CHANCE):
         return fit.caveats
-    may_have_outliers, may_have_bias = _quick_check(source, fit, check_bias and not source.ragged)
-    if may_have_outliers and (caveat := outlier_caveat(source, fit)) is not None:
-        return (caveat,)
-    if may_have_bias and (caveat := _bias_caveat(source)) is not None:
-        return (caveat,)
+    width = rows.layout.n_classes
+    n_rows = max(_GLANCE_ROWS, max(_GLANCE_SCORES, rows.n_scores // _GLANCE_SHARE) // width)
+    check_bias = check_bias and 4 * n_rows > width and not rows.counts.is_ragged
+
+    def glance(block: Block) -> Sums:
+        sums = residual_sums(block, fit.scale) if check_bias else {}
+        return sums | {"gaps": [_gaps(block, ignored=-1).flatten()]}
+
+    sums = rows.sample(n_rows).sum(glance, is_pass=False)
+    if _may_have_outliers(torch.cat(sums.pop("gaps")), fit) and (found := find_outliers(rows, fit)) is not None:
+        return (found.issue,)
+    if check_bias:
+        gain, deviance = bias_gain(sums, rows.counts)
+        is_suspect = gain > _LARGE_GAIN / 2 * fit.nll_after and deviance > 3 * math.sqrt(2 * width)
+        if is_suspect and (issue := _class_bias(rows, fit)) is not None:
+            return (issue,)
     return fit.caveats
 
 
-def outlier_caveat(source: Source, fit: TemperatureFit) -> str | None:
-    if source.mode != "one_pass":
-        return None if (found := find_outliers(source)) is None else found.description
-    sample = source.subset(_TRIAL_SCORES)
+def find_outliers(rows: Rows, fit: TemperatureFit | None = None) -> Outliers | None:
+    """Find rows with far larger gaps than the rest, if T is another without them. One pass needs its `fit`."""
+    if rows.mode == "one_pass":
+        assert fit is not None
+        return _outliers_of_sample(rows, fit)
+    counts = rows.counts
+    if (counts.impossible_outcomes and not any(rows.reader.spec.floor)) or counts.n_samples < _LEAST_ROWS:
+        return None  # Stated probabilities of 0 have a warning of their own.
+    n_rows = max(_LEAST_ROWS, min(_MARGIN_ROWS, _MARGIN_SCORES // rows.layout.n_classes))
+    margins = rows.sample(n_rows).gather(_margins)
+    margins = margins[(margins > 0) & (margins < math.inf)]
+    if len(margins) == 0:
+        return None
+    limit = _FAR * float(margins.median())
+
+    def gap_sums(block: Block) -> Tensor:
+        gaps = to_float64(_gaps(block))
+        weighted = gaps if block.weights is None else gaps * to_float64(block.weights)
+        return torch.stack([weighted.sum(), weighted.masked_fill(gaps <= limit, 0).sum()])
+
+    total, outlying = rows.sum(gap_sums, is_pass=False).tolist()
+    if not outlying > _LEAST_SHARE * total:
+        return None
+    others = rows.map(lambda block: replace(block, weights=block.all_weights().masked_fill(_gaps(block) > limit, 0)))
+    n_far = counts.n_samples - others.counts.n_samples
+    takes_a_class = bool((others.counts.by_class[:2] < counts.by_class[:2] / 2).any())
+    if n_far > _A_HANDFUL and (n_far > _MOST_SHARE * counts.n_samples or takes_a_class):
+        return None  # That is a bias of the model.
+    with_them, without = (fit_temperature(part, baseline=False).temperature for part in (rows, others))
+    if with_them < _LEAST_CHANGE * without:
+        return None
+    text = (
+        f"A few outlying rows decide the fit: T is {with_them:.4g}, but {without:.4g} without "
+        f"{rows.named(lambda block: _gaps(block) > limit)}. There the true class lies more than {limit:.3g} below the "
+        f"top logit, {_FAR} times the usual margin. Check those labels, and whether a stand-in for a mask fell on them."
+    )
+    return Outliers(others, Issue("outliers", text))
+
+
+def _outliers_of_sample(rows: Rows, fit: TemperatureFit) -> Outliers | None:
+    """Outliers that the sample missed show as a T that its own falls well short of."""
+    sample = rows.sample(CLOSE_LOOK // rows.layout.n_classes)
     if sample.counts.n_samples == 0:
         return None
     if (found := find_outliers(sample)) is not None:
-        return f"On a sample of the rows: {found.description}"
-    on_sample = fit_temperature(sample, baseline=False)
-    noise = 1 / math.sqrt(max(on_sample.curvature * sample.counts.n_effective, 1e-9))
-    if on_sample.problem is not None or math.log(on_sample.scale / fit.scale) < max(math.log(1.2), 5 * noise):
+        return Outliers(found.others, Issue("outliers", f"On a sample of the rows: {found.issue.text}"))
+    own = fit_temperature(sample, baseline=False)
+    noise = 1 / math.sqrt(max(own.curvature * sample.counts.n_effective, 1e-9))
+    if own.problem is not None or math.log(own.scale / fit.scale) < max(math.log(_LEAST_CHANGE), 5 * noise):
         return None
-    return (
-        f"A few outlying rows seem to decide the fit: T is {fit.temperature:.4g}, but {on_sample.temperature:.4g} on "
-        "evenly spaced rows. To have them named, raise max_memory or store the logits with torchcal.write_shards."
+    text = (
+        f"A few outlying rows seem to decide the fit: T is {fit.temperature:.4g}, but {own.temperature:.4g} on evenly "
+        f"spaced rows. To have them named, raise {argument('max_memory')} or store the logits with "
+        "torchcal.write_shards."
     )
+    return Outliers(sample, Issue("outliers", text))
 
 
-def _quick_check(source: Source, fit: TemperatureFit, check_bias: bool) -> tuple[bool, bool]:
-    width = source.layout.n_classes
-    n_rows = max(_LEAST_ROWS, max(_GLANCE_SCORES, source.n_scores // _GLANCE_SHARE) // width)
-    check_bias &= 4 * n_rows > width
+def _gaps(block: Block, ignored: float = 0.0) -> Tensor:
+    """Each label's gap, in the shape of the weights."""
+    block = block.as_logits() if block.probs else block
+    if block.sigmoid:
+        logits = upcast(block.scores)
+        gaps = torch.where(logits > 0, logits * (1 - block.labels), -logits * block.labels).nan_to_num_(0, math.inf)
+    else:
+        true = block.scores.gather(1, block.labels[:, None])[:, 0] if block.true_scores is None else block.true_scores
+        gaps = block.scores.amax(1).float() - true.float()
+    return gaps if block.weights is None else gaps.masked_fill_(block.weights == 0, ignored)
 
-    def kernel(block: Block) -> Tensor:
-        """One vector, for one copy from a GPU: its length, the sums by class, and the gaps."""
-        block = block.as_logits().without_padding()
-        gaps = gaps_of(block).flatten()
-        gaps = gaps if block.weights is None else gaps.masked_fill(block.weights.flatten() == 0, math.nan)
-        sums = _class_sums(block, fit.scale) if check_bias else []
-        return torch.cat([gaps.new_full((1,), len(gaps)), *sums, gaps])
 
-    found, head = source.gathered(kernel, source.thinned(n_rows)).numpy(), 1 + 2 * width * check_bias
-    sums, parts = np.zeros(head), []
-    while len(found):
-        sums += found[:head]
-        parts.append(found[head : (end := head + int(found[0]))])
-        found = found[end:]
-    gaps = np.concatenate(parts) if parts else np.zeros(0)
-    gaps = gaps[gaps >= 0]
-    if len(gaps) == 0:
-        return True, False
+def _margins(block: Block) -> Tensor:
+    """How far each true class lies from the best of the others, on either side."""
+    logits = upcast(block.as_logits().scores)
+    margins = logits.abs_() if block.sigmoid else torch.maximum(logits.topk(2).values.diff()[:, 0].abs(), _gaps(block))
+    return margins.masked_fill(block.all_weights() == 0, 0).flatten().float()
+
+
+def _may_have_outliers(seen: Tensor, fit: TemperatureFit) -> bool:
+    gaps = seen.numpy()
     mistakes = np.sort(gaps[gaps > 0])
-    uneven = len(mistakes) < 20 or mistakes[-1] > 80 * mistakes[len(mistakes) // 4]
+    if len(mistakes) < 20 or mistakes[-1] > 80 * mistakes[len(mistakes) // 4]:
+        return True
     # The mean gap of all rows also holds the outliers that the glance missed.
-    may_have_outliers = bool(uneven or fit.mean_gap * len(gaps) > mistakes.sum() * (1.1 + 2 / len(mistakes) ** 0.5))
-    if not check_bias:
-        return may_have_outliers, False
-    mean_weight = source.counts.weight / source.counts.n_samples
-    score, variance = sums[1:].reshape(2, -1) / mean_weight
-    excess = (score**2 / (variance + 1)).sum() - (variance / (variance + 1)).sum()
-    enough = max(3 * math.sqrt(2 * width), _LARGE_GAIN * fit.nll_after * len(gaps))
-    return may_have_outliers, bool(excess * max(1.0, source.counts.n_effective / source.counts.n_samples) > enough)
+    expected = fit.mean_gap * np.count_nonzero(gaps >= 0)
+    return bool(expected > mistakes.sum() * (1 + _LEAST_SHARE + 2 / math.sqrt(len(mistakes))))
 
 
-def _class_sums(block: Block, scale: float) -> list[Tensor]:
-    """sum w (p - y) and sum w p (1 - p)."""
-    logits = upcast(block.scores).mul_(scale)
-    stated = logits.sigmoid_() if block.sigmoid else logits.softmax(1)
-    terms = [torch.addcmul(stated, stated, stated, value=-1), block.subtract_targets(stated)][::-1]
-    if block.weights is not None:
-        terms = [part.mul_(block.weights.to(part.dtype).reshape(len(block), -1)) for part in terms]
-    return [part.sum(0).float() for part in terms]
-
-
-def _bias_caveat(source: Source) -> str | None:
-    trial = try_vector_scaling(source)
-    gain = trial.nll_temperature - trial.nll_vector
-    if gain < _LARGE_GAIN * trial.nll_temperature or trial.deviance < _LEAST_DEVIANCE + 2 * source.layout.n_classes:
+def _class_bias(rows: Rows, fit: TemperatureFit) -> Issue | None:
+    width = rows.layout.n_classes
+    n_buckets = rows.reader.grouping.n_buckets(rows.layout, 2 * width) if rows.reader.grouping.is_grouped else 0
+    sums = rows.sample(CLOSE_LOOK // width).sum(lambda block: residual_sums(block, fit.scale, n_buckets), is_pass=False)
+    gain, deviance = bias_gain(sums, rows.counts)
+    if gain < _LARGE_GAIN * fit.nll_after or deviance < _BEYOND_CHANCE + width:
         return None
-    what, remedy = ("some classes", "VectorScaler") if source.layout.n_classes > 1 else ("one outcome", "PlattScaler")
-    return (
-        f"{BIAS_LEFT}: it favours {what}. {remedy} would lower the NLL by another "
-        f"{gain / trial.nll_temperature:.0%}, from {trial.nll_temperature:.4g} to {trial.nll_vector:.4g}"
-        f"{'' if trial.is_whole else ' on a sample of the rows'}. torchcal.report says where the bias is."
+    what, remedy = ("some classes", "VectorScaler") if width > 1 else ("one outcome", "PlattScaler")
+    return Issue(
+        "class_bias",
+        f"A temperature cannot fix this model: it favours {what}. {remedy} would lower the NLL of {fit.nll_after:.4g} "
+        f"by roughly {min(gain / fit.nll_after, 0.9):.0%} more. torchcal.report says where the bias is.",
     )

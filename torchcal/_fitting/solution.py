@@ -1,9 +1,12 @@
-"""What a fit hands back."""
+"""The records of a fit: the solver's `Solution`, and the user's `FitResult`."""
 
 import math
 from dataclasses import dataclass
 
 from torch import Tensor
+
+from torchcal._core.issues import Issue
+from torchcal._data.rows import Rows
 
 
 @dataclass(frozen=True)
@@ -12,9 +15,9 @@ class Solution:
     """Float64, on the host."""
     nll_before: float
     nll_after: float
-    problem: str | None = None
+    problem: Issue | None = None
     """Why there is no optimum or it was not reached, and what to do."""
-    caveats: tuple[str, ...] = ()
+    caveats: tuple[Issue, ...] = ()
     """Reasons for care, though the fit converged."""
     changed_predictions: int | None = None
     mask_depth: float = math.inf
@@ -38,3 +41,16 @@ class FitResult:
     """"resident", "streamed" (read again on each pass) or "one_pass" (only sums were kept)."""
     changed_predictions: int | None = None
     """Rows whose top class changed, for the methods that count them."""
+
+
+def result_of(solution: Solution, rows: Rows) -> FitResult:
+    return FitResult(
+        converged=solution.problem is None,
+        reason="converged" if solution.problem is None else solution.problem.text,
+        nll_before=solution.nll_before,
+        nll_after=solution.nll_after,
+        n_samples=rows.counts.n_samples,
+        passes=rows.progress.passes,
+        mode=rows.mode,
+        changed_predictions=solution.changed_predictions,
+    )

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
+from torchcal._core.issues import Issue
 from torchcal._core.precision import HOST, is_masked, to_float64
-from torchcal._data.source import Source
+from torchcal._data.rows import Rows
 from torchcal._fitting.affine import less_offsets
-from torchcal._fitting.fit_statistics import summed
 from torchcal._fitting.lbfgs import Point, descend
 from torchcal._fitting.solution import Solution
 from torchcal._fitting.spline_features import N_BUMPS
@@ -45,11 +45,14 @@ _LARGE_BIAS, _MOST_STARTS = 4.0, 3
 _ROUNDS, _UPDATES = 5, 4
 _ROUGH_NATS, _NATS, _NATS_EACH = 0.02, 0.002, 2e-5
 _MOST_ITERATIONS = 500
-_FALLING = (
+_FALLING = Issue(
+    "worse_than_chance",
     "The outputs are no better than chance, so the map is flat or falls. The labels may be misaligned with the "
-    "outputs (shuffled, flipped or in another class order)."
+    "outputs (shuffled, flipped or in another class order).",
 )
-_UNFINISHED = "L-BFGS stopped before it converged. Check the logits for extreme values, or use TemperatureScaler."
+_UNFINISHED = Issue(
+    "unfinished", "L-BFGS stopped before it converged. Check the logits for extreme values, or use TemperatureScaler."
+)
 
 
 class _Coefficients:
@@ -113,14 +116,14 @@ class _Inverse:
         return torch.cat([self._shared.diagonal(), own])
 
 
-def fit_spline(source: Source, keep_order: bool) -> Solution:
-    base, shape, counts = fit_temperature(source), SplineForm.of(source.layout, keep_order), source.counts
-    nll_before, offset = base.nll_before, torch.zeros(shape.n_columns, dtype=torch.float64, device=HOST)
+def fit_spline(rows: Rows, keep_order: bool) -> Solution:
+    base, shape, counts = fit_temperature(rows), SplineForm.of(rows.layout, keep_order), rows.counts
+    plain, offset = base, torch.zeros(shape.n_columns, dtype=torch.float64, device=HOST)
     if not keep_order and (base.problem == WORSE_THAN_CHANCE or (base.problem is None and base.curvature < _FLAT)):
         # An offset that dwarfs the signal hides it from a temperature.
-        means = _mean_logits(source)
+        means = _mean_logits(rows)
         base, offset = (
-            fit_temperature(less_offsets(source, means)),
+            fit_temperature(less_offsets(rows, means)),
             -(means if len(means) == shape.n_columns else means.diff()),
         )
     unit, nll = counts.row_weight * counts.dependence, base.nll_after
@@ -138,32 +141,37 @@ def fit_spline(source: Source, keep_order: bool) -> Solution:
             if weight[:, 0].abs().max() < _LARGE_BIAS or slope <= 0:
                 break
             scale, offset = scale * slope, offset * slope + weight[:, 0]
-        objective = SplineObjective(source, shape, scale, offset)
+        objective = SplineObjective(rows, shape, scale, offset)
         x, nll, problem = _maximise_evidence(objective, coefficients, zeros, unit, smoothing)
         curve, weight, _ = coefficients(x)
     if hides_a_model and curve[0] + weight[:, 1].mean() <= 0:
         problem = _FALLING
-    settings = offset.new_tensor([scale, smoothing if problem is not base.problem or problem is None else 0.0])
+    if problem is not None and problem is base.problem:
+        smoothing = 0.0
+    if problem is None and nll > plain.nll_before:  # On a few rows, the smoothing can cost more than the map gains.
+        curve, weight, _ = coefficients(zeros)
+        scale, offset, smoothing, nll = plain.scale, torch.zeros_like(offset), 0.0, plain.nll_after
+    settings = offset.new_tensor([scale, smoothing])
     weight = weight.contiguous() if weight.numel() else weight.new_zeros(1)
     parameters = {"scale": settings[0], "offset": offset, "smoothing": settings[1], "curve": curve, "weight": weight}
     caveats = base.caveats if nll > 0.99 * base.nll_after else ()
-    return Solution(parameters, nll_before, nll, problem, caveats, 0 if keep_order else None)
+    return Solution(parameters, plain.nll_before, nll, problem, caveats, 0 if keep_order else None)
 
 
-def _mean_logits(source: Source) -> Tensor:
+def _mean_logits(rows: Rows) -> Tensor:
     def tile_sums(tile: Block) -> Tensor:
         counted = (tile.all_weights() > 0).reshape(len(tile), -1) & ~is_masked(tile.scores)
         return torch.stack([to_float64(tile.scores.masked_fill(~counted, 0)), to_float64(counted)]).sum(1)
 
-    total, count = summed(source, tile_sums, 2, source.layout.n_classes)
+    total, count = rows.sum(tile_sums, tiled=True)
     return torch.div(total, count.clamp(min=1))
 
 
 def _maximise_evidence(
     objective: SplineObjective, coefficients: _Coefficients, x: Tensor, unit: float, smoothing: float
-) -> tuple[Tensor, float, str | None]:
+) -> tuple[Tensor, float, Issue | None]:
     """The coefficients, their mean NLL and any problem. `unit` is the weight of one independent row."""
-    n_rows, groups = objective.source.counts.weight / unit, coefficients.groups
+    n_rows, groups = objective.rows.counts.weight / unit, coefficients.groups
     variances = torch.tensor(list(_SIGMAS.values()), dtype=torch.float64, device=HOST).square()
     ridges, last = (1 / variances)[groups], dict[str, tuple[Tensor, float, Tensor, float]]()
     if objective.shape.n_columns == 1:

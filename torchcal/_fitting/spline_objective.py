@@ -6,9 +6,10 @@
 sigmoid it is 1 and the shared features. The gradient in a coefficient is sum w (p_k - y_k) times its feature.
 """
 
+import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
-from functools import partial, reduce
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import NamedTuple, cast
 
 import torch
@@ -17,9 +18,9 @@ from torch import Tensor
 from torchcal._core.block import Block
 from torchcal._core.log_odds import FARTHEST, column_scores, log_sigmoid
 from torchcal._core.precision import moved, product_dtype, to_float64, upcast, without_autocast
-from torchcal._data.accumulator import Accumulator
-from torchcal._data.layout import Layout
-from torchcal._data.source import Source
+from torchcal._core.sums import summed
+from torchcal._data.rows import Rows
+from torchcal._data.spec import Layout
 from torchcal._fitting.columns import is_one_vs_rest, n_columns
 from torchcal._fitting.spline_features import N_BUMPS, N_RAMPS, Features
 from torchcal._kernels.backends import native_for
@@ -159,17 +160,15 @@ class _Tile:
 class SplineObjective:
     """Of the logits times `scale`, plus `offset`."""
 
-    def __init__(self, source: Source, shape: SplineForm, scale: float, offset: Tensor) -> None:
-        self.source, self.shape, self._scale, self._offset = source, shape, scale, offset
-        self.is_large = source.n_scores > _CURVATURE_SCORES
-        self._cached: list[_Tile] | None = None
-        if source.n_scores <= _CACHED_SCORES:
-            self._cached = []
-            source.inspect(self._keep)
+    def __init__(self, rows: Rows, shape: SplineForm, scale: float, offset: Tensor) -> None:
+        self.rows, self.shape, self._scale, self._offset = rows, shape, scale, offset
+        self.is_large = rows.n_scores > _CURVATURE_SCORES
+        self._cached: dict[int, list[_Tile]] | None = {} if rows.n_scores <= _CACHED_SCORES else None
+        """The tiles of each block, by its place in a pass."""
 
     def gradient(self, curve: Tensor, weight: Tensor, smoothing: float) -> tuple[float, float, Tensor, Tensor]:
         """The summed NLL without and with smoothing, and the gradient of the first in each."""
-        kernel, size = partial(_Tile.gradient_sums, smoothing=smoothing), 2 + curve.numel() + weight.numel()
+        kernel = partial(_Tile.gradient_sums, smoothing=smoothing)
 
         def in_c(block: Block) -> Tensor | None:
             if self._cached is not None or self.shape.n_own != 2 or (native := native_for(block.scores)) is None:
@@ -177,20 +176,16 @@ class SplineObjective:
             parameters = torch.cat([curve.new_tensor([self._scale, smoothing]), curve, self._offset, *weight.T])
             return cast(Tensor | None, native.spline_sums(block, parameters))
 
-        sums = self._total(kernel, curve, weight, size, self.source, in_c)
+        sums = self._total(kernel, curve, weight, self.rows, in_c)
         return float(sums[0]), float(sums[1]), sums[2 : 2 + len(curve)], sums[2 + len(curve) :].view(weight.shape)
 
     def curvature(self, curve: Tensor, weight: Tensor) -> Curvature:
         """A large set's is that of evenly spaced rows."""
-        source = self.source.thinned_to(_CURVATURE_SCORES) if self.is_large else self.source
+        rows = self.rows.sample(_CURVATURE_SCORES // self.rows.layout.n_classes) if self.is_large else self.rows
         (k, f), j = weight.shape, len(curve)
-        sums = self._total(_Tile.curvature_sums, curve, weight, j * j + k * f * (j + f), source)
-        parts = (sums * self.source.counts.weight / source.counts.weight).split([j * j, k * f * j, k * f * f])
+        sums = self._total(_Tile.curvature_sums, curve, weight, rows)
+        parts = (sums * self.rows.counts.weight / rows.counts.weight).split([j * j, k * f * j, k * f * f])
         return Curvature(parts[0].view(j, j), parts[1].view(k, f, j), parts[2].view(k, f, f))
-
-    def _keep(self, block: Block) -> None:
-        assert self._cached is not None
-        self._cached += self._tiles(block)
 
     def _tiles(self, block: Block) -> Iterator[_Tile]:
         spare = None
@@ -203,11 +198,11 @@ class SplineObjective:
         kernel: Callable[..., Tensor],
         curve: Tensor,
         weight: Tensor,
-        size: int,
-        source: Source,
+        rows: Rows,
         shortcut: Callable[[Block], Tensor | None] = lambda block: None,
     ) -> Tensor:
         uploaded: dict[object, tuple[Tensor, ...]] = {}
+        places = itertools.count()
 
         def sums_of(tile: _Tile) -> Tensor:
             dtype, device = key = tile.shared.dtype, tile.shared.device
@@ -217,12 +212,12 @@ class SplineObjective:
                 return kernel(tile, *uploaded[key])
 
         def block_sums(block: Block) -> Tensor:
-            found = shortcut(block)
-            return reduce(torch.add, map(sums_of, self._tiles(block))) if found is None else found
+            if (found := shortcut(block)) is not None:
+                return found
+            tiles: Iterable[_Tile] = self._tiles(block)
+            if self._cached is not None:
+                place = next(places)
+                tiles = self._cached[place] = self._cached.get(place) or list(tiles)
+            return summed(sums_of, tiles)
 
-        if self._cached is None:
-            return source.total(block_sums, size)
-        sums, source.passes = Accumulator(lambda block: block.scores), source.passes + 1
-        for tile in self._cached:
-            sums.merge(sums_of(tile))
-        return sums.total(source.ranks, size)
+        return rows.sum(block_sums)

@@ -7,7 +7,7 @@ With b = 1/T, logits z, the true class c and q = softmax(b z), as means over wei
     L''(b) = Var_q[z] >= 0, so L is convex
 
 The third and fourth derivatives are the next cumulants of z under q, and one pass gives all four. The search takes
-Newton steps in log b, with a line search. It stops once the root of the Taylor polynomial of L' has an estimated
+Newton steps in log b, within a bracket. It stops once the root of the Taylor polynomial of L' has an estimated
 relative error under 3e-6 (1e-9 on small inputs), and returns that root with no pass to confirm it.
 
 There is no optimum if every row is right (L falls as b grows), or if L'(0) >= 0 (no better than chance).
@@ -15,42 +15,53 @@ There is no optimum if every row is right (L falls as b grows), or if L'(0) >= 0
 
 import contextlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
 from torchcal._core.errors import NLLOverflowError
+from torchcal._core.issues import Issue, argument
 from torchcal._core.precision import HOST
-from torchcal._data.source import Source
-from torchcal._fitting.lbfgs import bisect, line_search
-from torchcal._fitting.solution import Solution
-from torchcal._kernels.backends import N_TEMPERATURE_SUMS, TemperatureSums, backend_for
+from torchcal._core.sums import Sums
+from torchcal._core.zero_floor import Floor
+from torchcal._data.rows import Rows
+from torchcal._fitting.grid import SCALES, floor_correction, optimum_between
+from torchcal._fitting.lbfgs import bisect
+from torchcal._kernels.backends import TemperatureSums, backend_for
 
-SEPARABLE = (
+_MISALIGNED = "The labels may be misaligned with the outputs (shuffled, shifted or in another class order)."
+SEPARABLE = Issue(
+    "separable",
     "Every calibration row is predicted correctly, so the NLL has no finite optimum. T was set to claim a mean "
-    "confidence of at most (n + 1) / (n + 2). Calibrate on more data that the model was not trained on."
+    "confidence of at most (n + 1) / (n + 2). Calibrate on more data that the model was not trained on.",
 )
-WORSE_THAN_CHANCE = (
+WORSE_THAN_CHANCE = Issue(
+    "worse_than_chance",
     "The outputs are no better than chance, so the NLL falls without end as T grows; T was set to a large "
-    "value. The labels may be misaligned with the outputs (shuffled, shifted or in another class order)."
+    f"value. {_MISALIGNED}",
 )
-_CONSTANT = "The logits do not differ between classes, so every temperature is as good as 1. Check the model."
-_STALLED = "The search for T stalled before it converged. Check the logits for extreme values."
-_NEAR_CHANCE = (
-    "The outputs are barely better than chance, so T is large and poorly determined. The labels may be "
-    "misaligned with the outputs (shuffled, shifted or in another class order)."
+_NEAR_CHANCE = Issue(
+    "near_chance", f"The outputs are barely better than chance, so T is large and poorly determined. {_MISALIGNED}"
 )
+_CONSTANT = Issue(
+    "constant", "The logits do not differ between classes, so every temperature is as good as 1. Check the model."
+)
+_STALLED = Issue("unfinished", "The search for T stalled before it converged. Check the logits for extreme values.")
 
-_TOLERANCE = 3e-6
-_CHEAP_TOLERANCE = 1e-9
-_SAMPLE_TOLERANCE = 3e-3
+_TOLERANCE, _CHEAP_TOLERANCE, _SAMPLE_TOLERANCE = 3e-6, 1e-9, 3e-3
+"""Relative errors of T: about float32's on many rows, where a pass costs nothing, and for a starting point."""
 _CHEAP_SCORES = 2**18
+_LEAST_STRIDE, _USUAL_STRIDE = 7, 17
+"""Three or four passes over a sample must cost well under one over all rows."""
+_LEAST_SAMPLE, _ENOUGH_SAMPLE, _MOST_SAMPLE = 16, 1500, 2**15
+"""In rows. 1,500 usually put T within the 3% from which one pass can finish."""
 _MOST_ITERATIONS = 60
 _LONGEST_STEP = 2.0
 _FIRST_TRIES = tuple(2.0**power for power in range(-4, 4))
 _SMALLEST_SCALE, _LARGEST_SCALE = 1e-36, 1e36
+_MOST_FLOOR_ERROR = 0.01
+"""Half of the 2% within which a summary must find T, since the error is itself an estimate."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +69,8 @@ class TemperatureFit:
     scale: float
     nll_before: float
     nll_after: float
-    problem: str | None = None
-    caveats: tuple[str, ...] = ()
+    problem: Issue | None = None
+    caveats: tuple[Issue, ...] = ()
     mean_gap: float = math.inf
     """How far the true class lies below the top logit, on average."""
     curvature: float = 0.0
@@ -69,136 +80,162 @@ class TemperatureFit:
     def temperature(self) -> float:
         return 1 / self.scale
 
-    def solution(self) -> Solution:
-        parameters = {"divisor": torch.tensor(self.temperature, dtype=torch.float64, device=HOST)}
-        return Solution(parameters, self.nll_before, self.nll_after, self.problem, self.caveats, 0)
+
+def fit_temperature(rows: Rows, start: float = 1.0, *, baseline: bool = True, is_near: bool = False) -> TemperatureFit:
+    """Find T by passes over the rows, or from their `grid_summary` if they were seen only once.
+
+    Args:
+        start: A guess at T, which affects only the number of passes.
+        baseline: False may leave `nll_before` infinite, which spares an exponential for each score.
+        is_near: The guess is so good that a small sample would not better it.
+    """
+    counts = rows.counts
+    if rows.mode == "one_pass":
+        return fit_summary(rows.summary, counts.weight, counts.n_effective, rows.reader.spec.floor)
+    scale, objective = _bounded(1 / start), _Objective(rows, counts.weight, counts.n_effective, baseline)
+    n_rows = rows.n_scores // rows.layout.n_classes
+    fewest = _LEAST_STRIDE * _ENOUGH_SAMPLE if is_near else _USUAL_STRIDE * _LEAST_SAMPLE
+    if rows.n_scores < _CHEAP_SCORES or n_rows < fewest:
+        scale = objective.starting_point(scale)
+    else:
+        # A sample can mislead, so it only chooses where the search on all rows begins.
+        size = min(max(n_rows // _USUAL_STRIDE, _ENOUGH_SAMPLE), n_rows // _LEAST_STRIDE, _MOST_SAMPLE)
+        sample = rows.sample(size)
+        on_sample = _Objective(sample, counts.weight * sample.share / rows.share, size, baseline=False)
+        if on_sample.at(near := on_sample.starting_point(scale)).shortfall > 0:
+            guess = _search(on_sample, near, _SAMPLE_TOLERANCE)
+            scale = guess.scale if guess.problem is None else scale
+    if objective.at(scale).shortfall == 0:
+        return _most_confident(objective)
+    return _search(objective, scale, _CHEAP_TOLERANCE if rows.n_scores <= _CHEAP_SCORES else _TOLERANCE)
 
 
-def converged(
+def fit_summary(summary: Sums, weight: float, n_rows: float, floor: Floor) -> TemperatureFit:
+    """Find T from the total of `grid_summary`. `n_rows` is how many independent rows the weight is worth."""
+    fit = _fit_grid(summary["grid"] / weight, n_rows)
+    if "floor_effect" not in summary or fit.problem is not None:
+        return fit
+    other = _fit_grid((summary["grid"] + floor_correction(summary["floor_effect"], floor)) / weight, n_rows)
+    if abs(other.scale / fit.scale - 1) <= _MOST_FLOOR_ERROR:
+        return fit
+    text = (
+        f"T = {fit.temperature:.4g} is approximate, and may be nearer {other.temperature:.3g}. The rows were seen only "
+        "once, and later ones showed that a probability of 0 stands for less than the first ones did. Pass logits, or "
+        "fit a TemperatureScaler on all rows at once."
+    )
+    return replace(fit, caveats=(*fit.caveats, Issue("floor_moved", text)))
+
+
+def _fit_grid(means: Tensor, n_rows: float) -> TemperatureFit:
+    if not means.isfinite().all():
+        raise NLLOverflowError
+    nodes = [TemperatureSums(*row) for row in means.reshape(len(SCALES), -1).tolist()]
+    nll_before = nodes[SCALES.index(1.0)].nll
+    if nodes[-1].shortfall == 0:
+        node = max((i for i, sums in enumerate(nodes) if sums.confidence <= _most_confidence(n_rows)), default=0)
+        return TemperatureFit(SCALES[node], nll_before, nodes[node].nll, SEPARABLE)
+    above = next((index for index, sums in enumerate(nodes) if sums.slope > 0), None)
+    if above:
+        scale, nll_after = optimum_between(nodes, above)
+        return _converged(scale, nll_before, nll_after, nodes[above], SCALES[above], n_rows)
+    end, side = (-1, "below") if above is None else (0, "above")
+    text = (
+        f"The best temperature lies {side} the one-pass grid, whose end, T = {1 / SCALES[end]:g}, was returned. Check "
+        f"that the labels are not misaligned; to fit any T, raise {argument('max_memory')} or store the logits with "
+        "torchcal.write_shards."
+    )
+    return TemperatureFit(SCALES[end], nll_before, nodes[end].nll, Issue("off_grid", text))
+
+
+def _converged(
     scale: float, nll_before: float, nll_after: float, near: TemperatureSums, near_scale: float, n_rows: float
 ) -> TemperatureFit:
     """The record of an optimum, given the mean sums at a scale close to it."""
     # Twice the log-likelihood ratio against uniform outputs is about n_rows * curvature.
-    near_chance = n_rows >= 100 and n_rows * near.curvature < 9 and near.nll > 0.5
-    # The NLL is convex, so any excess over the unscaled one is rounding.
-    nll_after, caveats = min(nll_after, nll_before), (_NEAR_CHANCE,) * near_chance
+    caveats = (_NEAR_CHANCE,) if n_rows >= 100 and n_rows * near.curvature < 9 and near.nll > 0.5 else ()
+    nll_after = min(nll_after, nll_before)  # The NLL is convex, so any excess is rounding.
     return TemperatureFit(scale, nll_before, nll_after, None, caveats, near.shortfall / near_scale, near.curvature)
 
 
-def most_confidence(n_rows: float) -> float:
+def _most_confidence(n_rows: float) -> float:
     """Laplace's rule of succession: what n right answers out of n can justify."""
     return 1 - 1 / (max(n_rows, 1) + 2)
 
 
 class _Objective:
-    """The mean `TemperatureSums` of a source at any scale. The first pass can also give the unscaled NLL."""
+    """The mean `TemperatureSums` of some rows at any scale. With `baseline`, the first pass also finds `nll_before`."""
 
-    def __init__(self, source: Source, baseline: bool) -> None:
-        self.source = source
-        self.nll_before = math.inf
-        self._wants_baseline = baseline
+    def __init__(self, rows: Rows, weight: float, n_rows: float, baseline: bool) -> None:
+        self.n_rows, self.nll_before = n_rows, math.inf
+        self._rows, self._weight, self._wants_baseline = rows, weight, baseline
         self._known: dict[float, TemperatureSums] = {}
 
-    def __call__(self, scale: float) -> TemperatureSums:
+    def at(self, scale: float) -> TemperatureSums:
         if scale not in self._known:
-            with_baseline = self._wants_baseline and scale != 1
-            self._measure((scale, 1.0) if with_baseline else (scale,), n_derived=1)
+            self._measure((scale, 1.0) if self._wants_baseline and scale != 1 else (scale,), n_derived=1)
         return self._known[scale]
 
     def starting_point(self, guess: float) -> float:
         """A GPU tries several scales in the time that it would take to wait for one."""
-        if self.source.solver_device != HOST:
+        if self._rows.solver_device != HOST:
             with contextlib.suppress(NLLOverflowError):  # Perhaps only at the largest.
                 return min(zip(self._measure(_FIRST_TRIES, len(_FIRST_TRIES)), _FIRST_TRIES, strict=True))[1]
         return guess
 
+    def unfinished(self, scale: float, problem: Issue) -> TemperatureFit:
+        nll = self.at(scale).nll
+        return TemperatureFit(scale, self.nll_before, nll, problem)
+
     def _measure(self, scales: tuple[float, ...], n_derived: int) -> list[float]:
-        """The NLL at each scale. All the sums of the derived ones become known."""
+        """The NLL at each scale. All the sums of the first `n_derived` become known."""
 
         def kernel(block: Block) -> Tensor:
             return backend_for(block).softmax_sums(block.as_softmax(), scales, n_derived, 0)
 
-        total, weight = self.source.total(kernel, N_TEMPERATURE_SUMS * len(scales)).tolist(), self.source.counts.weight
-        means = [value / weight for value in total]
-        losses = means[::N_TEMPERATURE_SUMS]
-        if not all(map(math.isfinite, means[: n_derived * N_TEMPERATURE_SUMS] + losses)):
+        means = (self._rows.sum(kernel) / self._weight).tolist()
+        losses = [row[0] for row in means]
+        if not math.isfinite(sum(losses) + sum(map(sum, means[:n_derived]))):
+            if self._rows.reader.recheck is not None:
+                self._rows.reader.recheck()
             raise NLLOverflowError
-        for index, scale in enumerate(scales[:n_derived]):
-            self._known[scale] = TemperatureSums(*means[index * N_TEMPERATURE_SUMS : (index + 1) * N_TEMPERATURE_SUMS])
+        for scale, row in zip(scales[:n_derived], means, strict=False):
+            self._known[scale] = TemperatureSums(*row)
         if self._wants_baseline:
             self.nll_before, self._wants_baseline = losses[scales.index(1.0)], False
         return losses
-
-    def unfinished(self, scale: float, problem: str) -> TemperatureFit:
-        nll = self(scale).nll
-        return TemperatureFit(scale, self.nll_before, nll, problem)
-
-
-def fit_temperature(
-    source: Source, start: float = 1.0, *, baseline: bool = True, is_near: bool = False
-) -> TemperatureFit:
-    """Without `baseline`, `nll_before` is left infinite.
-
-    `start` is a guess at T, and affects only the number of passes. If it `is_near`, a small sample would not better it.
-    """
-    scale, profile = _bounded(1 / start), _Objective(source, baseline)
-    if (sample := source.sample(only_if_enough=is_near)) is None:
-        scale = profile.starting_point(scale)
-    else:
-        # A sample can mislead, so it only chooses where the search on all rows begins.
-        on_sample = _Objective(sample, baseline=False)
-        if on_sample(near := on_sample.starting_point(scale)).shortfall > 0:
-            guess = _search(on_sample, near, _SAMPLE_TOLERANCE)
-            scale = guess.scale if guess.problem is None else scale
-    if profile(scale).shortfall == 0:
-        return _most_confident(profile)
-    return _search(profile, scale, _CHEAP_TOLERANCE if source.n_scores <= _CHEAP_SCORES else _TOLERANCE)
 
 
 def _bounded(scale: float) -> float:
     return min(max(scale, _SMALLEST_SCALE), _LARGEST_SCALE)
 
 
-def _search(profile: _Objective, scale: float, tolerance: float) -> TemperatureFit:
-    mean_gap = profile(scale).shortfall / scale
+def _search(objective: _Objective, scale: float, tolerance: float) -> TemperatureFit:
+    mean_gap = objective.at(scale).shortfall / scale
     if not 1e-4 < scale * mean_gap < 20:  # Far from any likely optimum: start from the logits' own scale.
         scale = _bounded(0.5 / mean_gap)
-    origin = scale
-
+    origin, below, above, reach = scale, 0.0, math.inf, _LONGEST_STEP
     for iteration in range(_MOST_ITERATIONS):
-        sums = profile(scale)
+        sums = objective.at(scale)
         step, error = _taylor_step(sums)
         if error < tolerance:
-            change = step * (
-                sums.slope + step * (sums.curvature / 2 + step * (sums.third + step * sums.fourth / 4) / 6)
-            )
-            n_rows = profile.source.counts.n_effective
-            return converged(scale * (1 + step), profile.nll_before, sums.nll + change, sums, scale, n_rows)
+            higher_orders = sums.curvature / 2 + step * (sums.third + step * sums.fourth / 4) / 6
+            nll = sums.nll + step * (sums.slope + step * higher_orders)
+            return _converged(scale * (1 + step), objective.nll_before, nll, sums, scale, objective.n_rows)
         heads_for_zero = iteration > 0 and sums.slope > sums.curvature / 2
-        if heads_for_zero and _rises_from_zero(profile, min(origin, 1 / mean_gap)):
-            return profile.unfinished(_bounded(1e-3 / mean_gap), WORSE_THAN_CHANCE)
-        if (better := _descend(profile, scale)) is None:
+        if heads_for_zero and below == 0 and _rises_from_zero(objective, min(origin, 1 / mean_gap)):
+            return objective.unfinished(_bounded(1e-3 / mean_gap), WORSE_THAN_CHANCE)
+        # The NLL is convex, so the sign of its slope says on which side the optimum lies.
+        below, above = (scale, above) if sums.slope < 0 else (below, scale)
+        direction = -_inverse_curvature(sums) * sums.slope
+        proposed = _bounded(scale * math.exp(min(max(direction, -reach), reach)))
+        if abs(direction) > reach:
+            reach = min(2 * reach, 100)
+        if not below < proposed < above:
+            proposed = math.sqrt(below * above)
+        if not below < proposed < above:
             break
-        scale = better
-    return profile.unfinished(scale, _STALLED)
-
-
-def _descend(profile: _Objective, scale: float) -> float | None:
-    """One step of L-BFGS in log b. With one parameter the exact curvature beats any history, so it keeps none."""
-    here = profile(scale)
-    direction = -_inverse_curvature(here) * here.slope
-
-    def scale_at(step: float) -> float:
-        return _bounded(scale * math.exp(min(step * direction, 200)))
-
-    def along(step: float) -> tuple[float, float]:
-        there = profile(scale_at(step))
-        return there.nll, there.slope * direction
-
-    if not here.slope * direction < 0:
-        return None
-    step = line_search(along, here.nll, here.slope * direction, min(1.0, _LONGEST_STEP / abs(direction)))
-    return None if step is None else scale_at(step)
+        scale = proposed
+    return objective.unfinished(scale, _STALLED)
 
 
 def _inverse_curvature(sums: TemperatureSums) -> float:
@@ -231,20 +268,20 @@ def _taylor_step(sums: TemperatureSums) -> tuple[float, float]:
     return step, growth**3 * step**4 / 12 + abs(residual)
 
 
-def _rises_from_zero(profile: _Objective, scale: float) -> bool:
+def _rises_from_zero(objective: _Objective, scale: float) -> bool:
     """By convexity there is no optimum at any b > 0 if the NLL does not fall as b leaves 0."""
-    sums = profile(_bounded(scale * 1e-9))
+    sums = objective.at(_bounded(scale * 1e-9))
     return sums.slope >= -1e-6 * sums.shortfall
 
 
-def _most_confident(profile: _Objective) -> TemperatureFit:
-    target = most_confidence(profile.source.counts.n_effective)
+def _most_confident(objective: _Objective) -> TemperatureFit:
+    target = _most_confidence(objective.n_rows)
     low, high = math.log(1e-20), math.log(1e20)
-    floor, ceiling = profile(math.exp(low)).confidence, profile(math.exp(high)).confidence
+    floor, ceiling = objective.at(math.exp(low)).confidence, objective.at(math.exp(high)).confidence
     if ceiling - floor < 1e-7:
-        return profile.unfinished(1.0, _CONSTANT)
+        return objective.unfinished(1.0, _CONSTANT)
     if not floor < target < ceiling:  # Ties for the top class put the target out of reach.
-        return profile.unfinished(1.0, SEPARABLE)
+        return objective.unfinished(1.0, SEPARABLE)
     # The margin covers float32's rounding of each confidence.
-    log_scale = bisect(lambda x: profile(math.exp(x)).confidence <= target - 2e-7, low, high, steps=28)
-    return profile.unfinished(math.exp(log_scale), SEPARABLE)
+    log_scale = bisect(lambda x: objective.at(math.exp(x)).confidence <= target - 2e-7, low, high, steps=28)
+    return objective.unfinished(math.exp(log_scale), SEPARABLE)

@@ -17,7 +17,7 @@ from torch import Tensor
 from torchcal._core.block import Block
 from torchcal._core.log_odds import FARTHEST
 from torchcal._core.precision import constant, to_float64, upcast
-from torchcal._data.layout import Layout
+from torchcal._data.spec import Layout
 
 TEMPERATURES = (0.5, 0.7, 1.4, 2.0)
 MOST_CLASSES = 256

@@ -1,28 +1,27 @@
 """How weights and groups change the noise in each bin's gap, from sums over rows."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchcal._core.bins import N_BIN_SUMS, bin_indices, bin_terms, sum_by_bin
+from torchcal._core.bins import bin_indices, bin_terms, binned_sums, sum_by_bin, width_edges
 from torchcal._core.block import Block
 from torchcal._core.design_effect import (
     FEW_GROUPS,
     centred,
     effective_count,
-    few_groups_note,
+    few_groups,
     group_effect,
     shows_dependence,
     weight_effect,
 )
-from torchcal._core.errors import warn
+from torchcal._core.issues import argument, warn
 from torchcal._core.precision import to_float64, upcast
-from torchcal._data.evidence import Evidence, Weighting
-from torchcal._data.label_counts import LabelCounts
-from torchcal._data.layout import Layout
+from torchcal._core.sums import Sums, summed
+from torchcal._data.label_counts import Weighting
+from torchcal._data.rows import Rows
 from torchcal._measures.binned import BinSums, warn_of_light_weights
 from torchcal._measures.forecasts import Forecasts, Kind, forecasts
 
@@ -39,28 +38,32 @@ class Units(NamedTuple):
     def are_too_few(self) -> bool:
         return self.effective_groups is not None and round(self.effective_groups) < FEW_GROUPS
 
+    def notes(self) -> tuple[str, ...]:
+        return (few_groups(self.effective_groups or 0).text,) if self.are_too_few else ()
+
     def __str__(self) -> str:
         if self.effective_groups is not None:
             return "groups" + "; weights add no evidence within one" * (self.weighting is not None)
         if self.weighting == "frequency":
-            return 'rows; weights read as repeats, so if they are not, pass weighting="sampling"'
+            return f"rows; weights read as repeats, so if they are not, pass {argument('weighting', 'sampling')}"
         return "rows" if self.weighting is None else "rows of equal weight; weights read as sampling weights"
 
 
-def units_of(counts: LabelCounts, layout: Layout, evidence: Evidence, bucket_weights: Tensor) -> Units:
-    if not evidence.is_grouped or len(bucket_weights) == 0:
+def units_of(rows: Rows, bucket_weights: Tensor) -> Units:
+    counts, grouping = rows.counts, rows.reader.grouping
+    if not grouping.is_grouped or len(bucket_weights) == 0:
         count = counts.n_effective
-        if layout.sigmoid:  # The labels of a row are one unit.
+        if rows.layout.sigmoid:  # The labels of a row are one unit.
             count *= float(counts.by_class[:2].sum(0).max()) / counts.weight
         return Units(count, counts.weighting)
-    each_has_a_bucket = evidence.n_groups <= len(bucket_weights)
-    count = int(bucket_weights.count_nonzero()) if each_has_a_bucket else evidence.n_groups
+    each_has_a_bucket = grouping.n_groups <= len(bucket_weights)
+    count = int(bucket_weights.count_nonzero()) if each_has_a_bucket else grouping.n_groups
     return Units(count, counts.weighting, effective_count(bucket_weights))
 
 
 def warn_of_little_evidence(table: BinSums, units: Units) -> None:
     if units.are_too_few:
-        warn(few_groups_note(units.effective_groups or 0))
+        warn(*few_groups(units.effective_groups or 0))
     elif units.weighting == "frequency" and units.effective_groups is None:
         warn_of_light_weights(table)
 
@@ -78,8 +81,9 @@ class BinNoise(NamedTuple):
     n_groups: float = 0.0
 
 
-def bin_noise(table: BinSums, squared: BinSums, buckets: Tensor, sampling: bool, is_grouped: bool) -> BinNoise:
+def bin_noise(table: BinSums, squared: BinSums, buckets: Tensor, rows: Rows) -> BinNoise:
     """`squared` is the table with squared weights, and `buckets` (2, buckets, n_bins) their weights and gaps."""
+    sampling, is_grouped = rows.counts.weighting == "sampling", rows.reader.grouping.is_grouped
     count, stated, happened, stated_squared, _, seen = (part[0].cpu() for part in table)
     count_2, stated_2, happened_2, _, _, scatter = (part[0].cpu() for part in squared)
     gap, variance = happened - stated, (stated - stated_squared).clamp(min=0)
@@ -110,22 +114,43 @@ def with_squared_weights(block: Block) -> Block:
     return block if block.weights is None else replace(block, weights=block.weights.square())
 
 
-def scaled_forecasts(block: Block, kind: Kind, scale: float = 1.0) -> Iterator[tuple[Block, Forecasts]]:
-    """Each tile with the forecasts of `scale` times its logits. `kind` is "top_label" or "positive"."""
-    for tile in block.small_tiles():
-        if scale != 1:
-            tile = tile.as_logits()
-            tile = replace(tile, scores=upcast(tile.scores).mul_(scale))
-        yield tile, Forecasts(*(torch.cat(parts) for parts in zip(*forecasts(tile, kind), strict=True)))
+def forecast_sums(part: Forecasts, buckets: Tensor, n_buckets: int, edges: Tensor) -> Sums:
+    """What `bin_noise` takes, of forecasts and each one's bucket."""
+    squared = part._replace(weight=part.weight.square())
+    sums = {"table": binned_sums(*part, edges), "squared": binned_sums(*squared, edges)}
+    if n_buckets:
+        sums["buckets"] = _sums_by_cell(part, buckets, n_buckets, edges, gaps_only=True)
+    return sums
 
 
-def sums_by_cell(rows: Forecasts, cells: Tensor, n_cells: int, edges: Tensor, gaps_only: bool) -> Tensor:
-    """(N_BIN_SUMS, cells, n_bins), or (2, cells, n_bins) weights and gaps. The forecasts of a row share its cell."""
-    n_bins, weight = edges.shape[1] - 1, to_float64(rows.weight)
-    cells = cells.to(rows.probability.device).repeat_interleave(len(weight) // len(cells))
-    indices = bin_indices(rows.probability, edges) + n_bins * cells[:, None]
+def forecasts_in_cells(
+    tile: Block, kind: Kind, column: str, n_cells: int, scale: float = 1.0
+) -> tuple[Forecasts, Tensor]:
+    """The forecasts of `scale` times the logits, and each one's cell by its row's `column`. `kind` is not classwise."""
+    if scale != 1:
+        tile = tile.as_logits()
+        tile = replace(tile, scores=upcast(tile.scores).mul_(scale))
+    found = Forecasts(*(torch.cat(parts) for parts in zip(*forecasts(tile, kind), strict=True)))
+    cells = (tile.column(column) % max(n_cells, 1)).repeat_interleave(len(found.weight) // len(tile))
+    return found, cells
+
+
+def cell_sums(block: Block, kind: Kind, column: str, n_cells: int, n_bins: int, scale: float = 1.0) -> Tensor:
+    """(2, buckets, n_bins) weights and gaps by "group", or the (6, segments, n_bins) `BinSums` by "segment"."""
+    edges = width_edges(n_bins, block.scores.device)
+
+    def tile_sums(tile: Block) -> Tensor:
+        part, cells = forecasts_in_cells(tile, kind, column, n_cells, scale)
+        return _sums_by_cell(part, cells, n_cells, edges, gaps_only=column == "group")
+
+    return summed(tile_sums, block.small_tiles())
+
+
+def _sums_by_cell(part: Forecasts, cells: Tensor, n_cells: int, edges: Tensor, gaps_only: bool) -> Tensor:
+    n_bins, weight = edges.shape[1] - 1, to_float64(part.weight)
+    indices = bin_indices(part.probability, edges) + n_bins * cells.to(part.probability.device)[:, None]
     if gaps_only:
-        terms = torch.stack([weight, weight * (to_float64(rows.outcome) - to_float64(rows.probability))])
+        terms = torch.stack([weight, weight * (to_float64(part.outcome) - to_float64(part.probability))])
     else:
-        terms = bin_terms(*rows)
-    return sum_by_bin(indices, terms, n_cells * n_bins).view(2 if gaps_only else N_BIN_SUMS, n_cells, n_bins)
+        terms = bin_terms(*part)
+    return sum_by_bin(indices, terms, n_cells * n_bins).view(-1, n_cells, n_bins)

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from torchcal._core.bins import binned_sums, mass_edges, width_edges
-from torchcal._core.errors import LIGHT_WEIGHTS, check_choice, warn
-from torchcal._core.precision import added
+from torchcal._core.design_effect import light_weights
+from torchcal._core.errors import check_choice
+from torchcal._core.issues import warn
+from torchcal._core.sums import summed
 from torchcal._measures.forecasts import Forecasts
 
 Norm = Literal["l1", "l2", "max"]
@@ -43,11 +45,7 @@ class ReliabilityCurve(NamedTuple):
 
 def bin_sums(parts: Iterable[Forecasts], edges: Tensor) -> Tensor:
     """Stacked `BinSums` of at least one set of forecasts."""
-    total = None
-    for part in parts:
-        total = added(total, binned_sums(*part, edges))
-    assert total is not None
-    return total
+    return summed(lambda part: binned_sums(*part, edges), parts)
 
 
 def table_of(state: Tensor, n_bins: int, keeps_rows: bool) -> tuple[BinSums, Tensor]:
@@ -70,7 +68,7 @@ def check_norm(norm: Norm, debias: bool) -> None:
 def warn_of_light_weights(table: BinSums) -> None:
     """For estimates that depend on the number of rows."""
     if table.weight.sum() < (table.weight > 0).sum() / 2 or 0 < table.weight.max() < 1:
-        warn(LIGHT_WEIGHTS)
+        warn(*light_weights())
 
 
 def error_of(table: BinSums, norm: Norm = "l1", debias: bool = False, by_column: bool = False) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchcal._core.block import Block
 from torchcal._core.errors import check_choice
 from torchcal._core.precision import to_float64, upcast, work_dtype
-from torchcal._data.layout import Layout
+from torchcal._data.spec import Layout
 from torchcal._kernels.backends import backend_for, correctness
 
 Kind = Literal["top_label", "positive", "classwise"]

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -11,14 +12,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torchmetrics import Metric
 
-from torchcal._core.errors import check_choice, quietly
+from torchcal._core.block import Block
+from torchcal._core.errors import NoRowsError, check_choice
+from torchcal._core.issues import quietly, warn
 from torchcal._core.precision import HOST, keeping_precision, moved
 from torchcal._core.ranks import Ranks
-from torchcal._data.collector import NoRowsError
-from torchcal._data.feed import Feed
-from torchcal._data.layout import Contract, Inputs, Layout, Task
+from torchcal._core.released import with_spec
+from torchcal._core.sums import Sums
 from torchcal._data.reader import Reader
-from torchcal._measures.tallies import GridTally, Tally, accumulate, add_up
+from torchcal._data.spec import Inputs, Spec, Task
+from torchcal._measures.tallies import GridTally, Tally, measure
 
 _REFUSED_ELSEWHERE = (
     "A batch had bad rows, which another rank or another metric of this collection saw. Set validate_args=True to "
@@ -50,12 +53,12 @@ class TallyMetric(Metric):
         if kwargs.get("dist_sync_on_step"):
             raise ValueError("dist_sync_on_step must be False: ranks are added in compute().")
         super().__init__(**{"dist_sync_fn": _gather, **kwargs})
-        self._tally, self._contract = tally, Contract(task, inputs, class_dim, ignore_index)
+        self._tally, self._spec = tally, Spec.checked(task, inputs, class_dim, ignore_index)
         self.validate_args = bool(validate_args)
-        self._layout: Layout | None = None
-        self._last_batch: tuple[Tensor, Tensor] | None = None
-        # A MetricCollection merges metrics whose states have equal names and first values.
-        self._state_name = "tally_" + hashlib.sha256(repr((tally, self._contract)).encode()).hexdigest()[:12]
+        self._last_batch: Sums | None = None
+        # A MetricCollection merges metrics whose states have equal names and first values. State dicts store the name.
+        declared = ", ".join(f"{name}={value!r}" for name, value in self._spec.arguments().items())
+        self._state_name = "tally_" + hashlib.sha256(f"({tally!r}, Contract({declared}))".encode()).hexdigest()[:12]
         # A 0-d zero takes on the shape of the first sums that are added to it.
         zero = torch.zeros((), dtype=torch.float64, device=HOST)
         self.add_state("total_weight", zero.clone(), "sum")
@@ -63,31 +66,42 @@ class TallyMetric(Metric):
 
     def update(self, preds: Tensor, target: Tensor, weights: Tensor | None = None) -> None:
         """Add a batch. If it is refused, what was added before stays."""
-        reader = self._reader or Reader(self._contract)
-        reader.layout = self._layout
-        feed, found = Feed(reader, preds, target, weights=weights), None
+        reader, found = self._reader or Reader(self._spec), None
+        options = {"weights": weights, "progress": False}
         if self.validate_args:
             with contextlib.suppress(NoRowsError):
-                found = accumulate(self._tally, feed)
+                on_trust = self._tally.notices_bad_logits(self._spec.task)
+                found = measure(self._summary, preds, target, reader, on_trust=on_trust, **options).summary
         else:
-            found = self._unvalidated(feed)
+            found = self._unvalidated(reader, preds, target, options)
         # Past `__setattr__`, which for a module costs as much as a small batch does.
-        attributes = vars(self)
-        attributes["_last_batch"] = found
+        vars(self)["_last_batch"] = found
         if found is not None:
-            device, so_far = self.total_weight.device, attributes[self._state_name]
-            state, weight = moved(found[0], device), moved(found[1], device)
-            # Never in place: a collection shares state among its members, and a reset under inference
-            # mode leaves tensors that cannot be changed outside it.
-            attributes[self._state_name] = [*so_far, state] if self._tally.keeps_rows else so_far + state
-            attributes.update(total_weight=self.total_weight + weight, _layout=reader.layout)
+            self._add(found)
+            vars(self)["_spec"] = reader.spec
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(with_spec(state))
+
+    def _summary(self, block: Block, reader: Reader) -> Sums:
+        return self._tally.summary(block, reader)
+
+    def _add(self, sums: Sums) -> None:
+        # Never in place: a collection shares state among its members, and a reset under inference mode leaves
+        # tensors that cannot be changed outside it.
+        states, device = vars(self), self.total_weight.device
+        if self._tally.keeps_rows:
+            states[self._state_name] = [*states[self._state_name], *(moved(part, device) for part in sums["state"])]
+        else:
+            states[self._state_name] = states[self._state_name] + moved(sums["state"], device)
+        states["total_weight"] = self.total_weight + moved(sums["weight"], device)
 
     def forward(self, preds: Tensor, target: Tensor, weights: Tensor | None = None) -> Any:
         """Add a batch, and return its own value: NaN if none of its rows count."""
         # The inherited forward resets the state around the update, and loses it if that raises.
         self.update(preds, target, weights)
         with quietly():  # One batch alone is often degenerate.
-            self._forward_cache = self._no_value() if self._last_batch is None else self._batch_value(*self._last_batch)
+            self._forward_cache = self._no_value() if self._last_batch is None else self._batch_value(self._last_batch)
         return self._forward_cache
 
     def compute(self) -> Any:
@@ -95,7 +109,8 @@ class TallyMetric(Metric):
             self._reader.wait()
             if self._reader.fault is not None:
                 raise self._reader.fault
-            self._reader.warn_if_probabilities()
+            for issue in self._reader.issues():
+                warn(*issue)
         if self.total_weight.isnan():
             raise ValueError(_REFUSED_ELSEWHERE)
         if not self.total_weight > 0:
@@ -107,29 +122,28 @@ class TallyMetric(Metric):
 
     def reset(self) -> None:
         super().reset()
-        self._layout = self._last_batch = self._reader = None
+        self._spec, self._last_batch, self._reader = replace(self._spec, layout=None), None, None
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         if prefix + "total_weight" in state_dict:  # The errors belong to the state that is replaced.
             self._reader = None
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def _unvalidated(self, feed: Feed) -> tuple[Tensor, Tensor] | None:
+    def _unvalidated(self, reader: Reader, preds: Tensor, target: Tensor, options: dict[str, Any]) -> Sums | None:
         """A bad row makes the weight NaN, so that whoever shares or adds up this state learns of it."""
-        self._reader = reader = feed.reader
+        self._reader, before, reader.spec = reader, reader.n_batches, self._spec
         reader.begin(f"update {self.update_count - 1}")
-        reader.counts_all_batches = False
-        before, found = reader.n_batches, add_up(self._tally, feed)
+        found = measure(self._summary, preds, target, reader, wait=False, **options).summary
         if reader.fault is not None:
             self.total_weight = self.total_weight + math.nan
-        if found is None or reader.fault is not None:
+        if not found or reader.fault is not None:
             return None
-        state, weight = found
         for broken in reader.unread_faults(before):
-            weight = weight.masked_fill(broken, math.nan)
-        return state, weight
+            found["weight"] = found["weight"].masked_fill(broken, math.nan)
+        return found
 
-    def _batch_value(self, state: Tensor, weight: Tensor) -> Any:
+    def _batch_value(self, sums: Sums) -> Any:
+        state, weight = torch.cat(sums["state"]) if self._tally.keeps_rows else sums["state"], sums["weight"]
         if self.validate_args:
             return self._value(state, weight)
         # These values are found on the host, so the GPU is waited for anyway.

@@ -13,11 +13,13 @@ from torch import Tensor
 from torchcal._core.bins import N_BIN_SUMS, width_edges
 from torchcal._core.block import Block
 from torchcal._core.precision import constant, upcast, work_dtype
-from torchcal._data.source import Source
-from torchcal._fitting.grid import SCALES
-from torchcal._kernels.backends import N_TEMPERATURE_SUMS, backend_for, sums_per_scale
+from torchcal._core.sums import Sums
+from torchcal._data.reader import Reader
+from torchcal._data.rows import Rows
+from torchcal._fitting.grid import SCALES, grid_summary
+from torchcal._kernels.backends import N_TEMPERATURE_SUMS, backend_for
 from torchcal._measures.binned import BinSums, bin_sums, error_of
-from torchcal._measures.forecasts import Forecasts, Kind, forecasts
+from torchcal._measures.forecasts import Forecasts, Kind, forecasts, kind_for
 from torchcal._measures.scores import nll_sum
 
 BIN_SCALES = tuple(sorted({*SCALES, *(2 ** (power / 4) for power in range(-9, 5))}))
@@ -61,14 +63,20 @@ def scorecard_sums(block: Block, kind: Kind, n_bins: int, scales: tuple[float, .
     return sums
 
 
-def scorecards_of(source: Source, kind: Kind, n_bins: int, *scales: float) -> list[Scorecard]:
-    sums = source.total(lambda block: scorecard_sums(block, kind, n_bins, scales), len(scales) * sums_per_scale(n_bins))
-    return [Scorecard.from_sums(row) for row in sums.view(len(scales), -1)]
+def scorecard_summary(block: Block, reader: Reader, n_bins: int) -> Sums:
+    """For rows that are seen once: their "cards" at `BIN_SCALES`, and the `grid_summary` that lies within those."""
+    cards = scorecard_sums(block, kind_for(reader.layout, None), n_bins, BIN_SCALES, derived=True)
+    grid = torch.cat([cards[BIN_SCALES.index(scale), :N_TEMPERATURE_SUMS] for scale in SCALES])
+    return grid_summary(block, grid) | {"cards": cards}
 
 
-def grid_of(totals: Tensor) -> Tensor:
-    """The sums that `fit_on_grid` takes, from derived totals at `BIN_SCALES`."""
-    return totals[[BIN_SCALES.index(scale) for scale in SCALES], :N_TEMPERATURE_SUMS]
+def scorecards_of(rows: Rows, n_bins: int, scale: float) -> list[Scorecard]:
+    """Before and after scaling: from a pass, or else from the `scorecard_summary`."""
+    if rows.mode == "one_pass":
+        return [interpolated_scorecard(rows.summary["cards"], at) for at in (1.0, scale)]
+    kind = kind_for(rows.layout, None)
+    sums = rows.sum(lambda block: scorecard_sums(block, kind, n_bins, (1.0, scale)), is_pass=False)
+    return [Scorecard.from_sums(row) for row in sums]
 
 
 def interpolated_scorecard(totals: Tensor, scale: float) -> Scorecard:

@@ -4,18 +4,11 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.precision import HOST, constant, to_float64, upcast
-from torchcal._data.layout import Layout
+from torchcal._core.precision import to_float64, upcast
+from torchcal._data.spec import Layout
 from torchcal._kernels.backends import backend_for
 from torchcal._kernels.torch_ops.linear import binary_nll
 from torchcal._measures.forecasts import Kind, forecasts, is_softmax_of_logits, probabilities
-
-
-def weight_sum(block: Block) -> Tensor:
-    if block.weights is not None:
-        return to_float64(block.weights).sum()
-    device = HOST if block.scores.is_mps else block.scores.device
-    return constant(block.scores.numel() if block.sigmoid else len(block), torch.float64, device)
 
 
 def nll_sum(block: Block) -> Tensor:

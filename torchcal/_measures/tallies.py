@@ -1,7 +1,5 @@
 """What each metric accumulates. Functions and torchmetrics classes share these, so they cannot differ."""
 
-import contextlib
-import math
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -10,41 +8,51 @@ from torch import Tensor
 
 from torchcal._core.bins import N_BIN_SUMS, width_edges
 from torchcal._core.block import Block
-from torchcal._core.errors import NLLOverflowError
-from torchcal._data.accumulator import Accumulator
-from torchcal._data.collector import NoRowsError
-from torchcal._data.feed import Feed
-from torchcal._data.layout import Contract, Inputs, Layout, Task
-from torchcal._data.progress import Progress
+from torchcal._core.issues import warn
+from torchcal._core.sums import Sums
+from torchcal._data.collector import Summary, read_rows
 from torchcal._data.reader import Reader
+from torchcal._data.rows import Rows
+from torchcal._data.spec import Layout, Spec, Task
 from torchcal._fitting.grid import grid_sums
 from torchcal._kernels.backends import N_TEMPERATURE_SUMS, backend_for
 from torchcal._measures.binned import BinSums, bin_sums
 from torchcal._measures.classwise import classwise_sums, is_sparse
 from torchcal._measures.decomposition import BrierParts, binned_parts, isotonic_parts
 from torchcal._measures.forecasts import Forecasts, Kind, check_kind, forecasts, is_softmax_of_logits, kind_for
-from torchcal._measures.scores import brier_kind, brier_sum, nll_sum, weight_sum
+from torchcal._measures.scores import brier_kind, brier_sum, nll_sum
 
 
 class Tally:
-    """A metric's state key is a hash of its tally's `repr`, so names and fields are part of the stored format."""
+    """What a metric adds up of each block. Its name and fields are stored, in pickles and in the key of the state."""
 
     @property
     def keeps_rows(self) -> bool:
         """Whether results are joined along axis 0, rather than added."""
         return False
 
-    def notices_bad_logits(self, contract: Contract) -> bool:
+    def notices_bad_logits(self, task: Task | None) -> bool:
         """Whether its result is not finite if a block that is not `checked` breaks a rule."""
         return False
 
     def __call__(self, block: Block, layout: Layout) -> Tensor:
         raise NotImplementedError
 
+    def summary(self, block: Block, reader: Reader) -> Sums:
+        state = self(block, reader.layout)
+        return {"state": [state] if self.keeps_rows else state}
+
+    def of(self, preds: Any, target: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        """The state and the total weight, from a public function's arguments."""
+        sums = measure(
+            self.summary, preds, target, on_trust=self.notices_bad_logits(options.get("task")), **options
+        ).summary
+        return torch.cat(sums["state"]) if self.keeps_rows else sums["state"], sums["weight"]
+
 
 @dataclass(frozen=True)
 class NLLTally(Tally):
-    def notices_bad_logits(self, contract: Contract) -> bool:
+    def notices_bad_logits(self, task: Task | None) -> bool:
         return True
 
     def __call__(self, block: Block, layout: Layout) -> Tensor:
@@ -59,7 +67,7 @@ class BrierTally(Tally):
 
 @dataclass(frozen=True)
 class GridTally(Tally):
-    def notices_bad_logits(self, contract: Contract) -> bool:
+    def notices_bad_logits(self, task: Task | None) -> bool:
         return True
 
     def __call__(self, block: Block, layout: Layout) -> Tensor:
@@ -80,8 +88,8 @@ class ForecastTally(Tally):
     def keeps_rows(self) -> bool:
         return self.n_bins is None
 
-    def notices_bad_logits(self, contract: Contract) -> bool:
-        return not self.keeps_rows and self.resolved_kind(Layout(contract.task or "multiclass", 2)) == "top_label"
+    def notices_bad_logits(self, task: Task | None) -> bool:
+        return not self.keeps_rows and self.resolved_kind(Layout(task or "multiclass", 2)) == "top_label"
 
     def resolved_kind(self, layout: Layout) -> Kind:
         return kind_for(layout, self.kind)
@@ -112,64 +120,15 @@ class DecompositionTally(ForecastTally):
         )
 
 
-def add_up(tally: Tally, feed: Feed, show_progress: bool | None = False) -> tuple[Tensor, Tensor] | None:
-    """The tally's state over a feed and the total weight, with no wait for a GPU. Errors are left in the reader."""
+def measure(kernel: Summary, preds: Any, target: Any, reader: Reader | None = None, **options: Any) -> Rows:
+    """Add up a kernel in one read, from a public function's arguments. The result is the `summary` of the rows."""
     if torch.compiler.is_compiling():  # It cannot trace this, and would warn.
-        uncompiled: Any = torch.compiler.disable(add_up)
-        return cast("tuple[Tensor, Tensor] | None", uncompiled(tally, feed, show_progress))
-
-    def kernel(block: Block) -> Tensor:
-        assert feed.reader.layout is not None
-        return tally(block, feed.reader.layout)
-
-    states, weights = Accumulator(kernel, tally.keeps_rows), Accumulator(weight_sum)
-    # A generator may run a model.
-    with contextlib.nullcontext() if feed.can_resume else torch.no_grad(), Progress(show_progress) as progress:
-        for _, blocks in feed.read():
-            for block in blocks:
-                states.add(block)
-                weights.add(block)
-                progress.advance(len(block), "measuring")
-    state, weight = states.result(), weights.result()
-    return None if state is None or weight is None else (state, weight)
-
-
-def accumulate(tally: Tally, feed: Feed, show_progress: bool | None = False) -> tuple[Tensor, Tensor]:
-    """`add_up`, with its errors raised. One block is held at a time."""
-    reader = feed.reader
-
-    def work() -> tuple[Tensor, Tensor]:
-        found = add_up(tally, feed, show_progress)
-        # One number tells all: the weight, or NaN if logits that were taken on trust are bad.
-        weight = reader.wait(found and (found[1] + 0 * found[0].sum() if reader.trusts else found[1]))
-        feed.finish()
-        total = 0.0 if weight is None else weight.item()
-        if reader.trusts and math.isnan(total):
-            raise NLLOverflowError
-        if found is None or not total > 0:
-            raise NoRowsError
-        return found
-
-    found = feed.on_trust(work) if tally.notices_bad_logits(reader.contract) else work()
-    reader.warn_if_probabilities()
-    return found
-
-
-def feed_of(
-    preds: Any,
-    target: Any,
-    *,
-    inputs: Inputs = "logits",
-    task: Task | None = None,
-    class_dim: int | None = None,
-    ignore_index: int | None = -100,
-    **reading: Any,
-) -> Feed:
-    """From a public function's arguments."""
-    return Feed(Reader(Contract(task, inputs, class_dim, ignore_index)), preds, target, **reading)
-
-
-def tally_of(tally: Tally, preds: Any, target: Any, **options: Any) -> tuple[Tensor, Tensor]:
-    """`accumulate`, from a public function's arguments."""
-    show_progress = options.pop("progress", None)
-    return accumulate(tally, feed_of(preds, target, **options), show_progress)
+        uncompiled: Any = torch.compiler.disable(measure)
+        return cast(Rows, uncompiled(kernel, preds, target, reader, **options))
+    if reader is None:
+        reader = Reader(Spec.checked(**{name: options.pop(name) for name in Spec().arguments() if name in options}))
+    options = {"progress": None, "numbered": False} | options
+    with read_rows(preds, target, reader, summary=kernel, keep=False, **options) as rows:
+        for issue in reader.issues() if options.get("wait", True) else ():
+            warn(*issue)
+        return rows

@@ -1,15 +1,23 @@
 """How sure a binned L1 calibration error is. It needs only the sums by bin, so it serves any size."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from torchcal._core.bins import mass_edges, width_edges
+from torchcal._core.block import Block
 from torchcal._core.errors import check_integer, check_number
 from torchcal._core.isotonic import Floats
-from torchcal._data.evidence import Weighting
+from torchcal._core.precision import to_float64
+from torchcal._core.sums import Sums, added, on_host, summed
+from torchcal._data.label_counts import LabelCounts, Weighting, label_sums
+from torchcal._data.reader import Reader
 from torchcal._fitting.lbfgs import bisect
-from torchcal._measures.bin_noise import BinNoise
+from torchcal._measures.bin_noise import BinNoise, Units, bin_noise, forecast_sums, forecasts_in_cells, units_of
 from torchcal._measures.binned import BinSums, error_of
+from torchcal._measures.forecasts import Forecasts, Kind, kind_for
+from torchcal._measures.tallies import measure
 
 _DRAWS, _LEAST_DRAWS = 2000, 200
 _MOST_VALUES = 2 * 10**7
@@ -44,6 +52,39 @@ def check_level(level: float, seed: int) -> None:
     check_integer("seed", seed, 0)
     if not check_number("level", level) < 1:
         raise ValueError(f"level must lie between 0 and 1, as 0.95 does, but is {level}.")
+
+
+def noisy_table(
+    preds: Any, target: Any, kind: Kind | None, n_bins: int, by_mass: bool, **options: Any
+) -> tuple[BinSums, BinNoise, Units]:
+    """Read rows once, and give their sums by bin, the noise in those, and the independent units."""
+
+    def kernel(block: Block, reader: Reader) -> Sums:
+        sums: Sums = {"counts": label_sums(block)}
+        n_buckets = reader.grouping.n_buckets(reader.layout, 2 * n_bins)
+        for tile in block.small_tiles():
+            part, buckets = forecasts_in_cells(tile, kind_for(reader.layout, kind), "group", n_buckets)
+            if by_mass:  # The edges are known only at the end.
+                counted = part.weight[:, 0] > 0
+                found: Sums = {
+                    "kept": [torch.stack(list(map(to_float64, part)), -1)[counted]],
+                    "cells": [buckets[counted.cpu()]],
+                }
+            else:
+                found = forecast_sums(part, buckets, n_buckets, width_edges(n_bins, tile.scores.device))
+            sums = added(sums, found)
+        return sums
+
+    rows = measure(kernel, preds, target, numbered=True, **options)
+    sums = on_host(rows.summary)
+    rows.counts = LabelCounts.from_sums(sums["counts"], options["weighting"])
+    if by_mass:
+        kept, n_buckets = torch.cat(sums["kept"]), rows.reader.grouping.n_buckets(rows.layout, 2 * n_bins)
+        edges = mass_edges(kept[..., 0], kept[..., 2], n_bins)
+        pieces = zip(map(Forecasts.unpacked, sums["kept"]), sums["cells"], strict=True)
+        sums = summed(lambda piece: forecast_sums(*piece, n_buckets, edges), pieces)
+    table, buckets = BinSums(*sums["table"]), sums.get("buckets", torch.empty(2, 0, n_bins))
+    return table, bin_noise(table, BinSums(*sums["squared"]), buckets, rows), units_of(rows, buckets[0].sum(1))
 
 
 def interval_of(table: BinSums, noise: BinNoise, level: float = 0.95, seed: int = 0) -> ErrorInterval:

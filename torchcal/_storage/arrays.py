@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchcal._core.issues import argument
 from torchcal._core.memory import format_bytes, free_memory
 from torchcal._core.precision import HOST
 
@@ -50,7 +51,7 @@ def to_tensor(name: str, values: Any) -> Tensor:
     if np.ma.is_masked(values):
         raise ValueError(
             f"{name} must have no masked entries here. Fill them: with -inf for a class that is not possible, or with "
-            "ignore_index for a label to skip."
+            f"{argument('ignore_index')} for a label to skip."
         )
     try:
         array = np.asarray(values)

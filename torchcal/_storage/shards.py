@@ -1,5 +1,6 @@
 """Folders of stored model outputs: finding their parts, checking that they are whole, and writing them."""
 
+import contextlib
 import copy
 import json
 import re
@@ -10,7 +11,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from torchcal._core.block import BatchBuffer
+from torchcal._core.buffer import BatchBuffer
 from torchcal._core.errors import check_integer
 from torchcal._storage.arrays import (
     ARRAY_SUFFIXES,
@@ -26,6 +27,8 @@ SCORE_KEYS = ("logits", "scores", "probs")
 LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 WEIGHT_KEYS = ("weights",)
 
+_SIBLING_NAMES = {"labels": LABEL_KEYS, "weights": ("weights", "weight", "sample_weights", "sample_weight")}
+"""What stands in the name of a file of labels or weights, where its shard's name has one of `SCORE_KEYS`."""
 _MANIFEST = "manifest.json"
 _FORMAT = "torchcal-shards"
 _VERSION = 1
@@ -65,6 +68,15 @@ class Shards:
     def __iter__(self) -> Iterator[Shard]:
         return (_open_shard(file, with_siblings=self.path.is_dir()) for file in self.files)
 
+    def stray_weights(self) -> list[Path]:
+        """The files of the folder that seem to hold weights, but belong to no shard."""
+        found = (
+            {file for file in _array_files(self.path) if _role_of(file) == "weights"} if self.path.is_dir() else set()
+        )
+        for shard in _list_folder(self.path) if found else ():
+            found -= {shard, *_siblings(shard).values()}
+        return sorted(found)
+
     def __repr__(self) -> str:
         return f"Shards({str(self.path)!r}, {len(self.files)} files)"
 
@@ -72,15 +84,32 @@ class Shards:
 def _list_folder(folder: Path) -> list[Path]:
     if folder.name.endswith(PARTIAL_SUFFIX):
         raise ValueError(f"{folder} is an unfinished set of shards: its writer stopped early. Write it again.")
-    found = [f for f in folder.iterdir() if f.suffix.lower() in ARRAY_SUFFIXES and not f.name.startswith(".")]
+    found = _array_files(folder)
     if (folder / _MANIFEST).exists() and (listed := _check_manifest(folder, found)) is not None:
         return listed
     if any(re.fullmatch(r"torchcal-\d+\.safetensors", file.name) for file in found):
         raise ValueError(f"{folder} is an unfinished set of shards: it has no {_MANIFEST}. Write it again.")
-    files = [file for file in found if not re.search("label|weight", file.name) or "logit" in file.name]
+    siblings = {sibling for file in found for sibling in _siblings(file).values()}
+    files = [file for file in found if file not in siblings and (_role_of(file) is None or _has_named_scores(file))]
     if not files:
         raise ValueError(f"{folder} holds no shards: no {', '.join(ARRAY_SUFFIXES)} file of model outputs.")
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))
+
+
+def _array_files(folder: Path) -> list[Path]:
+    return [file for file in folder.iterdir() if file.suffix.lower() in ARRAY_SUFFIXES and file.name[0] != "."]
+
+
+def _role_of(file: Path) -> str | None:
+    """ "labels" or "weights", if a word of the file's name says so and none says logits."""
+    words = {word.lower().removesuffix("s") for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", file.stem)}
+    return next((f"{role}s" for role in ("label", "weight") if role in words and "logit" not in words), None)
+
+
+def _has_named_scores(file: Path) -> bool:
+    with contextlib.suppress(ValueError):  # A model's own weights may be a pickle.
+        return not open_arrays(file).keys().isdisjoint(SCORE_KEYS)
+    return False
 
 
 def _check_manifest(folder: Path, found: list[Path]) -> list[Path] | None:
@@ -103,9 +132,10 @@ def _check_manifest(folder: Path, found: list[Path]) -> list[Path] | None:
 
 def _open_shard(file: Path, with_siblings: bool) -> Shard:
     arrays = open_arrays(file)
-    if UNNAMED in arrays and with_siblings:
-        arrays |= {key: open_column(path, key) for key, path in _siblings(file).items()}
     scores = _pick(file, arrays, (UNNAMED, *SCORE_KEYS) if len(arrays) != 1 else tuple(arrays))
+    for role, path in _siblings(file).items() if with_siblings else ():
+        if arrays.keys().isdisjoint(_SIBLING_NAMES[role]):
+            arrays[role] = open_column(path, role)
     if scores is None:
         raise ValueError(f"{file} has no array named {' or '.join(SCORE_KEYS)}; it has {sorted(arrays)}.")
     labels = _pick(file, arrays, LABEL_KEYS) if len(arrays) > 1 else None
@@ -114,8 +144,13 @@ def _open_shard(file: Path, with_siblings: bool) -> Shard:
 
 def _siblings(file: Path) -> dict[str, Path]:
     """For logits_3.npy, whichever of labels_3.npy and weights_3.npy exist."""
-    names = {key: re.sub("|".join(SCORE_KEYS), key, file.name) for key in ("labels", "weights")}
-    return {k: file.with_name(n) for k, n in names.items() if n != file.name and file.with_name(n).exists()}
+    found = {}
+    for role, words in _SIBLING_NAMES.items():
+        for word in reversed(words):  # So that the first has the last say.
+            sibling = file.with_name(re.sub("|".join(SCORE_KEYS), word, file.name))
+            if sibling != file and sibling.exists():
+                found[role] = sibling
+    return found
 
 
 def open_column(file: Path, role: str) -> Array:

@@ -16,7 +16,7 @@ import pyarrow.csv
 import pyarrow.json
 import pyarrow.parquet
 
-from torchcal._core.errors import warn
+from torchcal._core.issues import warn
 from torchcal._storage.arrays import naming_damage
 from torchcal._storage.table import JSON_SUFFIXES, Table, kind_of, listed, matching, name_key, tidied
 
@@ -219,7 +219,8 @@ def _first_lines(path: Path, lines: Any, start: int, separator: str) -> Any:
                 if may_be_unquoted or all('"' in line.rstrip().split(separator) for line in (joined[0], joined[-1])):
                     raise csv.Error("it joins lines that look like rows of their own")
                 if len(joined) > 2:
-                    warn(f"{path}, line {first + 1}: a quoted cell holds {len(joined) - 1} lines that look like rows.")
+                    doubt = f"{path}, line {first + 1}: a quoted cell holds {len(joined) - 1} lines that look like rows."
+                    warn("table", doubt)
         except csv.Error as error:
             if may_be_unquoted:
                 return None
@@ -258,7 +259,8 @@ def _delimited(path: Path, lines: Any, encoding: str, sought: Sequence[str], has
         named = f"^{quote}(?s:.*)[^\\s{mark}] *[\r\n]*$" if quote or separator != "," else "^$"
         if (widths[rows] == len(names) + 1).all() and pc.all(pc.match_substring_regex(cells, named)).as_py():
             if not quote:
-                warn(f"The header of {path} is one cell short, so the first column was taken as R's row names.")
+                doubt = f"The header of {path} is one cell short, so the first column was taken as R's row names."
+                warn("table", doubt)
             names, widths[start] = ["", *names], len(names) + 1
     if not has_header or (widths[rows] != len(names)).any():  # Separators at the ends of lines make no columns.
         filled = np.asarray(pc.count_substring(pc.utf8_rtrim(bare.take(rows), f"{separator} \r\n"), separator)) + 1

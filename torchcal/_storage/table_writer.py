@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from torchcal._core.errors import warn
+from torchcal._core.issues import warn
 from torchcal._storage.atomic import atomic_path
 from torchcal._storage.cells import read_numbers
 from torchcal._storage.table import JSON_SUFFIXES, TEXT_SUFFIXES, Table, kind_of
@@ -55,7 +55,8 @@ def write_with_columns(path: Path, table: Table, added: dict[str, Any], decimal:
     for column, cells in enumerate(table.columns if was_csv and kind in TEXT_SUFFIXES else ()):
         if (row := pc.index(pc.match_substring_regex(cells, _FORMULA), True).as_py()) >= 0:
             shown = f"{table.place(row, column)}: {cells[row].as_py()[:40]!r}"
-            warn(f"{shown} is a formula to a spreadsheet. Such cells were copied as they are; import them as text.")
+            text = f"{shown} is a formula to a spreadsheet. Such cells were copied as they are; import them as text."
+            warn("table", text)
             break
 
 

@@ -13,10 +13,12 @@ from torch.nn.parameter import is_lazy
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.loading import restored
 from torchcal._calibrators.temperature import TemperatureScaler
-from torchcal._core.errors import warn
+from torchcal._core.issues import warn
 from torchcal._core.ranks import Ranks
-from torchcal._data.layout import Contract, Inputs, Layout
+from torchcal._core.zero_floor import Floor
 from torchcal._data.outputs import Output
+from torchcal._data.spec import Inputs, Layout, Spec
+from torchcal._fitting.solution import FitResult
 from torchcal._training.capture.logit_source import LogitSource
 from torchcal._training.capture.module_outputs import Shapes
 from torchcal._training.epochs import WORST_SCORES, Epoch, Scored
@@ -35,10 +37,21 @@ class Fit:
     """If not, the entry only carries the previous T along."""
     method: str = "temperature"
     """Of the entry's "after" figures."""
+    floor: tuple[float, ...] = (0.0, 0.0)
+    """What T took a probability of 0 to mean."""
+    result: dict[str, Any] | None = None
+    """The fields of its `FitResult`."""
 
     @property
     def temperature(self) -> float:
         return float(self.entry["temperature"])
+
+    def fit_result(self) -> FitResult:
+        """Older states hold only what the entry says."""
+        if self.result is not None:
+            return FitResult(**self.result)
+        entry, reason = self.entry, "converged" if self.entry["converged"] else "not recorded"
+        return FitResult(entry["converged"], reason, entry["nll_before"], entry["nll_after"], 0, 0.0, "not recorded", 0)
 
 
 @dataclass(frozen=True)
@@ -81,11 +94,13 @@ class FitLog:
             **when,
             **self.entry_for(None if scored is None else scored.temperature, training),
             **(WORST_SCORES if scored is None else scored.scores()),
-            "converged": scored is not None and scored.problem is None,
+            "converged": scored is not None and scored.result is not None and scored.result.converged,
         }
         self.latest = Fit(entry, weights, scored is not None)
         if scored is not None:
-            contract, layout = logit_source.contract, logit_source.layout or scored.layout
+            result = None if scored.result is None else asdict(scored.result)
+            self.latest = replace(self.latest, floor=tuple(map(float, scored.floor)), result=result)
+            spec, layout = logit_source.spec, logit_source.layout or scored.layout
             found = (
                 logit_source.module,
                 logit_source.forward_differs,
@@ -93,7 +108,7 @@ class FitLog:
                 logit_source.example,
                 logit_source.head,
             )
-            self.subject = Subject(logit_source.description, contract.inputs, contract.ignore_index, layout, *found)
+            self.subject = Subject(logit_source.description, spec.inputs, spec.ignore_index, layout, *found)
             if (calibrator := scored.calibrator) is not None:
                 self.latest = replace(self.latest, method=calibrator._kind)
                 tensors = {name: values.cpu() for name, values in calibrator._fitted_values().items()}
@@ -118,16 +133,18 @@ class FitLog:
         if (last := self.last_scored()) is not None:
             what = "temperature" if last.method == "temperature" else "calibrator"
             warn(
+                "stale",
                 f"The {what} is stale: it was fitted at step {last.entry['step']}, on other weights than those "
-                f"now in use. {remedy}"
+                f"now in use. {remedy}",
             )
         return last
 
     def test_epoch(self, fit: Fit | None, ranks: Ranks, n_bins: int) -> Epoch:
         """One that applies a fit, or with None T = 1."""
-        if fit is None or fit.method == "temperature":
-            return Epoch(ranks, n_bins, 1.0 if fit is None else fit.temperature)
-        return Epoch(ranks, n_bins, fit.temperature, calibrator=self.calibrator_of(fit))
+        if fit is None:
+            return Epoch(ranks, n_bins, 1.0)
+        calibrator = None if fit.method == "temperature" else self.calibrator_of(fit)
+        return Epoch(ranks, n_bins, fit.temperature, calibrator, Floor(*fit.floor))
 
     def calibrator_of(self, fit: Fit) -> Calibrator:
         """A new, bare one that takes the logits in the shape in which the module gives them."""
@@ -136,13 +153,15 @@ class FitLog:
         with torch.inference_mode(False):
             if fit.method == "temperature" or self.map is None:
                 calibrator: Calibrator = TemperatureScaler(temperature=fit.temperature)
+                calibrator._result, floor = fit.fit_result(), Floor(*fit.floor)
             else:
                 calibrator = restored(self.map["description"], self.map["tensors"])
-        if calibrator._layout is not None and calibrator._layout.n_classes < layout.n_classes:
+                floor = calibrator._spec.floor
+        if calibrator._spec.layout is not None and calibrator._spec.layout.n_classes < layout.n_classes:
             layout = Layout("binary", 1)  # The step flattened its labels, so one map serves them all.
         # The class count shows the class axis where the step flattened its logits.
-        contract = Contract(layout.task, self.subject.inputs, layout.class_dim, self.subject.ignore_index)
-        calibrator._expect(contract, layout)
+        subject = self.subject
+        calibrator._spec = Spec(layout.task, subject.inputs, layout.class_dim, subject.ignore_index, layout, floor)
         calibrator.output = self.output if self.subject.module is None else self.subject.output
         return calibrator
 
@@ -183,7 +202,7 @@ class FitLog:
             )
 
         def fit(stored: Mapping[str, Any]) -> Fit:
-            return Fit(dict(stored["entry"]), stored["weights"], stored["scored"], stored.get("method", "temperature"))
+            return Fit(**{**stored, "entry": dict(stored["entry"])})
 
         try:
             subject = state["subject"] and Subject(
@@ -202,20 +221,20 @@ class FitLog:
             raise ValueError(f"The callback's state is damaged: {error!r}.") from error
 
 
-def split_template(calibrator: Calibrator | None, contract: Contract) -> tuple[Calibrator | None, Contract, Output]:
+def split_template(calibrator: Calibrator | None, spec: Spec) -> tuple[Calibrator | None, Spec, Output]:
     """A copy of what is to be fitted beside the temperature, the contract that both declare, and its `output`."""
     if calibrator is None:
-        return None, contract, None
+        return None, spec, None
     if not isinstance(calibrator, Calibrator):
         raise TypeError(f"calibrator must be an instance such as torchcal.VectorScaler(), but is {calibrator!r}.")
     if calibrator.model is not None:
         raise ValueError("calibrator must wrap no model, since it is given the logits of each validation.")
-    for name, value in asdict(calibrator._contract).items():
-        if value != getattr(Contract, name):
-            if getattr(contract, name) not in (value, getattr(Contract, name)):
-                raise ValueError(f"{name} is {getattr(contract, name)!r} here, but {value!r} in the calibrator.")
-            contract = replace(contract, **{name: value})
-    return None if isinstance(calibrator, TemperatureScaler) else copy.deepcopy(calibrator), contract, calibrator.output
+    theirs = calibrator._spec.arguments(only_changed=True)
+    for name, value in spec.arguments(only_changed=True).items():
+        if theirs.get(name, value) != value:
+            raise ValueError(f"{name} is {value!r} here, but {theirs[name]!r} in the calibrator.")
+    spec = replace(spec, **theirs)
+    return None if isinstance(calibrator, TemperatureScaler) else copy.deepcopy(calibrator), spec, calibrator.output
 
 
 class BiasNotice:
@@ -226,14 +245,14 @@ class BiasNotice:
         self._last: str | None = None
 
     def note(self, scored: Scored | None, is_final: bool) -> None:
-        self._last = None if scored is None else scored.bias
+        self._last = None if scored is None or scored.bias is None else scored.bias.text
         if is_final:
             self.say()
 
     def say(self) -> None:
         if self._last is not None and not self.is_said:
             self.is_said = True
-            warn(self._last)
+            warn("class_bias", f"{self._last} To fit that calibrator at each validation, pass it as calibrator=.")
 
 
 _VALUES_PER_TENSOR = 64
@@ -250,7 +269,3 @@ def fingerprint(parameters: Iterable[Tensor]) -> str:
         return ""
     joined = torch.cat([sample.to(samples[0].device) for sample in samples]).nan_to_num()
     return hashlib.sha256(joined.cpu().numpy().astype("<f4").tobytes()).hexdigest()[:16]
-
-
-Ledger = FitLog
-"""The name that pickles of version 0.1.0 hold."""

@@ -7,18 +7,23 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
+from torchcal._core.issues import Issue
 from torchcal._core.ranks import Ranks
 
 _EVEN_OUT = "Make the number of samples a multiple of the number of ranks, or evaluate on one device."
-UNKNOWN_ROWS = (
+UNKNOWN_ROWS = Issue(
+    "repeated_rows",
     "The distributed sampler repeats a sample, and its rows cannot be told from the others (they were selected or "
     "reordered), so it counts twice. Give the logits and labels a first axis that runs over samples, and mark "
-    "rows to skip with ignore_index."
+    "rows to skip with ignore_index.",
 )
-_UNKNOWN_SAMPLES = f"The distributed sampler repeats samples in an unknown place, so they count twice. {_EVEN_OUT}"
-_OVERLAP = (
+_UNKNOWN_SAMPLES = Issue(
+    "repeated_rows", f"The distributed sampler repeats samples in an unknown place, so they count twice. {_EVEN_OUT}"
+)
+_OVERLAP = Issue(
+    "repeated_rows",
     "The loader's sampler is random, so the ranks' shares overlap unless it is seeded alike on all of them, and "
-    "samples may count twice. Evaluate in a fixed order."
+    "samples may count twice. Evaluate in a fixed order.",
 )
 
 
@@ -27,7 +32,7 @@ class Padding(NamedTuple):
     """The batch whose last sample is a repeat. A rank has at most one."""
     batch_size: int = 0
     """Of that batch."""
-    caveat: str | None = None
+    caveat: Issue | None = None
 
 
 def find_padding(loaders: list[Any], ranks: Ranks) -> Padding:

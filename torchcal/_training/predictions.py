@@ -22,7 +22,7 @@ class CalibratedStep:
     def __init__(self, calibrator: Calibrator, subject: Subject, root: nn.Module, output: Output) -> None:
         self._calibrator, self._validated, self._root, self._output = calibrator, subject.module, root, output
         self._is_first, self._head = True, subject.head
-        self._screen = Reader(calibrator._contract, False, calibrator._layout) if subject.inputs == "logits" else None
+        self._screen = Reader(calibrator._spec, needs_labels=False) if subject.inputs == "logits" else None
 
     def __call__(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         structure = self._first_call(step, args, kwargs) if self._is_first else step(*args, **kwargs)
@@ -82,7 +82,7 @@ class CalibratedStep:
         return places[0] if len(places) == 1 else None
 
     def _fits(self, values: Tensor) -> bool:
-        layout = self._calibrator._layout
+        layout = self._calibrator._spec.layout
         return values.is_floating_point() and layout is not None and layout.n_classes in (1, *values.shape[1:])
 
 

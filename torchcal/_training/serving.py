@@ -5,7 +5,7 @@ import contextlib
 import torch
 from torch import Tensor, nn
 
-from torchcal._core.errors import warn
+from torchcal._core.issues import warn
 from torchcal._data.model import batch_on, device_of, preserving_state
 from torchcal._data.outputs import Output
 from torchcal._training.capture.containers import tensors_in
@@ -19,18 +19,23 @@ def module_to_wrap(root: nn.Module, subject: Subject) -> tuple[nn.Module, Output
     if name is None:
         if subject.forward_differs:
             warn(
+                "other_module",
                 f"The validated logits were not the output of a module, so {forward} may return others. "
-                "If it does, use .calibrate(logits)."
+                "If it does, use .calibrate(logits).",
             )
         elif twin := next(filter(None, (_twin_of(root, child) for child, _ in root.named_children())), None):
-            warn(f"Which of {twin!r} and its twin was validated could not be seen. Check that {forward} runs that one.")
+            warn(
+                "other_module",
+                f"Which of {twin!r} and its twin was validated could not be seen. Check that {forward} runs that one.",
+            )
         return root, subject.output
     if not name:  # The step may have called forward with arguments that choose another net.
         tried = _try_forward(root, subject.example) if subject.head else None
         if tried is not None and subject.head and not tried[0].ran(subject.head):
             warn(
+                "other_module",
                 f"The calibrator was fitted on the output of {subject.head!r}, "
-                f"which a plain call of {forward} does not run."
+                f"which a plain call of {forward} does not run.",
             )
         return root, subject.output
     validated = root.get_submodule(name)
@@ -41,12 +46,16 @@ def module_to_wrap(root: nn.Module, subject: Subject) -> tuple[nn.Module, Output
         # The step went around forward, so only a call can show what that does.
         if (tried := _try_forward(root, subject.example)) is None:
             if (twin := _twin_of(root, name)) is not None:
-                warn(f"{fitted_on}. If {forward} runs {twin!r} instead, apply .calibrate to the logits of {name!r}.")
+                warn(
+                    "other_module",
+                    f"{fitted_on}. If {forward} runs {twin!r} instead, apply .calibrate to the logits of {name!r}.",
+                )
             return root, subject.output
         modules, returned = tried
         if modules.called - {""} and not modules.ran(name):
             warn(
-                f"{fitted_on}, which {forward} does not run. So it wraps {name!r} alone: give it that module's inputs."
+                "other_module",
+                f"{fitted_on}, which {forward} does not run. So it wraps {name!r} alone: give it that module's inputs.",
             )
             return validated, subject.output
         for place, values in returned.items():
@@ -56,8 +65,9 @@ def module_to_wrap(root: nn.Module, subject: Subject) -> tuple[nn.Module, Output
         if not subject.layout.sigmoid and any(_are_log_probabilities(values) for values in returned.values()):
             return root, subject.output
     warn(
+        "other_module",
         f"{fitted_on}, which {forward} does not seem to return, so calling the calibrator would scale the wrong "
-        "tensor. Use its .calibrate(logits)."
+        "tensor. Use its .calibrate(logits).",
     )
     return root, subject.output
 

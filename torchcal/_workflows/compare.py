@@ -15,24 +15,21 @@ from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.temperature import TemperatureScaler
 from torchcal._core.bins import check_bins
 from torchcal._core.block import Block, join
-from torchcal._core.design_effect import effective_count, few_groups_note
-from torchcal._core.errors import check_choice, check_integer, quietly, warn
-from torchcal._core.memory import default_budget, format_bytes
+from torchcal._core.design_effect import effective_count
+from torchcal._core.errors import check_choice, check_integer
+from torchcal._core.issues import argument, quietly, warn
+from torchcal._core.memory import default_budget, format_bytes, parse_bytes
 from torchcal._core.precision import HOST, to_float64, upcast, work_dtype
-from torchcal._core.ranks import Ranks
-from torchcal._data.collector import collect
-from torchcal._data.evidence import Evidence, Weighting
-from torchcal._data.feed import Feed
-from torchcal._data.layout import Contract, Inputs, Layout, Task
-from torchcal._data.model import preserving_state
+from torchcal._data.collector import read_rows
+from torchcal._data.label_counts import Weighting
 from torchcal._data.progress import Progress
-from torchcal._data.reader import Reader
-from torchcal._data.source import Source
+from torchcal._data.rows import Rows
+from torchcal._data.spec import Inputs, Layout, Spec, Task
 from torchcal._fitting.columns import is_one_vs_rest
 from torchcal._fitting.fit_statistics import score_rows
 from torchcal._fitting.folds import assign_folds, mean_and_error, split_repeats
-from torchcal._fitting.outliers import find_outliers
-from torchcal._fitting.residuals import measure_dependence
+from torchcal._fitting.score_tests import measure_dependence
+from torchcal._fitting.screening import find_outliers
 from torchcal._measures.bin_noise import Units, units_of
 from torchcal._workflows import notebook
 
@@ -197,18 +194,16 @@ def compare(
     names = _method_names(methods)
     n_folds, seed, n_bins = check_integer("n_folds", n_folds, 2), check_integer("seed", seed, 0), check_bins(n_bins)
     check_choice("smooth", smooth, (True, False))
-    contract, evidence = Contract(task, inputs, class_dim, ignore_index), Evidence(weighting, groups)
-    reader = Reader(contract)
-    reading = {"weights": weights, "classes": classes, "positive": positive, "device": device, "max_memory": max_memory}
-    feed = Feed(reader, logits, labels, evidence=evidence, **reading)
-    with preserving_state(None), Progress(progress) as bar:
-        source = collect(feed, Ranks(), bar)
-        if (outliers := find_outliers(source)) is not None:
-            warn(f"{outliers.description} compare left them out.")
-            source = outliers.others
-        layout, (data, units) = source.layout, _folded(source, feed.max_memory, n_folds, seed)
+    spec = Spec.checked(task, inputs, class_dim, ignore_index)
+    meaning = {"weights": weights, "weighting": weighting, "groups": groups, "classes": classes, "positive": positive}
+    with read_rows(logits, labels, spec, device=device, max_memory=max_memory, progress=progress, **meaning) as rows:
+        if (outliers := find_outliers(rows)) is not None:
+            warn("outliers", f"{outliers.issue.text} compare left them out.")
+            rows = outliers.others
+        layout, bar = rows.layout, rows.progress
+        data, units = _folded(rows, _all_rows(rows, max_memory), weighting, n_folds, seed)
         build = partial(_build, layout, inputs, n_bins, smooth)
-        trials, skipped, n_rarer = {}, {}, _rarer_count(source, data)
+        trials, skipped, n_rarer = {}, {}, _rarer_count(rows, data)
         for name in names:
             if methods is None and (reason := _reason_to_skip(name, layout, len(data.rows), n_rarer)):
                 skipped[name] = reason
@@ -220,21 +215,22 @@ def compare(
                     raise
                 skipped[name] = str(error)
 
-    rows = _rows_of(trials, data)
-    method = next(name for name, row in rows.items() if _is_as_good(row))
+    table = _rows_of(trials, data)
+    method = next(name for name, row in table.items() if _is_as_good(row))
     _warn_if_rare(n_rarer)
     if units.effective_groups is not None and data.groups is None:
-        warn("All rows come from one image, text or group, so the folds split it, and may favour a complex method.")
+        text = "All rows come from one image, text or group, so the folds split it, and may favour a complex method."
+        warn("few_groups", text)
     best = build(method)
     if method == "none":
-        reader.warn_if_probabilities(fitting=True)
+        for issue in rows.reader.issues(fitting=True):
+            warn(*issue)
     else:
         data.fit(best, None, progress)
     # It was fitted on flat rows, but must take outputs in the shape in which they came.
-    best._expect(contract, layout)
-    notes = (few_groups_note(units.effective_groups or 0),) * units.are_too_few
-    sizes = source.counts.n_samples, int(data.folds.max()) + 1, units.number
-    return Comparison(method, best, rows, skipped, *sizes, units.weighting, notes)
+    best._spec = replace(spec, layout=layout, floor=best._spec.floor)
+    sizes = rows.counts.n_samples, int(data.folds.max()) + 1, units.number
+    return Comparison(method, best, table, skipped, *sizes, units.weighting, units.notes())
 
 
 def _is_as_good(row: Row) -> bool:
@@ -252,39 +248,39 @@ def _method_names(methods: Sequence[str] | None) -> list[str]:
     return [name for name in METHODS if name in methods]
 
 
-def _folded(source: Source, max_memory: int | None, n_folds: int, seed: int) -> tuple[_Data, Units]:
-    rows, evidence, weighting = _all_rows(source, max_memory), source.evidence, source.counts.weighting
-    groups = evidence.groups_of(rows).unique(return_inverse=True)[1] if evidence.is_grouped else None
-    weights = _row_weights(rows)
+def _folded(rows: Rows, block: Block, declared: Weighting | None, n_folds: int, seed: int) -> tuple[_Data, Units]:
+    weighting = rows.counts.weighting
+    groups = block.column("group").unique(return_inverse=True)[1] if rows.reader.grouping.is_grouped else None
+    weights = _row_weights(block)
     if groups is None:
         # Whole weights that were not declared may be sampling weights, whose copies must not meet across folds.
-        counts_repeats = evidence.weighting == weighting == "frequency"
-        counts = source.counts if counts_repeats or weighting is None else replace(source.counts, weighting="sampling")
-        units = units_of(counts, source.layout, evidence, weights[:0])._replace(weighting=weighting)
+        counts_repeats = declared == weighting == "frequency"
+        if weighting is not None and not counts_repeats:
+            rows.counts = replace(rows.counts, weighting="sampling")
+        units = units_of(rows, weights[:0])._replace(weighting=weighting)
     else:
-        counts_repeats, units = (
-            False,
-            Units(int(groups.max()) + 1, weighting, effective_count(groups.bincount(weights))),
-        )
+        counts_repeats = False
+        units = Units(int(groups.max()) + 1, weighting, effective_count(groups.bincount(weights)))
         groups = groups if units.number > 1 else None
-    if max(len(rows), counts_repeats * units.number) < n_folds:
-        raise ValueError(f"n_folds must be at most the {len(rows)} rows that count, but is {n_folds}. Use more data.")
-    folds = assign_folds(rows, n_folds, seed, groups)
+    if max(len(block), counts_repeats * units.number) < n_folds:
+        raise ValueError(f"n_folds must be at most the {len(block)} rows that count, but is {n_folds}. Use more data.")
+    folds = assign_folds(block, n_folds, seed, groups)
     if counts_repeats:
-        rows, folds = split_repeats(rows, folds, n_folds)
-    return _Data(rows, folds, groups, weighting, counts_repeats), units
+        block, folds = split_repeats(block, folds, n_folds)
+    return _Data(block, folds, groups, weighting, counts_repeats), units
 
 
-def _all_rows(source: Source, max_memory: int | None) -> Block:
+def _all_rows(rows: Rows, max_memory: int | str | None) -> Block:
     """One block of the rows that count."""
-    needed = source.n_scores * _BYTES_PER_SCORE
-    allowed = default_budget(source.device or HOST) if max_memory is None else max_memory
+    needed = rows.n_scores * _BYTES_PER_SCORE
+    allowed = default_budget(rows.device or HOST) if max_memory is None else parse_bytes("max_memory", max_memory)
     if needed > allowed:
         raise ValueError(
             f"compare holds all rows, which needs about {format_bytes(needed)}, but only {format_bytes(allowed)} "
-            "may be used. Raise max_memory, or compare on a sample and fit the chosen method on all rows."
+            f"may be used. Raise {argument('max_memory')}, or compare on a sample and fit the chosen "
+            "method on all rows."
         )
-    blocks = list(source.blocks())
+    blocks = list(rows.blocks())
     if len({(block.scores.dtype, block.soft) for block in blocks}) > 1:
         blocks = [replace(block, scores=upcast(block.scores), labels=block.targets()) for block in blocks]
     return (join(blocks) if blocks[1:] else blocks[0]).without_ignored_rows()
@@ -324,7 +320,7 @@ def _cross_validate(build: Callable[[], Calibrator], name: str, folded: _Data, n
             seconds.append(time.perf_counter() - start)
             held_out[tested] = calibrator.calibrate(data.scores[tested])
             bar.advance(len(data), name)
-        task = calibrator._contract.task
+        task = calibrator._spec.task
         options: functional.Options = {"task": task, "ignore_index": None, "weights": data.weights, "progress": False}
         brier = functional.brier_score(held_out, data.labels, **options)
         ece = functional.calibration_error(held_out, data.labels, n_bins=n_bins, **options)
@@ -362,18 +358,19 @@ def _rows_of(trials: dict[str, _Trial], folded: _Data) -> dict[str, Row]:
     }
 
 
-def _rarer_count(source: Source, data: _Data) -> float:
+def _rarer_count(rows: Rows, data: _Data) -> float:
     if data.groups is not None:
-        measure_dependence(source)
-    counts = source.counts
+        measure_dependence(rows)
+    counts = rows.counts
     effective = counts.by_class[:2] / (1 if data.counts_repeats else counts.outcome_weights) / counts.dependence
     # Among many classes, the choice rests on all of them together.
-    return float(effective[1].min() if is_one_vs_rest(source.layout) else effective.min())
+    return float(effective[1].min() if is_one_vs_rest(rows.layout) else effective.min())
 
 
 def _warn_if_rare(count: float) -> None:
     if count < _FEW_POSITIVES:
         warn(
+            "few_positives",
             f"The data has only {count:.3g} rows of the rarer outcome, too few for cross-validation to tell the "
-            "methods apart. TemperatureScaler is the safest; better, collect more positives."
+            "methods apart. TemperatureScaler is the safest; better, collect more positives.",
         )

@@ -13,11 +13,14 @@ import torch
 from torch import Tensor
 
 from torchcal._calibrators.registry import METHODS
-from torchcal._data.source import Source
-from torchcal._fitting.screening import try_vector_scaling
-from torchcal._fitting.temperature import WORSE_THAN_CHANCE, TemperatureFit
+from torchcal._core.precision import HOST
+from torchcal._data.rows import Rows
+from torchcal._fitting.affine import fit_affine
+from torchcal._fitting.finite_masks import without_finite_masks
+from torchcal._fitting.score_tests import ScoreTests, measure_dependence, p_value_of, score_tests, temperature_effect
+from torchcal._fitting.screening import CLOSE_LOOK
+from torchcal._fitting.temperature import WORSE_THAN_CHANCE, TemperatureFit, fit_temperature
 from torchcal._measures.binned import BinSums, error_of
-from torchcal._measures.score_tests import ScoreTests, p_value_of, score_tests, temperature_effect
 from torchcal._measures.uncertainty import ErrorInterval
 from torchcal._workflows.report_sums import AtScale
 
@@ -88,7 +91,7 @@ def error_remains(before: ErrorInterval, after: ErrorInterval, alpha: float = 0.
 
 @dataclass
 class Diagnosis:
-    source: Source
+    rows: Rows
     fit: TemperatureFit
     stated: AtScale
     scaled: AtScale
@@ -102,9 +105,9 @@ class Diagnosis:
     """The text of a repair, from a method's name and an index into the rows."""
 
     def __post_init__(self) -> None:
-        layout, counts, evidence = self.source.layout, self.source.counts, self.source.evidence
+        layout, counts = self.rows.layout, self.rows.counts
         self._width, self._alpha = layout.n_classes, _ALPHA / (3 if self.segment_table is None else 4)
-        self._is_grouped = evidence.is_grouped and len(self.stated.residuals.totals) > 0
+        self._is_grouped = self.rows.reader.grouping.is_grouped and len(self.stated.residuals.totals) > 0
         self._is_multilabel = layout.sigmoid and self._width > 1
         self._step = math.log(self.fit.scale / self.scaled.scale)
         self._overall = score_tests(self.stated.residuals.pooled(), counts, self._is_grouped)
@@ -114,24 +117,24 @@ class Diagnosis:
         self.verdict, self.findings = self._conclude()
 
     def per_class(self) -> dict[Any, ClassRow]:
-        counts = self.source.counts
+        counts = self.rows.counts
         weight = counts.positives + counts.negatives
         stated = (counts.positives - self._overall.score[0, : self._width]).clamp(min=0) / weight
         rows = torch.stack([counts.positives, stated, counts.positives / weight, self._class_p], 1).tolist()
         return dict(zip(self.class_names, map(ClassRow._make, rows), strict=True))
 
     def segments(self) -> dict[Any, SegmentRow]:
-        table, ids = self.segment_table, self.source.evidence.segments
-        if table is None or ids is None:
+        table, names = self.segment_table, self.rows.reader.grouping.segment_names
+        if table is None:
             return {}
         weight = table.weight.sum(1)
         means = [table.probability.sum(1) / weight, table.outcome.sum(1) / weight, error_of(table, by_column=True)]
         rows = torch.stack([weight, *means, self._segment_p], 1).tolist()
-        return {name: SegmentRow(*row) for name, row in zip(ids.names, rows, strict=True) if row[0] > 0}
+        return {name: SegmentRow(*row) for name, row in zip(names, rows, strict=True) if row[0] > 0}
 
     def _conclude(self) -> tuple[str, tuple[Finding, ...]]:
         """The verdict and the findings. The tables' p-values become those of what the earlier findings leave."""
-        fit, counts = self.fit, self.source.counts
+        fit, counts = self.fit, self.rows.counts
         effect = temperature_effect(self.stated.residuals, counts, self._is_grouped)
         p_temperature = p_value_of(2 * counts.weight * (fit.nll_before - fit.nll_after) / effect)
         has_bias = float(self._class_p.min()) < self._alpha
@@ -178,7 +181,7 @@ class Diagnosis:
 
     def _at_temperature(self, pooled: bool) -> ScoreTests:
         sums = self.scaled.residuals.pooled() if pooled else self.scaled.residuals
-        return score_tests(sums, self.source.counts, self._is_grouped, self._step, apart_from_all=not pooled)
+        return score_tests(sums, self.rows.counts, self._is_grouped, self._step, apart_from_all=not pooled)
 
     def _class_p_values(self, tests: ScoreTests) -> Tensor:
         p_values = tests.p_values()[0]
@@ -196,13 +199,13 @@ class Diagnosis:
         biases = (tests.score.square() / (tests.variance * tests.effect))[0, :width]
         # Rare classes are too far from normal for the square to mean much.
         biases = torch.where(tests.variance[0, :width] < tests.effect[0, :width], tests.deviance[0, :width], biases)
-        share = 1 if self.source.layout.sigmoid else 1 - 1 / width
+        share = 1 if self.rows.layout.sigmoid else 1 - 1 / width
         slope = float(tests.score[0, width:].sum() ** 2 / tests.variance[0, width:].sum()) / slope_effect
         return share * (float(biases.sum()) - 2 * width) > slope - 2
 
     def _shared_bias(self, slope_effect: float, has_bias: bool) -> Finding | None:
         """Where all labels are rare, one bias of them all passes for a temperature, and no label alone shows it."""
-        tests, width, counts = self._overall, self._width, self.source.counts
+        tests, width, counts = self._overall, self._width, self.rows.counts
         biases, slopes = slice(width), slice(width, None)
         effect = (
             self.stated.residuals.pooled().dependence(biases, added=True) if len(self.stated.residuals.totals) else 1
@@ -220,8 +223,7 @@ class Diagnosis:
             f"The model {'overstates' if score < 0 else 'understates'} positives across its labels, by "
             f"{100 * abs(score) / counts.weight:.2g} points. A temperature cannot fix that."
         )
-        trial = try_vector_scaling(self.source)
-        return self._finding("label", (), message, p_value_of(deviance), trial.nll_before - trial.nll_vector, "vector")
+        return self._finding("label", (), message, p_value_of(deviance), _vector_gain(self.rows, False), "vector")
 
     def _other_segments_are_sound(self) -> bool:
         """Then what seemed wrong overall comes from the segments that were named."""
@@ -259,16 +261,16 @@ class Diagnosis:
         if not self.top_label and not self._is_multilabel:
             message += " If classes were resampled or have drifted, PriorShift fixes it without labels."
 
-        trial = try_vector_scaling(self.source)
-        gain = (trial.nll_temperature if is_scaled else trial.nll_before) - trial.nll_vector
-        if not trial.is_whole:  # A sample hides what is small, or spread over many classes.
-            share = 1 if self.source.layout.sigmoid else 1 - 1 / width
-            gain = max(gain, share * float(tests.gains()[0, :width].sum()) / self.source.counts.weight)
+        gain = _vector_gain(self.rows, is_scaled)
+        if self.rows.held_share < 1 or self.rows.n_scores >= 2 * CLOSE_LOOK:
+            # A sample hides what is small, or spread over many classes.
+            share = 1 if self.rows.layout.sigmoid else 1 - 1 / width
+            gain = max(gain, share * float(tests.gains()[0, :width].sum()) / self.rows.counts.weight)
         where, kind = [self.class_names[k] for k in order], "label" if self._is_multilabel else "class_bias"
         return self._finding(kind, where, message, float(p_values.min()), gain, "platt" if width == 1 else "vector")
 
     def _weight_of(self, column: int) -> float:
-        return float(self.source.counts.by_class[:2, column % self._width].sum())
+        return float(self.rows.counts.by_class[:2, column % self._width].sum())
 
     def _fault(self, tests: ScoreTests, segment: int, column: int, weight: float) -> str:
         score, name = float(tests.score[segment, column]), self.class_names[column % self._width]
@@ -293,17 +295,14 @@ class Diagnosis:
 
     def _segments(self, apart_from_all: bool) -> list[Finding]:
         """After another finding, only what sets a segment apart from the rest."""
-        ids, table = self.source.evidence.segments, self.segment_table
-        assert ids is not None
-        assert table is not None
         tests = self._at_temperature(pooled=False) if apart_from_all else self._by_segment
         self._segment_p = p_values = self._segment_p.maximum(self._segment_p_values(tests))
         rows, found = self.segments(), []
         for segment in (p_values < self._alpha).nonzero()[:, 0].tolist():
-            name, stated = ids.names[segment], self._by_segment
+            name, stated = self.rows.reader.grouping.segment_names[segment], self._by_segment
             column, row = int(tests.deviance[segment].argmax()), rows[name]
             fault = self._fault(stated, segment, column, row.weight / (self._width if self._is_multilabel else 1))
-            stated_as, seen_as = ("stated", "observed") if self.source.layout.sigmoid else ("confident", "accurate")
+            stated_as, seen_as = ("stated", "observed") if self.rows.layout.sigmoid else ("confident", "accurate")
             message = (
                 f"In segment {name!r} the model {fault}: {row.stated:.1%} {stated_as}, {row.observed:.1%} {seen_as}."
             )
@@ -314,10 +313,29 @@ class Diagnosis:
         return sorted(found, key=lambda finding: -finding.gain * rows[finding.where[0]].weight)
 
 
-def repair_call(method: str | None, index: str, arguments: dict[str, Any], fitting: dict[str, str]) -> str:
-    """`arguments` are a constructor's, and `fitting` holds the text of those of its fit."""
-    settings = [f"{name}={value!r}".replace("'", '"') for name, value in arguments.items()]
-    data = [f"preds{index}", f"target{index}", *(f"{name}={text.format(index)}" for name, text in fitting.items())]
+def _vector_gain(rows: Rows, is_scaled: bool) -> float:
+    """Try vector scaling on a sample, and give the NLL that it gains over the model, or over its temperature."""
+    sample = rows.sample(CLOSE_LOOK // rows.layout.n_classes)
+    sample.device = HOST
+    sample.convert(lambda block: block.as_logits().on_host())
+    if sample.counts.weighting == "sampling":
+        sample.normalise_weights()
+    sample = without_finite_masks(sample)[0]
+    measure_dependence(sample)
+    found = fit_affine(sample, None, not rows.layout.sigmoid, False)
+    return (fit_temperature(sample).nll_after if is_scaled else found.nll_before) - found.nll_after
+
+
+def repair_call(method: str | None, index: str, arguments: dict[str, Any], fitting: dict[str, Any]) -> str:
+    """`arguments` are a constructor's, and `fitting` those of its fit. `index` picks the rows."""
+    settings = [
+        f'{name}="{value}"' if isinstance(value, str) else f"{name}={value}" for name, value in arguments.items()
+    ]
+    texts = {"weights": f"weights{index}", "weighting": f'"{fitting["weighting"]}"', "groups": f"groups{index}"}
+    given = [
+        name for name, value in fitting.items() if value is not None and (name, value is False) != ("groups", True)
+    ]
+    data = [f"preds{index}", f"target{index}", *(f"{name}={texts.get(name, name)}" for name in given)]
     if method is None:
         return f"torchcal.compare({', '.join(data + settings)}).best"
     return f"torchcal.{METHODS[method].class_name}({', '.join(settings)}).fit({', '.join(data)})"

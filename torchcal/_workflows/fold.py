@@ -73,7 +73,7 @@ def _checked_scaler(calibrator: Calibrator) -> _Scaler:
             f"{type(calibrator).__name__}."
         )
     calibrator._fitted_values()
-    if calibrator._contract.inputs != "logits":
+    if calibrator._spec.inputs != "logits":
         raise ValueError(
             'A scaler with inputs="probs" takes a logarithm first, which no linear layer can do. '
             "Fit it on the model's logits."
@@ -196,7 +196,7 @@ def _check_layer(model: nn.Module, name: str) -> None:
 
 
 def _check_classes(scaler: _Scaler, layer: Any, logits: Tensor | None) -> None:
-    layout = scaler._layout
+    layout = scaler._spec.layout
     if isinstance(scaler, TemperatureScaler) or layout is None or layout.n_classes == 1:
         return  # One map serves every value, wherever it lies.
     is_linear = isinstance(layer, nn.Linear)
@@ -227,7 +227,7 @@ def _rewrite(layer: Any, scaler: _Scaler) -> None:
     if isinstance(scaler, TemperatureScaler):
         columns /= values["divisor"]
     else:
-        if scaler._layout is not None and scaler._centers(scaler._layout):
+        if scaler._spec.layout is not None and scaler._centers(scaler._spec.layout):
             columns -= columns.mean(0)
         weight = values["weight"]
         columns = weight @ columns if weight.ndim == 2 and weight.numel() > 1 else weight.reshape(-1, 1) * columns

@@ -1,7 +1,7 @@
 """Decisions with a guarantee that needs no calibration, only rows like the fitted ones."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self, Unpack
 
@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.errors import NotFittedError, check_choice, check_number, first_few, naming_unknown_keywords, warn
+from torchcal._core.errors import NotFittedError, check_choice, check_number, first_few, naming_unknown_keywords
+from torchcal._core.issues import warn
 from torchcal._core.precision import is_masked, to_float64, upcast
-from torchcal._data.evidence import Evidence
-from torchcal._data.layout import Contract, Inputs, Layout, Task
+from torchcal._core.released import HoldsSpec
+from torchcal._core.sums import Sums
 from torchcal._data.reader import Batch, Reader
-from torchcal._measures.tallies import ForecastTally, Tally, accumulate, feed_of
+from torchcal._data.spec import Inputs, Layout, Spec, Task
+from torchcal._measures.tallies import ForecastTally, measure
 from torchcal._storage.arrays import naming_damage, to_tensor
 from torchcal._storage.atomic import PathLike
 from torchcal._storage.calibrator_file import read_record, write_calibrator
@@ -48,18 +50,24 @@ def _require_plain(outcomes: Tensor, weights: Tensor) -> None:
 
 def _ranked(preds: Any, target: Any, options: Options) -> tuple[Tensor, Tensor, Tensor, bool]:
     """Thresholds, and the weight and errors above each; and whether those are counts of independent rows."""
-    reading, evidence = dict[str, Any](options), Evidence()
-    show_progress, feed = reading.pop("progress", None), feed_of(preds, target, evidence=evidence, **reading)
-    rows = accumulate(ForecastTally("top_label", None), feed, show_progress)[0][:, 0].cpu()
-    rows = rows[rows[:, 2] > 0]
-    confidence, right, weights = rows[rows[:, 0].argsort(descending=True)].T
-    values, counts = confidence.unique_consecutive(return_counts=True)
-    ends, thresholds = counts.cumsum(0) - 1, torch.cat([(values[:-1] + values[1:]) / 2, values.new_zeros(1)])
-    assert feed.reader.layout is not None
-    is_plain = bool(((weights == 1) & (right == right.round())).all()) and not evidence.needs_buckets(
-        feed.reader.layout
-    )
+    rows = measure(ForecastTally("top_label", None).summary, preds, target, numbered=True, **options)
+    found, dtype = torch.cat(rows.summary["state"])[:, 0].cpu(), rows.reader.dtype
+    found = found[found[:, 2] > 0]
+    confidence, right, weights = found[found[:, 0].argsort(descending=True)].T
+    # The caller will compare in its own dtype, where confidences that round alike cannot be told apart.
+    values, counts = confidence.to(dtype).double().unique_consecutive(return_counts=True)
+    ends, thresholds = counts.cumsum(0) - 1, torch.cat([_cuts(values, dtype), values.new_zeros(1)])
+    are_independent = rows.reader.grouping.n_buckets(rows.layout, 1) == 0
+    is_plain = are_independent and bool(((weights == 1) & (right == right.round())).all())
     return thresholds, weights.cumsum(0)[ends], (weights * (1 - right)).cumsum(0)[ends], is_plain
+
+
+def _cuts(values: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Points about midway between falling values, which pass the same rows whether or not they are rounded to dtype."""
+    middle = (values[:-1] + values[1:]) / 2
+    nearest = middle.to(dtype)
+    below = torch.where(nearest > middle, nearest.nextafter(torch.zeros_like(nearest)), nearest)
+    return torch.lerp(below.double(), below.nextafter(torch.ones_like(below)).double(), 0.499)
 
 
 @naming_unknown_keywords(Options)
@@ -100,8 +108,9 @@ def threshold_for_risk(
     thresholds, accepted, errors, is_plain = _ranked(preds, target, options)
     if not is_plain:
         warn(
+            "dependent_rows",
             "The bound holds for independent rows of weight 1, and these have weights, soft labels, or several labels "
-            "a sample. So the stated confidence may be too high. Pass one row of each image, text or sample."
+            "a sample. So the stated confidence may be too high. Pass one row of each image, text or sample.",
         )
     fewest, total = math.log(chance / _N_LEVELS) / math.log1p(-risk), float(accepted[-1])
     sizes = np.linspace(min(fewest, total), total, _N_LEVELS)
@@ -112,40 +121,47 @@ def threshold_for_risk(
         best, carried = (float(thresholds[level]), allowed) if passes else (best, 0.0)
     if best == math.inf:
         warn(
+            "no_threshold",
             f"No threshold keeps the error rate under {risk:g} with a confidence of {confidence:g} on these "
             f"{total:,.0f} rows, so nothing is accepted. Allow more risk, or use more rows. If many confidences "
-            "round to 1, calibrate first, so that they can be told apart."
+            "round to 1, calibrate first, so that they can be told apart.",
         )
     return best
 
 
-def _outcome_probabilities(block: Block) -> Tensor:
-    """Float64 (n, K), or for sigmoid scores (n x labels, 2). A masked class has -1, so that no set holds it."""
+def _outcome_probabilities(block: Block, rounding: float = 0.0) -> Tensor:
+    """Float64 (n, K), or for sigmoid scores (n x labels, 2). A masked class has -1, so that no set holds it.
+
+    With a relative `rounding` of the scores, each is the most that it may have been.
+    """
     scores = to_float64(upcast(block.scores))
     if block.sigmoid:
         scores = scores.reshape(-1, 1)
-        return torch.cat([1 - scores, scores], 1) if block.probs else torch.cat([-scores, scores], 1).sigmoid()
-    return scores if block.probs else scores.softmax(1).masked_fill(is_masked(scores), -1)
+    if block.probs:
+        yes = scores * (1 + rounding)
+        return torch.cat([1 - scores * (1 - rounding), yes], 1) if block.sigmoid else yes
+    logits = torch.cat([torch.zeros_like(scores), scores], 1) if block.sigmoid else scores
+    probs = logits.softmax(1)
+    if rounding:
+        error = rounding * (1 + logits.abs().nan_to_num(posinf=0))
+        probs = probs * (error + (probs * error).sum(1, keepdim=True)).clamp(max=50).exp()
+    return probs if block.sigmoid else probs.masked_fill(is_masked(logits), -1)
 
 
-@dataclass(frozen=True)
-class _TrueClassTally(Tally):
-    keeps_rows = True
-
-    def __call__(self, block: Block, layout: Layout) -> Tensor:
-        """(n, 4) the true class's probability, that class, its share of the label, and the weight."""
-        parts = []
-        for tile in block.small_tiles():
-            targets = tile.as_softmax().labels if tile.soft else None
-            shares, labels = (torch.ones_like(tile.labels), tile.labels) if targets is None else targets.max(1)
-            stated = _outcome_probabilities(tile).gather(1, labels[:, None])[:, 0]
-            if tile.sigmoid:  # Each label has a no and a yes of its own.
-                labels = labels + 2 * torch.arange(tile.width, device=labels.device).repeat(len(tile))
-            parts.append(torch.stack([stated, *map(to_float64, (labels, shares, tile.all_weights().flatten()))], 1))
-        return torch.cat(parts)
+def _true_classes(block: Block, reader: Reader) -> Sums:
+    """(n, 4) the true class's probability, that class, its share of the label, and the weight."""
+    parts = []
+    for tile in block.small_tiles():
+        targets = tile.as_softmax().labels if tile.soft else None
+        shares, labels = (torch.ones_like(tile.labels), tile.labels) if targets is None else targets.max(1)
+        stated = _outcome_probabilities(tile).gather(1, labels[:, None])[:, 0]
+        if tile.sigmoid:  # Each label has a no and a yes of its own.
+            labels = labels + 2 * torch.arange(tile.width, device=labels.device).repeat(len(tile))
+        parts.append(torch.stack([stated, *map(to_float64, (labels, shares, tile.all_weights().flatten()))], 1))
+    return {"rows": parts}
 
 
-class PredictionSets:
+class PredictionSets(HoldsSpec):
     """Split-conformal sets: every class whose probability reaches a threshold (Sadinle, Lei and Wasserman, 2019).
 
     The threshold is the floor((n + 1) alpha)-th lowest probability of a true class among n fitted rows. So a new row's
@@ -162,6 +178,9 @@ class PredictionSets:
         tensor([[ True,  True, False]])
     """
 
+    _dtype = "float32"
+    """Of the fitted outputs. Older files did not record it."""
+
     def __init__(
         self,
         alpha: float = 0.1,
@@ -175,15 +194,14 @@ class PredictionSets:
         check_choice("per_class", per_class, (True, False))
         self.alpha, self.per_class = _check_share("alpha", alpha), bool(per_class)
         self.thresholds: Tensor | None = None
-        self._contract = Contract(task, inputs, class_dim, ignore_index)
-        self._layout: Layout | None = None
+        self._spec = Spec.checked(task, inputs, class_dim, ignore_index)
 
+    @naming_unknown_keywords(Options)
     def fit(self, preds: Any, target: Any = None, **options: Unpack[Options]) -> Self:
         """On held-out rows that no calibrator was fitted on. The options are the metrics'."""
-        reading = asdict(self._contract) | dict[str, Any](options)
-        show_progress, feed = reading.pop("progress", None), feed_of(preds, target, **reading)
-        rows, layout = accumulate(_TrueClassTally(), feed, show_progress)[0].cpu(), feed.reader.layout
-        assert layout is not None
+        declared: dict[str, Any] = self._spec.arguments() | options
+        found = measure(_true_classes, preds, target, **declared)
+        rows, layout = torch.cat(found.summary["rows"]).cpu(), found.layout
         stated, labels, shares, weights = rows[rows[:, 3] > 0].T
         _require_plain(shares, weights)
         n_outcomes = layout.n_classes * (1 + layout.sigmoid)
@@ -194,19 +212,25 @@ class PredictionSets:
         if too_few := (ranks == 0).nonzero()[:, 0].tolist():
             which = f" of each class, and some have fewer ({first_few(too_few)})" * self.per_class
             warn(
-                f"alpha={self.alpha:g} needs {math.ceil(1 / self.alpha) - 1} rows{which}. "
-                "Without them a class is in every set."
+                "few_rows",
+                f"alpha={self.alpha:g} needs {math.ceil((1 - 1e-9) / self.alpha) - 1} rows{which}. "
+                "Without them a class is in every set.",
             )
         places = (counts.cumsum(0) - counts + ranks - 1).clamp(0, len(order) - 1)
-        self.thresholds, self._layout = stated[order[places]].masked_fill(ranks == 0, 0), layout
-        self._contract = Contract(**{name: reading[name] for name in asdict(self._contract)})
+        self.thresholds = stated[order[places]].masked_fill(ranks == 0, 0)
+        self._spec = replace(found.reader.spec, ignore_index=declared["ignore_index"])
+        self._dtype = str(found.reader.dtype).removeprefix("torch.")
         return self
 
     def __call__(self, preds: Any) -> Tensor:
         """Booleans in the shape of `preds`. Single scores and multilabel outputs gain a last axis: no, and yes."""
         (thresholds, layout), outputs = self._fitted(), to_tensor("preds", preds)
-        blocks = Reader(self._contract, needs_labels=False, layout=layout).read(Batch(outputs, None))
-        probs = (_outcome_probabilities(tile).view(len(tile), -1) for block in blocks for tile in block.small_tiles())
+        blocks = Reader(self._spec, needs_labels=False).read(Batch(outputs, None))
+        # In another dtype, a value that ties with the threshold may round to either side of it.
+        dtypes = {outputs.dtype, getattr(torch, self._dtype)}
+        rounding = max(torch.finfo(dtype).eps for dtype in dtypes) if len(dtypes) > 1 else 0.0
+        tiles = (tile for block in blocks for tile in block.small_tiles())
+        probs = (_outcome_probabilities(tile, rounding).view(len(tile), -1) for tile in tiles)
         # The slack keeps a tie with the threshold in the set, however its row's sum was rounded.
         parts = [part >= thresholds.to(part.device) * (1 - 1e-12) for part in probs]
         flat = torch.cat(parts).to(outputs.device) if parts else outputs.new_empty(0, dtype=torch.bool)
@@ -218,9 +242,9 @@ class PredictionSets:
     def save(self, path: PathLike) -> None:
         """Write the thresholds and settings, atomically and with no pickle."""
         thresholds, layout = self._fitted()
-        settings = {"alpha": self.alpha, "per_class": self.per_class, **asdict(self._contract)}
+        settings = {"alpha": self.alpha, "per_class": self.per_class, **self._spec.arguments()}
         description = {"version": _VERSION, "kind": "set predictor", "settings": settings, "layout": asdict(layout)}
-        write_calibrator(path, description, {"thresholds": thresholds})
+        write_calibrator(path, description | {"dtype": self._dtype}, {"thresholds": thresholds})
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
@@ -228,10 +252,11 @@ class PredictionSets:
         description, tensors = read_record(path, "set predictor", _VERSION)
         with naming_damage(Path(path)):
             sets = cls(**description["settings"])
-            sets.thresholds, sets._layout = tensors["thresholds"], Layout(**description["layout"])
+            sets.thresholds, sets._dtype = tensors["thresholds"], description.get("dtype", cls._dtype)
+            sets._spec = replace(sets._spec, layout=Layout(**description["layout"]))
         return sets
 
     def _fitted(self) -> tuple[Tensor, Layout]:
-        if self.thresholds is None or self._layout is None:
+        if self.thresholds is None or self._spec.layout is None:
             raise NotFittedError("These PredictionSets are not fitted: call fit, or load saved ones.")
-        return self.thresholds, self._layout
+        return self.thresholds, self._spec.layout

@@ -9,8 +9,10 @@ reaches 1 / alpha with a probability of at most alpha. The richest bet names the
 CUSUM was at 0 dates it.
 """
 
+import contextlib
 import math
-from dataclasses import asdict
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -19,22 +21,29 @@ from torch import Tensor
 
 from torchcal._calibrators.base import Calibrator
 from torchcal._core.block import Block
-from torchcal._core.errors import NotFittedError, check_number
-from torchcal._core.precision import HOST, constant, moved, to_float64
-from torchcal._data.accumulator import Accumulator
-from torchcal._data.evidence import Evidence
-from torchcal._data.feed import Feed
-from torchcal._data.layout import Contract, Inputs, Layout, Task
+from torchcal._core.errors import NoRowsError, NotFittedError, check_number
+from torchcal._core.issues import warn
+from torchcal._core.precision import HOST, moved, to_float64
+from torchcal._core.released import HoldsSpec
+from torchcal._core.sums import Sums, added, summed
+from torchcal._data.collector import read_rows
 from torchcal._data.reader import Reader
+from torchcal._data.rows import Rows
+from torchcal._data.spec import Inputs, Layout, Spec, Task
+from torchcal._fitting.grid import grid_summary
 from torchcal._measures import bets
 from torchcal._storage.arrays import naming_damage, to_tensor
 from torchcal._storage.atomic import PathLike
 from torchcal._storage.calibrator_file import read_record, write_calibrator
-from torchcal._workflows.recent_rows import RecentRows, Sampler
+from torchcal._workflows.recent_rows import RecentRows
 
 _VERSION = 1
 _HORIZON = 100_000
 _MOST_HISTORY = 2048
+_MOST_KEPT = 2**26
+"""Bytes. Of a longer update that comes in batches, only sums are kept."""
+_MOST_GROUP_SUMS = 2**21
+"""16 MB of gains. More groups than that holds are settled in several passes."""
 
 
 class Status(NamedTuple):
@@ -52,7 +61,7 @@ class Status(NamedTuple):
     """Labelled rows so far."""
 
 
-class Monitor:
+class Monitor(HoldsSpec):
     """Raises an alarm once the labels show that a simple repair would lower the served log loss by over `tolerance`.
 
     It bets on each of a few repairs. The evidence is the wealth of those bets, which without a fault ever reaches
@@ -90,8 +99,7 @@ class Monitor:
             raise ValueError(
                 f"alpha must be below 1 and least_inclusion at most 1, but are {alpha} and {least_inclusion}."
             )
-        self._contract = Contract(task, inputs, class_dim, ignore_index)
-        self._layout: Layout | None = None
+        self._spec = Spec.checked(task, inputs, class_dim, ignore_index)
         self._n_rows = self._n_units = 0
         self._least_seen, self._largest_group = 1.0, 1
         self._history: list[tuple[int, float]] = []
@@ -105,7 +113,7 @@ class Monitor:
     def status(self) -> Status:
         """What the latest `update` returned."""
         evidence = math.exp(min(self._log_evidence(), 700))
-        if not self._alarm or self._layout is None:
+        if not self._alarm:
             return Status(False, evidence, None, None, self._n_rows)
         return Status(True, evidence, self._cause[0], self._cause[1], self._n_rows)
 
@@ -118,6 +126,7 @@ class Monitor:
         """Add one complete cohort of served outputs and their labels. If it is refused, nothing changes.
 
         Args:
+            target: The labels. Rows whose label is NaN, as one that has not arrived, are left out with a warning.
             inclusion: For an audited sample, each sample's probability of having been labelled.
             groups: An id for each sample. Rows that share one may depend on each other, and must come in one update.
                 By default each image or text is a group.
@@ -126,20 +135,28 @@ class Monitor:
             The new `Status`.
         """
         weights, least = self._audit(inclusion)
-        reader, evidence = Reader(self._contract, layout=self._layout), Evidence(None, groups)
-        feed, cohort = (
-            Feed(reader, preds, target, weights=weights, evidence=evidence),
-            _Cohort(evidence, self.tolerance, least),
-        )
-        with torch.no_grad():
-            for block in feed.blocks():
-                cohort.add(block)
-        factors, n_rows, n_units, largest = cohort.result(self._largest_group)
-        reader.warn_if_probabilities()
-        if n_rows and reader.layout is not None:
-            self._recent = self._recent.extended(cohort.sampler.rows(evidence, self._n_rows), self._n_rows + n_rows)
-            self._bet(factors, reader.layout, n_rows, n_units)
-            self._least_seen, self._largest_group = min(self._least_seen, least or 1.0), largest
+        reader, cohort = Reader(self._spec), _Cohort(self.tolerance, least, self._largest_group)
+        reader.n_unlabelled = 0
+        options: dict[str, Any] = {"weights": weights, "groups": groups, "max_memory": _MOST_KEPT}
+        recent = None
+        with (
+            contextlib.suppress(NoRowsError),
+            read_rows(preds, target, reader, summary=cohort.summary, **options) as rows,
+        ):
+            cohort.settle(rows)
+            recent = RecentRows.of(rows, self._n_rows)
+        if n_unlabelled := int(reader.n_unlabelled):
+            text = (
+                f"{n_unlabelled:,} labels are NaN, and were left out. If whether a label has arrived depends on the "
+                "outcome, wait until the cohort is complete."
+            )
+            warn("missing_labels", text)
+        for issue in reader.issues():
+            warn(*issue)
+        if recent is not None:
+            self._recent = self._recent.extended(recent, self._n_rows + cohort.n_rows)
+            self._bet(cohort.factors, reader.layout, cohort.n_rows, cohort.n_units)
+            self._least_seen, self._largest_group = min(self._least_seen, least or 1.0), cohort.largest
         return self.status
 
     def repair(self) -> Calibrator:
@@ -147,9 +164,9 @@ class Monitor:
 
         It is fitted on the rows since the change, or with no alarm since the last reset: the latest 4,000 or so.
         """
-        if self._layout is None or self._recent.is_empty:
+        if self._recent.is_empty:
             raise NotFittedError("There are no rows to fit a repair on: call update first, and repair before reset.")
-        return self._recent.fitted(self.status.since or 0, self._contract, self._layout)
+        return self._recent.fitted(self.status.since or 0, self._spec)
 
     def reset(self) -> None:
         """Forget the evidence and the rows, as after a repair. The counts go on, so that alpha holds across resets."""
@@ -164,24 +181,23 @@ class Monitor:
             "version": _VERSION,
             "kind": "monitor",
             "settings": {name: getattr(self, name) for name in ("tolerance", "alpha", "least_inclusion")},
-            "contract": asdict(self._contract),
-            "layout": None if self._layout is None else asdict(self._layout),
+            **self._spec.description(),
             "state": {name: getattr(self, f"_{name}") for name in _STORED},
         }
-        write_calibrator(path, description, {"wealth": self._wealth, **self._recent.tensors()})
+        write_calibrator(path, description, {"wealth": self._wealth, **vars(self._recent)})
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
         """A monitor that goes on exactly as the saved one would have."""
         description, tensors = read_record(path, "monitor", _VERSION)
         with naming_damage(Path(path)):
-            monitor = cls(**description["settings"], **description["contract"])
+            monitor = cls(**description["settings"])
+            monitor._spec = Spec.described(description)
             vars(monitor).update(
                 {f"_{name}": description["state"][name] for name in _STORED if name in description["state"]}
             )
-            if description["layout"] is not None:
-                monitor._layout = Layout(**description["layout"])
-                monitor._shares = bets.log_shares(monitor._layout)
+            if monitor._spec.layout is not None:
+                monitor._shares = bets.log_shares(monitor._spec.layout)
             monitor._wealth, monitor._recent = tensors.pop("wealth"), RecentRows(**tensors)
         return monitor
 
@@ -206,8 +222,8 @@ class Monitor:
         return 1 / chances, min(low, self.least_inclusion or self._least_seen)
 
     def _bet(self, factors: Tensor, layout: Layout, n_rows: int, n_units: int) -> None:
-        if self._layout is None:
-            self._layout, self._shares = layout, bets.log_shares(layout)
+        if self._spec.layout is None:
+            self._spec, self._shares = replace(self._spec, layout=layout), bets.log_shares(layout)
             self._wealth = self._wealth.new_full((3, len(self._shares)), -math.inf)
         before = self._n_units + _HORIZON
         fresh = factors.new_tensor(math.log(n_units * _HORIZON / (before * (before + n_units))))
@@ -234,56 +250,78 @@ _STORED = ("n_rows", "n_units", "least_seen", "largest_group", "history", "notes
 
 
 class _Cohort:
-    """The sums of one update. `least` is None unless it is an audit."""
+    """Finds what one update multiplies each bet by. `least` is None unless it is an audit."""
 
-    def __init__(self, evidence: Evidence, tolerance: float, least: float | None) -> None:
-        self.sampler = Sampler()
-        self._evidence, self._tolerance, self._least = evidence, tolerance, least
-        self._factors, self._counts = Accumulator(self._log_factors), Accumulator(self._count)
-        self._groups: list[tuple[Tensor, Tensor]] = []
+    factors: Tensor
+    n_rows: int
+    n_units: int
 
-    def add(self, block: Block) -> None:
-        self._counts.add(block)
-        self.sampler.add(block)
-        for tile in block.tiles(shrink=16 if block.width <= bets.MOST_CLASSES else 1):
-            if not self._evidence.is_grouped:
-                self._factors.add(tile)
-                continue
-            ids, places = self._evidence.groups_of(tile).unique(return_inverse=True)
-            gains, weights = self._gains(tile), tile.all_weights().reshape(len(tile), -1).amax(1)
-            terms = to_float64(torch.cat([gains.flatten(0, 1), (weights > 0)[None]]))
-            self._groups.append(
-                (ids, terms.new_zeros(len(terms), len(ids)).index_add_(1, moved(places, terms.device), terms))
-            )
+    def __init__(self, tolerance: float, least: float | None, largest: int) -> None:
+        self._tolerance, self._least = tolerance, least
+        self.largest = largest
+        """The most rows that a group has had."""
 
-    def result(self, largest: int) -> tuple[Tensor, int, int, int]:
-        """The bets' log factors, the labelled rows, the independent units, and the largest group so far."""
-        counts, factors = self._counts.result(), self._factors.result()
-        n_rows, n_soft, n_weighted = (0, 0, 0) if counts is None else map(int, counts.tolist())
-        if n_soft:
+    def summary(self, block: Block, reader: Reader) -> Sums:
+        sums = self._count(block, reader.grouping.is_grouped) | self._gains(block, reader.grouping.is_grouped)
+        return sums | grid_summary(block) if block.width > bets.MOST_CLASSES else sums
+
+    def settle(self, rows: Rows) -> None:
+        grouping, is_one_pass = rows.reader.grouping, rows.mode == "one_pass"
+        sums = rows.summary if is_one_pass else rows.sum(partial(self._count, is_grouped=grouping.is_grouped))
+        if sums["soft"]:
             raise ValueError("A monitor needs outcomes, but some labels lie between 0 and 1. Pass what happened.")
-        if n_weighted and self._least is None:
+        if rows.counts.weighting is not None and self._least is None:
             raise ValueError("A monitor takes no weights. For an audit pass inclusion=, each row's chance of a label.")
-        if not self._groups:
-            return torch.empty(0) if factors is None else factors.cpu(), n_rows, n_rows, largest
-        ids, places = torch.cat([ids for ids, _ in self._groups]).unique(return_inverse=True)
-        parts = torch.cat([sums for _, sums in self._groups], 1).cpu()
-        sums = parts.new_zeros(len(parts), len(ids)).index_add_(1, places, parts)
-        # Not each group's own mean: its size may depend on its outcomes.
-        largest = max(largest, int(sums[-1].max()))
-        factors = bets.log_factors((sums[:-1] / largest).unflatten(0, (2, -1)), self._tolerance)
-        return factors, n_rows, int(sums[-1].count_nonzero()), largest
-
-    def _gains(self, tile: Block) -> Tensor:
-        return bets.gains(tile, self._tolerance, self._least or 1.0)
-
-    def _log_factors(self, tile: Block) -> Tensor:
-        return bets.log_factors(self._gains(tile), self._tolerance)
+        self.n_rows = self.n_units = int(sums["rows"])
+        n_parts = 1
+        if grouping.is_grouped:
+            # Not each group's own mean: its size may depend on its outcomes.
+            sizes = _by_group(sums["sized"], sums["sizes"])[1]
+            self.largest, self.n_units = max(self.largest, int(sizes.max())), int(sizes.count_nonzero())
+            n_parts = math.ceil(len(sizes) * len(bets.log_shares(rows.layout)) / _MOST_GROUP_SUMS)
+        if is_one_pass:
+            self.factors = self._factors(sums)
+        else:
+            kernels = (partial(self._gains, is_grouped=grouping.is_grouped, part=(k, n_parts)) for k in range(n_parts))
+            self.factors = summed(lambda kernel: self._factors(rows.sum(kernel)), kernels)
 
     @staticmethod
-    def _count(block: Block) -> Tensor:
-        if block.weights is None and not block.soft:
-            return constant((len(block), 0, 0), torch.int64, block.scores.device)
+    def _count(block: Block, is_grouped: bool) -> Sums:
         weights = block.all_weights().reshape(len(block), -1)
-        soft = (block.labels > 0) & (block.labels < 1) & (weights > 0) if block.soft else weights[:0]
-        return torch.stack([flags.count_nonzero() for flags in (weights.amax(1), soft, weights * (weights - 1))])
+        counted = weights.amax(1) > 0
+        soft = (block.labels > 0) & (block.labels < 1) & (weights > 0) if block.soft else counted[:0]
+        sums: Sums = {"rows": counted.count_nonzero(), "soft": soft.count_nonzero()}
+        if is_grouped:
+            ids, sizes = _by_group([block.column("group")], [to_float64(counted)])
+            sums |= {"sized": [ids], "sizes": [sizes]}
+        return sums
+
+    def _gains(self, block: Block, is_grouped: bool, part: tuple[int, int] = (0, 1)) -> Sums:
+        """The log "factors" of independent rows, or the summed "gains" of the groups whose id is k modulo n."""
+        if part[1] > 1:
+            block = block[moved((block.column("group") % part[1] == part[0]).nonzero()[:, 0], block.scores.device)]
+        sums: Sums = {}
+        for tile in block.tiles(shrink=16 if block.width <= bets.MOST_CLASSES else 1):
+            # What was served is judged as it was stated, so a 0 gets no learnt floor.
+            gains = bets.gains(replace(tile, floor=Spec.floor), self._tolerance, self._least or 1.0)
+            if is_grouped:
+                ids, totals = _by_group([tile.column("group")], [to_float64(gains)])
+                sums = added(sums, {"ids": [ids], "gains": [totals]})
+            else:
+                sums = added(sums, {"factors": bets.log_factors(gains, self._tolerance)})
+        return sums
+
+    def _factors(self, sums: Sums) -> Tensor:
+        if "gains" in sums:
+            gains = _by_group(sums["ids"], sums["gains"])[1] / self.largest
+            sums = added(sums, {"factors": bets.log_factors(gains, self._tolerance)})
+        factors: Tensor = sums.get("factors", torch.zeros((), dtype=torch.float64, device=HOST))
+        return factors
+
+
+def _by_group(ids: list[Tensor], values: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """The distinct ids, and the total of the values of each along the last axis."""
+    distinct, places = torch.cat(ids).unique(return_inverse=True)
+    joined = torch.cat(values, -1)
+    totals = joined.new_zeros(*joined.shape[:-1], len(distinct))
+    return distinct, totals.index_add_(-1, moved(places, joined.device), joined)

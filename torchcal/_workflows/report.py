@@ -6,30 +6,27 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from torchcal._core.bins import check_bins
-from torchcal._core.block import PROBABILITY_FLOOR
-from torchcal._core.design_effect import few_groups_note
-from torchcal._core.errors import warn
-from torchcal._core.ranks import Ranks
+from torchcal._core.issues import Issue, warn
+from torchcal._core.memory import parse_bytes
+from torchcal._core.sums import added, on_host
+from torchcal._core.zero_floor import LOWEST_FLOOR
 from torchcal._data.batches import Step
-from torchcal._data.collector import collect
-from torchcal._data.evidence import Evidence, Weighting
-from torchcal._data.feed import Feed
-from torchcal._data.layout import Contract, Inputs, Task
-from torchcal._data.model import contract_for, mode_caveat, preserving_state
-from torchcal._data.progress import Progress
-from torchcal._data.reader import Reader
-from torchcal._data.source import Source
-from torchcal._fitting.screening import temperature_caveats
+from torchcal._data.collector import read_rows
+from torchcal._data.label_counts import Weighting
+from torchcal._data.model import mode_issues, spec_for
+from torchcal._data.rows import Rows
+from torchcal._data.spec import Inputs, Spec, Task
+from torchcal._fitting.screening import screen_temperature
 from torchcal._fitting.temperature import fit_temperature
 from torchcal._measures.bin_noise import units_of, warn_of_little_evidence
 from torchcal._measures.binned import BinSums
 from torchcal._measures.decomposition import BrierParts, binned_parts, isotonic_parts
 from torchcal._measures.forecasts import forecasts, kind_for
-from torchcal._measures.scorecard import interpolated_scorecard
 from torchcal._measures.scores import brier_kind
 from torchcal._measures.uncertainty import check_level, interval_of
 from torchcal._workflows import notebook
@@ -44,7 +41,7 @@ from torchcal._workflows.findings import (
     SegmentRow,
     repair_call,
 )
-from torchcal._workflows.report_sums import OnePassSums, ReportSums
+from torchcal._workflows.report_sums import OnePassSummary, ReportKernel, stages_of
 
 _LEVEL = 0.95
 _ISOTONIC_BYTES, _ISOTONIC_MEMORY = 50, 10**9
@@ -244,73 +241,51 @@ def report(
     check_level(_LEVEL, seed)
     if model is None and isinstance(preds, nn.Module) and target is not None:
         model, preds, target = preds, target, None
-    contract, evidence = (
-        contract_for(model, Contract(task, inputs, class_dim, ignore_index)),
-        Evidence(weighting, groups, by),
-    )
-    reader = Reader(contract)
-    reading = {"weights": weights, "classes": classes, "positive": positive, "device": device, "max_memory": max_memory}
-    feed = Feed(reader, preds, target, model=model, step=step, batch_size=batch_size, evidence=evidence, **reading)
-    with preserving_state(model), Progress(progress) as bar:
-        one_pass = OnePassSums(reader, evidence, n_bins)
-        source = collect(feed, Ranks(), bar, spill=one_pass)
-        layout, counts = source.layout, source.counts
+    spec, one_pass = Spec.checked(task, inputs, class_dim, ignore_index), OnePassSummary(n_bins)
+    meaning = {"weights": weights, "weighting": weighting, "groups": groups, "classes": classes, "positive": positive}
+    running: dict[str, Any] = {"step": step, "batch_size": batch_size, "device": device, "progress": progress}
+    with read_rows(
+        preds, target, spec, model=model, by=by, max_memory=max_memory, summary=one_pass, **meaning, **running
+    ) as rows:
+        layout = rows.layout
         if top_label and layout.n_classes != 1:
             raise ValueError(f"top_label=True takes one confidence a row, but there are {layout.n_classes}.")
-        is_isotonic = source.mode == "resident" and source.n_scores * _ISOTONIC_BYTES <= (
-            feed.max_memory or _ISOTONIC_MEMORY
-        )
-        if source.mode == "one_pass":
-            fit, totals, sums = one_pass.finish(counts)
+        room = _ISOTONIC_MEMORY if max_memory is None else parse_bytes("max_memory", max_memory)
+        is_isotonic = rows.mode == "resident" and rows.n_scores * _ISOTONIC_BYTES <= room
+        fit = fit_temperature(rows)
+        if rows.mode == "one_pass":
+            sums = added(rows.summary, on_host(one_pass.start(rows.reader)))
         else:
-            fit = fit_temperature(source)
-            sums = ReportSums(layout, evidence, n_bins, fit.scale, binned_brier=not is_isotonic)
-            source.inspect(sums.add, source.counted_pass())
-        stated, scaled = sums.at_scales(counts)
-        if source.mode == "one_pass":
-            scaled = scaled._replace(card=interpolated_scorecard(totals, fit.scale)._replace(nll=fit.nll_after))
-        parts = _split_brier(source, None if is_isotonic else BinSums(*sums.total("brier")))
-
+            sums = rows.sum(ReportKernel(rows.reader, n_bins, fit.scale, binned_brier=not is_isotonic))
+        stated, scaled = stages_of(sums, rows, fit, fit.scale if one_pass.kernel is None else one_pass.kernel.scale)
+        parts = _split_brier(rows, None if is_isotonic else BinSums(*sums["brier"]))
         interval, after = (interval_of(at.card.table, at.noise, _LEVEL, seed) for at in (stated, scaled))
-        settings = {name: value for name, value in vars(contract).items() if value != getattr(Contract, name)}
-        passed_on = {"weights": "weights{}", "weighting": f'"{weighting}"', "groups": "groups{}"}
-        passed_on |= {"classes": "classes", "positive": "positive"}
-        given = (weights, weighting, None if groups is False else groups, classes, positive)
-        fitting = {
-            name: text for (name, text), value in zip(passed_on.items(), given, strict=True) if value is not None
-        }
-        names = (feed.names and feed.names.names) or ([1] if layout.n_classes == 1 else range(layout.n_classes))
-        caveats = temperature_caveats(source, fit, check_bias=False)
+        caveats = screen_temperature(rows, fit, check_bias=False)
         diagnosis = Diagnosis(
-            *(source, fit, stated, scaled, interval, after, sums.segment_table()),
-            class_names=names[-layout.n_classes :] if positive is None or layout.n_classes > 1 else [positive],
+            *(rows, fit, stated, scaled, interval, after),
+            segment_table=BinSums(*sums["segments"]) if "segments" in sums else None,
+            class_names=_class_names(layout.n_classes, classes, positive),
             top_label=top_label,
-            outliers=next((caveat for caveat in caveats if caveat not in fit.caveats), None),
-            call=partial(repair_call, arguments=settings, fitting=fitting),
+            outliers=next((issue.text for issue in caveats if issue.code == "outliers"), None),
+            call=partial(repair_call, arguments=spec_for(model, spec).arguments(only_changed=True), fitting=meaning),
         )
-        verdict = diagnosis.verdict
-
-    reader.warn_if_probabilities(fitting=True)
-    if count := counts.impossible_outcomes:
-        warn(
-            f"{count} of the true outcomes were given a probability of 0, or nearly. At 0 the NLL is infinite; "
-            f"for the temperature it was raised to {PROBABILITY_FLOOR:g}."
-        )
-    for message in filter(None, (fit.problem, *caveats, mode_caveat(model))):
-        warn(message)
-    units = units_of(counts, layout, evidence, stated.residuals.bucket_weights)
+    verdict, units = diagnosis.verdict, units_of(rows, stated.residuals.bucket_weights)
+    for issue in filter(
+        None, (*_issues_of(rows), fit.problem, *caveats, *([] if model is None else mode_issues(model)))
+    ):
+        warn(*issue)
     if verdict == NO_EVIDENCE or not units.are_too_few:
         warn_of_little_evidence(stated.card.table, units)
 
     kind, before = kind_for(layout, None), stated.card
-    accuracy, confidence = _means(before.table if top_label else sums.top_label_table())
+    accuracy, confidence = _means(BinSums(*sums["top"]) if "top" in sums and not top_label else before.table)
     rate, probability = _means(before.table) if kind == "positive" and not top_label else (None, None)
     if top_label and verdict != NO_EVIDENCE:
         # Without the other classes' logits, what the model's own temperature would do cannot be tried.
         one_sided = abs(confidence - accuracy) > interval.estimate / 2
         verdict = (OVERCONFIDENT if confidence > accuracy else UNDERCONFIDENT) if one_sided else verdict
     return Report(
-        n_samples=source.counts.n_samples,
+        n_samples=rows.counts.n_samples,
         accuracy=accuracy,
         mean_confidence=confidence,
         positive_rate=rate,
@@ -340,8 +315,29 @@ def report(
         n_units=units.number,
         units=str(units),
         weighting=units.weighting,
-        notes=(few_groups_note(units.effective_groups or 0),) * units.are_too_few,
+        notes=units.notes(),
     )
+
+
+def _issues_of(rows: Rows) -> list[Issue]:
+    """Those of any fit. A report also shows the NLL as it was stated, which a harmless floor leaves infinite."""
+    issues = [issue for issue in rows.issues() if issue.code != "impossible_outcomes"]
+    if count := rows.counts.impossible_outcomes:
+        text = (
+            f"{count} of the true outcomes were given a probability of 0, or nearly. At 0 the NLL is infinite; "
+            f"for the temperature it was raised to {min(rows.reader.spec.floor) or LOWEST_FLOOR:.2g}."
+        )
+        issues.append(Issue("impossible_outcomes", text))
+    return issues
+
+
+def _class_names(n_classes: int, classes: Sequence[Any] | None, positive: Any) -> Sequence[Any]:
+    """The name of each column of scores. A single score is that of the second class."""
+    if classes is not None:
+        return list(np.asarray(classes, dtype=object).tolist())[-n_classes:]
+    if n_classes == 1:
+        return [1 if positive is None else positive]
+    return range(n_classes)
 
 
 def _means(table: BinSums) -> tuple[float, float]:
@@ -350,10 +346,10 @@ def _means(table: BinSums) -> tuple[float, float]:
     return float(table.outcome.sum() / weight), float(table.probability.sum() / weight)
 
 
-def _split_brier(source: Source, table: BinSums | None) -> BrierParts:
+def _split_brier(rows: Rows, table: BinSums | None) -> BrierParts:
     """By these bins, or without any by isotonic regression."""
-    weight = torch.tensor(source.counts.weight, dtype=torch.float64)
+    weight = torch.tensor(rows.counts.weight, dtype=torch.float64)
     if table is not None:
         return binned_parts(table, weight)
-    parts = [part for block in source.blocks() for part in forecasts(block, brier_kind(source.layout))]
+    parts = [part for block in rows.blocks() for part in forecasts(block, brier_kind(rows.layout))]
     return isotonic_parts(parts, weight)

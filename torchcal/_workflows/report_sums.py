@@ -1,29 +1,28 @@
 """All that a report adds up over rows: for the model as it is, and at a temperature."""
 
+import contextlib
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from torchcal._core.bins import width_edges
 from torchcal._core.block import Block, join
-from torchcal._data.accumulator import Accumulator, Kernel
-from torchcal._data.evidence import Evidence, n_buckets_for
-from torchcal._data.label_counts import LabelCounts
-from torchcal._data.layout import Layout
+from torchcal._core.errors import NLLOverflowError
+from torchcal._core.sums import Sums, added, on_host
 from torchcal._data.reader import Reader
-from torchcal._fitting.grid import fit_on_grid
-from torchcal._fitting.residuals import ResidualKernel, Residuals
-from torchcal._fitting.temperature import TemperatureFit
-from torchcal._measures.bin_noise import BinNoise, bin_noise, scaled_forecasts, sums_by_cell, with_squared_weights
-from torchcal._measures.binned import BinSums, bin_sums
+from torchcal._data.rows import Rows
+from torchcal._fitting.score_tests import Residuals, residual_sums
+from torchcal._fitting.temperature import TemperatureFit, fit_summary
+from torchcal._measures.bin_noise import BinNoise, bin_noise, cell_sums, with_squared_weights
+from torchcal._measures.binned import bin_sums
 from torchcal._measures.forecasts import forecasts, kind_for
-from torchcal._measures.scorecard import BIN_SCALES, Scorecard, grid_of, scorecard_sums
-from torchcal._measures.scores import weight_sum
+from torchcal._measures.scorecard import Scorecard, interpolated_scorecard, scorecard_summary, scorecard_sums
 from torchcal._measures.tallies import DecompositionTally
 
 _MOST_CELLS = 2**22
 _PILOT_ROWS, _PILOT_SCORES = 2**12, 2**22
+"""So many rows put T within a few percent, from where the score tests can step to the final one."""
 
 
 class AtScale(NamedTuple):
@@ -33,124 +32,90 @@ class AtScale(NamedTuple):
     residuals: Residuals
 
 
-class ReportSums:
-    """Takes each block once."""
+@dataclass
+class ReportKernel:
+    """Gives a block's sums at the scales 1 and `scale`, under keys such as ("card", 0) and ("card", 1)."""
 
-    def __init__(self, layout: Layout, evidence: Evidence, n_bins: int, scale: float, binned_brier: bool) -> None:
-        self._layout, self._evidence, self._n_bins = layout, evidence, n_bins
-        self._kind, self._scales = kind_for(layout, None), (1.0, scale)
-        self._n_segments = 0 if evidence.segments is None else len(evidence.segments.names)
-        if self._n_segments * max(layout.n_classes, n_bins) > _MOST_CELLS:
+    reader: Reader
+    n_bins: int
+    scale: float
+    binned_brier: bool
+
+    def __post_init__(self) -> None:
+        layout, grouping = self.reader.layout, self.reader.grouping
+        self._n_segments = len(grouping.segment_names)
+        if self._n_segments * max(layout.n_classes, self.n_bins) > _MOST_CELLS:
             raise ValueError(
                 f"by has {self._n_segments:,} different values, too many for a table of {layout.n_classes:,} classes "
-                f"and {n_bins:,} bins each. Merge or bin them. For ids of dependent rows, use groups."
+                f"and {self.n_bins:,} bins each. Merge or bin them. For ids of dependent rows, use groups."
             )
-        buckets = evidence.needs_buckets(layout)
-        self._is_grouped, self._n_buckets = evidence.is_grouped, n_buckets_for(2 * n_bins) * buckets
-        self._residuals = [ResidualKernel(layout, at, evidence, buckets, by_segment=True) for at in self._scales]
-        kernels: dict[str, Kernel] = {"cards": self._cards, "stated": self._residuals[0], "scaled": self._residuals[1]}
-        if self._kind != "top_label":
-            kernels["top"] = lambda block: bin_sums(forecasts(block, "top_label"), width_edges(1, block.scores.device))
-        if buckets:
-            kernels["buckets"] = lambda block: torch.stack([self._by_cell(block, at, True) for at in self._scales])
-        if self._n_segments:
-            kernels["segments"] = lambda block: self._by_cell(block, 1.0, False)
-        if binned_brier:
-            kernels["brier"] = lambda block: DecompositionTally(None, n_bins)(block, layout)
-        self._sums = {name: Accumulator(kernel) for name, kernel in kernels.items()}
+        n_columns = layout.n_classes + (layout.n_classes if layout.sigmoid else 1)
+        self._n_residual_buckets = grouping.n_buckets(layout, n_columns * max(self._n_segments, 1))
+        self._n_bin_buckets = grouping.n_buckets(layout, 2 * self.n_bins)
 
-    def add(self, block: Block) -> None:
-        for sums in self._sums.values():
-            sums.add(block)
-
-    def total(self, name: str) -> Tensor:
-        found = self._sums[name].result()
-        assert found is not None
-        return found.cpu()
-
-    def at_scales(self, counts: LabelCounts) -> tuple[AtScale, AtScale]:
-        """The model as it is, and at the temperature."""
-        cards, found = self.total("cards"), []
-        buckets = self.total("buckets") if self._n_buckets else cards.new_zeros(2, 2, 0, self._n_bins)
-        for index, name in enumerate(("stated", "scaled")):
-            card, squared = map(Scorecard.from_sums, cards[:, index])
-            noise = bin_noise(
-                card.table, squared.table, buckets[index], counts.weighting == "sampling", self._is_grouped
-            )
-            found.append(AtScale(self._scales[index], card, noise, self._residuals[index].unpack(self.total(name))))
-        return found[0], found[1]
-
-    def top_label_table(self) -> BinSums:
-        if "top" in self._sums:
-            return BinSums(*self.total("top"))
-        return Scorecard.from_sums(self.total("cards")[0, 0]).table
-
-    def segment_table(self) -> BinSums | None:
-        """With a column for each segment."""
-        return BinSums(*self.total("segments")) if self._n_segments else None
-
-    def _cards(self, block: Block) -> Tensor:
-        sums = squared = scorecard_sums(block, self._kind, self._n_bins, self._scales)
+    def __call__(self, block: Block) -> Sums:
+        layout, scales, n_bins = self.reader.layout, (1.0, self.scale), self.n_bins
+        kind = kind_for(layout, None)
+        cards = squared = scorecard_sums(block, kind, n_bins, scales)
         if block.weights is not None:
-            squared = scorecard_sums(with_squared_weights(block), self._kind, self._n_bins, self._scales)
-        return torch.stack([sums, squared])
+            squared = scorecard_sums(with_squared_weights(block), kind, n_bins, scales)
+        sums: Sums = {}
+        for stage, scale in enumerate(scales):
+            own = residual_sums(block, scale, self._n_residual_buckets, max(self._n_segments, 1))
+            own |= {"card": cards[stage], "squared": squared[stage]}
+            if self._n_bin_buckets:
+                own["buckets"] = cell_sums(block, kind, "group", self._n_bin_buckets, n_bins, scale)
+            sums |= {(name, stage): part for name, part in own.items()}
+        if kind != "top_label":
+            sums["top"] = bin_sums(forecasts(block, "top_label"), width_edges(1, block.scores.device))
+        if self._n_segments:
+            sums["segments"] = cell_sums(block, kind, "segment", self._n_segments, n_bins)
+        if self.binned_brier:
+            sums["brier"] = DecompositionTally(None, n_bins)(block, layout)
+        return sums
 
-    def _by_cell(self, block: Block, scale: float, buckets: bool) -> Tensor:
-        count, edges = self._n_buckets if buckets else self._n_segments, width_edges(self._n_bins, block.scores.device)
-        sums = Accumulator(weight_sum)
-        for tile, rows in scaled_forecasts(block, self._kind, scale):
-            cells = self._evidence.groups_of(tile) % count if buckets else self._evidence.segments_of(tile)
-            assert cells is not None
-            sums.merge(sums_by_cell(rows, cells, count, edges, gaps_only=buckets))
-        found = sums.result()
-        assert found is not None
-        return found
 
-
-class OnePassSums(Accumulator):
+class OnePassSummary:
     """For rows that come once and cannot be kept. T comes from the grid, and the first rows say where to measure."""
 
-    def __init__(self, reader: Reader, evidence: Evidence, n_bins: int) -> None:
-        super().__init__(self._grid_sums)
-        self._reader, self._evidence, self._n_bins = reader, evidence, n_bins
+    def __init__(self, n_bins: int) -> None:
+        self.kernel: ReportKernel | None = None
+        self._n_bins = n_bins
         self._first: list[Block] = []
-        self._sums: ReportSums | None = None
+        self._grid: Sums = {}
 
-    def add(self, block: Block) -> None:
-        super().add(block)
-        if self._sums is not None:
-            self._sums.add(block)
-            return
+    def __call__(self, block: Block, reader: Reader) -> Sums:
+        sums = scorecard_summary(block, reader, self._n_bins)
+        if self.kernel is not None:
+            return sums | self.kernel(block)
         self._first.append(join([block]))
+        self._grid = added(self._grid, {"grid": sums["grid"], "weight": block.total_weight()})
         n_rows = sum(map(len, self._first))
-        if (n_rows >= _PILOT_ROWS or n_rows * block.width >= _PILOT_SCORES) and self._weight() > 0:
-            self._start()
+        if (n_rows >= _PILOT_ROWS or n_rows * block.width >= _PILOT_SCORES) and self._grid["weight"] > 0:
+            return sums | self.start(reader)
+        return sums
 
-    def finish(self, counts: LabelCounts) -> tuple[TemperatureFit, Tensor, ReportSums]:
-        """The fit, the totals at `BIN_SCALES`, and the other sums."""
-        sums, totals = self._sums or self._start(), self._totals()
-        return fit_on_grid(grid_of(totals), counts.weight, counts.n_effective), totals, sums
-
-    def _start(self) -> ReportSums:
-        assert self._reader.layout is not None
-        scale = fit_on_grid(grid_of(self._totals()), self._weight()).scale
-        self._sums = ReportSums(self._reader.layout, self._evidence, self._n_bins, scale, binned_brier=True)
+    def start(self, reader: Reader) -> Sums:
+        """Settle where to measure, and give the sums of the rows that waited for that."""
+        if self.kernel is None:
+            scale, weight = 1.0, float(self._grid["weight"])
+            with contextlib.suppress(NLLOverflowError):  # A GPU's checks are read late, and will say why.
+                scale = fit_summary(on_host(self._grid), weight, weight, reader.spec.floor).scale
+            self.kernel = ReportKernel(reader, self._n_bins, scale, binned_brier=True)
+        total: Sums = {}
         while self._first:
-            self._sums.add(self._first.pop(0))
-        return self._sums
+            total = added(total, self.kernel(self._first.pop(0)))
+        return total
 
-    def _weight(self) -> float:
-        return float(Scorecard.from_sums(self._totals()[0]).table.weight.sum())
 
-    def _totals(self) -> Tensor:
-        found = self.result()
-        assert found is not None
-        if not found.isfinite().all():  # A GPU's checks are read late.
-            self._reader.wait()
-            if self._reader.fault is not None:
-                raise self._reader.fault
-        return found.cpu()
-
-    def _grid_sums(self, block: Block) -> Tensor:
-        assert self._reader.layout is not None
-        return scorecard_sums(block, kind_for(self._reader.layout, None), self._n_bins, BIN_SCALES, derived=True)
+def stages_of(sums: Sums, rows: Rows, fit: TemperatureFit, scale: float) -> tuple[AtScale, AtScale]:
+    """The model as it is and at the temperature, from the total of a `ReportKernel` at `scale`."""
+    stages = []
+    for stage, measured_at in enumerate((1.0, scale)):
+        own = {key[0]: part for key, part in sums.items() if key[1:] == (stage,)}
+        card, squared = Scorecard.from_sums(own["card"]), Scorecard.from_sums(own["squared"])
+        noise = bin_noise(card.table, squared.table, own.get("buckets", torch.empty(2, 0)), rows)
+        if stage == 1 and rows.mode == "one_pass":
+            card = interpolated_scorecard(sums["cards"], fit.scale)._replace(nll=fit.nll_after)
+        stages.append(AtScale(measured_at, card, noise, Residuals.of(own)))
+    return stages[0], stages[1]

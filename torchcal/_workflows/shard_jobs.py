@@ -1,5 +1,6 @@
 """Jobs that write shards: storing a model's outputs, and calibrating stored ones."""
 
+import contextlib
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,10 +16,10 @@ from torchcal._core.precision import is_masked
 from torchcal._data.batches import Step
 from torchcal._data.checks import RowError
 from torchcal._data.feed import Feed
-from torchcal._data.layout import Contract
 from torchcal._data.model import preserving_state
 from torchcal._data.progress import Progress
 from torchcal._data.reader import Batch, Reader, check_floating
+from torchcal._data.spec import Spec
 from torchcal._storage.atomic import PathLike
 from torchcal._storage.shards import Shards, write_folder
 
@@ -57,7 +58,7 @@ def write_shards(
     check_choice("dtype", dtype, (torch.float16, torch.bfloat16, torch.float32, torch.float64, None))
     if model is None and step is None and hasattr(data, "shape"):
         step = _as_given  # Storing needs no class axis, so none is looked for.
-    reader = Reader(Contract(), needs_labels=False)
+    reader = Reader(Spec(), needs_labels=False)
     feed = Feed(reader, data, labels, model=model, step=step, batch_size=batch_size)
     with preserving_state(model):
         batches = (replace(batch, outputs=_narrowed(batch.outputs, dtype)) for batch in feed.batches())
@@ -100,13 +101,13 @@ def calibrated_batches(
 ) -> Iterator[Batch]:
     """Stored outputs, calibrated a page at a time. `reading` goes to the Feed."""
     calibrator._fitted_values()
-    reader = Reader(calibrator._contract, needs_labels=False, layout=calibrator._layout)
+    reader = Reader(calibrator._spec, needs_labels=False)
     for batch in Feed(reader, data, labels, **reading).batches():
         if batch.outputs.numel() == 0:
             continue
         if check:
             _check_outputs(reader, batch)
-        logits = calibrator.calibrate(batch.outputs)
+        logits = calibrator._calibrate(batch.outputs)
         yield replace(batch, outputs=calibrator._probabilities(logits) if probabilities else logits)
 
 
@@ -123,7 +124,7 @@ def _check_outputs(reader: Reader, batch: Batch) -> None:
 
 def named_parts(batches: Iterator[Batch], name: str, show_progress: bool | None) -> Iterator[dict[str, Tensor]]:
     """Each batch as the tensors to store, with its outputs under `name`."""
-    with Progress(show_progress) as progress:
+    with contextlib.closing(Progress(show_progress)) as progress:
         for batch in batches:
             tensors = {name: batch.outputs, "labels": batch.labels, "weights": batch.weights}
             if batch.outputs.numel() > 0:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from torchcal._core.bins import binned_sums, width_edges
 from torchcal._core.block import Block
-from torchcal._core.precision import added, constant, upcast
+from torchcal._core.precision import constant, upcast
+from torchcal._core.sums import added
 from torchcal._kernels.backends import N_TEMPERATURE_SUMS, RowScores, correctness
 from torchcal._kernels.torch_ops.linear import linear_sums
 from torchcal._kernels.torch_ops.workspace import LOG2_E, LOWEST_EXPONENT, Workspace

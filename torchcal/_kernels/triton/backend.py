@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block, true_scores_of
-from torchcal._core.errors import warn
+from torchcal._core.issues import warn
 from torchcal._kernels.backends import N_TEMPERATURE_SUMS, RowScores
 from torchcal._kernels.torch_ops import backend as torch_backend
 from torchcal._kernels.triton import launches
@@ -88,7 +88,10 @@ def _run(
             if forced:
                 raise RuntimeError(failure)
             failures.append(failure)
-            warn(f"{failure} Using the slower torch back end; TORCHCAL_BACKEND=torch does so without this warning.")
+            warn(
+                "triton",
+                f"{failure} Using the slower torch back end; TORCHCAL_BACKEND=torch does so with no warning.",
+            )
             return call(torch_backend, block)
         _passed.add(key)
     return call(launches, block)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from torchcal._data.batches import only_key, refuse_unshifted
-from torchcal._data.layout import Contract, Layout
 from torchcal._data.outputs import Output, named_logits
 from torchcal._data.reader import Batch, Reader
+from torchcal._data.spec import Layout, Spec
 from torchcal._storage.arrays import to_tensor
 from torchcal._storage.shards import LABEL_KEYS
 from torchcal._training.capture.containers import Place, parts_of, spelled, tensors_in
@@ -43,7 +43,7 @@ class SeenStep(NamedTuple):
 @dataclass(frozen=True)
 class LogitSource:
     description: str
-    contract: Contract
+    spec: Spec
     """How to read the pair."""
     pair: Callable[[SeenStep], tuple[Any, Any]] = lambda step: step.outputs
     watches_loss: bool = False
@@ -63,18 +63,16 @@ class LogitSource:
     """The innermost module with parameters that returned the logits."""
 
 
-def choose_logit_source(
-    step: SeenStep, contract: Contract, extract: Extract | None, by_label: bool = False
-) -> LogitSource:
+def choose_logit_source(step: SeenStep, spec: Spec, extract: Extract | None, by_label: bool = False) -> LogitSource:
     """`by_label` keeps the columns of a multilabel loss apart, which a temperature has no need of."""
     if extract is not None:
-        return _extracted(contract, extract)
+        return _extracted(spec, extract)
     if named_logits(step.outputs) is not None:
-        return _returned(step, contract)
-    return _watched(step, contract, by_label)
+        return _returned(step, spec)
+    return _watched(step, spec, by_label)
 
 
-def _extracted(contract: Contract, extract: Extract) -> LogitSource:
+def _extracted(spec: Spec, extract: Extract) -> LogitSource:
     checked = False
 
     def pair(step: SeenStep) -> tuple[Any, Any]:
@@ -88,19 +86,19 @@ def _extracted(contract: Contract, extract: Extract) -> LogitSource:
         checked = True
         return parts[0], parts[1]
 
-    return LogitSource("extract=", contract, pair)
+    return LogitSource("extract=", spec, pair)
 
 
-def _returned(first: SeenStep, contract: Contract) -> LogitSource:
+def _returned(first: SeenStep, spec: Spec) -> LogitSource:
     logits = to_tensor("The logits", named_logits(first.outputs))
     on_logits = [call for call in first.calls if layout_within(call, logits) is not None]
     call = on_logits[0] if len(on_logits) == 1 else None
     if call is not None:
-        contract = _with_ignore_index(contract, call)
-        if call.sigmoid and contract.task is None and logits.ndim > 1:
-            contract = replace(contract, task=independent_layout(logits).task)
+        spec = _with_ignore_index(spec, call)
+        if call.sigmoid and spec.task is None and logits.ndim > 1:
+            spec = replace(spec, task=independent_layout(logits).task)
     key = only_key({key: part for key, part in parts_of(first.outputs).items() if part is not None}, LABEL_KEYS)
-    place = () if key is not None else _place_of_labels(first, logits, contract, call)
+    place = () if key is not None else _place_of_labels(first, logits, spec, call)
     where = f"its {key!r}" if key is not None else spelled(place)
 
     def pair(step: SeenStep) -> tuple[Any, Any]:
@@ -117,7 +115,7 @@ def _returned(first: SeenStep, contract: Contract) -> LogitSource:
         if _contradicts(call, labels):
             raise first.refusal(f"it returns `logits`, but gives its loss other labels than {where}")
         _refuse_unreduced(first, call, [labels])
-    return LogitSource(f"the `logits` that {first.name} returns, with {where} as labels", contract, pair)
+    return LogitSource(f"the `logits` that {first.name} returns, with {where} as labels", spec, pair)
 
 
 def with_producer(origin: LogitSource, producer: Producer | None, modules: OutputWatch) -> LogitSource:
@@ -135,7 +133,7 @@ def with_producer(origin: LogitSource, producer: Producer | None, modules: Outpu
     )
 
 
-def _place_of_labels(step: SeenStep, logits: Tensor, contract: Contract, call: LossCall | None) -> Place:
+def _place_of_labels(step: SeenStep, logits: Tensor, spec: Spec, call: LossCall | None) -> Place:
     """A label key of the batch, or else its only tensor that can be the labels of these logits."""
     tensors = tensors_in(step.batch)
     places = [place for place in tensors if place and place[-1] in LABEL_KEYS]
@@ -146,7 +144,7 @@ def _place_of_labels(step: SeenStep, logits: Tensor, contract: Contract, call: L
     if len(places) > 1 and call is not None:
         places = [place for place in places if _same_values(tensors[place], call.target)] or places
     if len(places) > 1:
-        usable = [place for place in places if _can_be_labels(tensors[place], logits, contract)]
+        usable = [place for place in places if _can_be_labels(tensors[place], logits, spec)]
         # If none can, the reader says what is wrong with the only whole numbers.
         places = usable or [place for place in places if not tensors[place].is_floating_point()] or places
     if len(places) != 1:
@@ -164,10 +162,10 @@ def _same_rows(labels: Tensor, logits: Tensor) -> bool:
     return sizes(tuple(labels.shape)) in map(sizes, options)
 
 
-def _can_be_labels(labels: Tensor, logits: Tensor, contract: Contract) -> bool:
+def _can_be_labels(labels: Tensor, logits: Tensor, spec: Spec) -> bool:
     stand_in = torch.zeros((), dtype=torch.float32, device=logits.device).expand(logits.shape)
     try:
-        Reader(replace(contract, inputs="logits")).read(Batch(stand_in, labels))
+        Reader(replace(spec, inputs="logits")).read(Batch(stand_in, labels))
     except (ValueError, TypeError):
         return False
     return True
@@ -188,19 +186,19 @@ def _contradicts(call: LossCall, labels: Tensor) -> bool:
     return not _same_values(labels, call.target)
 
 
-def _watched(first: SeenStep, contract: Contract, by_label: bool) -> LogitSource:
-    if contract.inputs == "probs":
+def _watched(first: SeenStep, spec: Spec, by_label: bool) -> LogitSource:
+    if spec.inputs == "probs":
         raise first.refusal('with inputs="probs" the loss is not consulted, and nothing named `logits` is returned')
     call = _only_call(first)
     _refuse_masks(first, call)
     producer = first.modules.producer_of_loss() if is_telling(call) else None
     own_layout = independent_layout(call.logits)
-    by_label &= contract.task != "binary" and own_layout.task == "multilabel"
+    by_label &= spec.task != "binary" and own_layout.task == "multilabel"
     by_label &= producer is None or producer.layout == own_layout
     if call.sigmoid:
-        contract = replace(contract, task="multilabel" if by_label else "binary", class_dim=None)
+        spec = replace(spec, task="multilabel" if by_label else "binary", class_dim=None)
     else:
-        contract = replace(_with_ignore_index(contract, call), task=contract.task or "multiclass", class_dim=1)
+        spec = replace(_with_ignore_index(spec, call), task=spec.task or "multiclass", class_dim=1)
     name = call.name  # `pair` outlives the batch, so it must not hold the call's tensors.
 
     def pair(step: SeenStep) -> tuple[Any, Any]:
@@ -211,7 +209,7 @@ def _watched(first: SeenStep, contract: Contract, by_label: bool) -> LogitSource
             return later.logits.flatten(), later.target.flatten()
         return (later.logits, later.target) if later.logits.ndim > 1 else (later.logits[None], later.target[None])
 
-    origin = LogitSource(f"the {call.name} call in {first.name}", contract, pair, watches_loss=True)
+    origin = LogitSource(f"the {call.name} call in {first.name}", spec, pair, watches_loss=True)
     if not is_telling(call):
         return replace(origin, certain=False, layout=independent_layout(call.logits) if call.sigmoid else None)
     if producer is not None:
@@ -252,13 +250,13 @@ def _refuse_unreduced(step: SeenStep, call: LossCall, sources: list[Tensor]) -> 
         )
 
 
-def _with_ignore_index(contract: Contract, call: LossCall) -> Contract:
-    ignore_index = call.options.get("ignore_index", Contract.ignore_index)
-    if ignore_index == Contract.ignore_index:
-        return contract
-    if contract.ignore_index not in (Contract.ignore_index, ignore_index):
+def _with_ignore_index(spec: Spec, call: LossCall) -> Spec:
+    ignore_index = call.options.get("ignore_index", Spec.ignore_index)
+    if ignore_index == Spec.ignore_index:
+        return spec
+    if spec.ignore_index not in (Spec.ignore_index, ignore_index):
         raise ValueError(
             f"ignore_index must agree with the step's {call.name} call, which has {ignore_index}, but is "
-            f"{contract.ignore_index}. Leave it out to use the call's."
+            f"{spec.ignore_index}. Leave it out to use the call's."
         )
-    return replace(contract, ignore_index=ignore_index)
+    return replace(spec, ignore_index=ignore_index)

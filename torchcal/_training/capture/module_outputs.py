@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchcal._data.layout import Layout
 from torchcal._data.outputs import Output
+from torchcal._data.spec import Layout
 from torchcal._training.capture.containers import Place, tensors_in
 from torchcal._training.capture.loss_hooks import LossCall, LossWatch
 from torchcal._training.capture.patching import EAGER, as_if_compiled, outside_fused, wrapped

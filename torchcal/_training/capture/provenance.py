@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchcal._core.precision import upcast
-from torchcal._data.layout import Layout, remembered_axis
+from torchcal._data.spec import Layout, remembered_axis
 from torchcal._training.capture.loss_hooks import LossCall
 
 _SAMPLED_ROWS = 16

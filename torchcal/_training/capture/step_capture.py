@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchcal._data.layout import Contract
+from torchcal._data.spec import Spec
 from torchcal._storage.arrays import to_tensor
 from torchcal._training.capture.containers import BatchMemo
 from torchcal._training.capture.logit_source import Extract, LogitSource, SeenStep, choose_logit_source, with_producer
@@ -19,9 +19,9 @@ _UNWATCHED = OutputWatch()
 
 
 class Tap:
-    def __init__(self, step_name: str, contract: Contract, extract: Extract | None, by_label: bool) -> None:
+    def __init__(self, step_name: str, spec: Spec, extract: Extract | None, by_label: bool) -> None:
         self.logit_source: LogitSource | None = None
-        self._step_name, self._contract, self._extract = step_name, contract, extract
+        self._step_name, self._spec, self._extract = step_name, spec, extract
         self._by_label = by_label
         self._fused: list[nn.Module] | None = None
         # One watch for all batches, or torch.compile would trace the step anew for each.
@@ -55,7 +55,7 @@ class Tap:
         modules, is_first = self._outputs or _UNWATCHED, self.logit_source is None
         step = SeenStep(self._step_name, outputs, self._memo.restored(batch), self._losses.take(), modules)
         self.close()
-        logit_source = self.logit_source or choose_logit_source(step, self._contract, self._extract, self._by_label)
+        logit_source = self.logit_source or choose_logit_source(step, self._spec, self._extract, self._by_label)
         logits, labels = logit_source.pair(step)
         # `squeeze()` leaves a batch of one binary score with no axis at all.
         logits, labels = torch.atleast_1d(to_tensor("The logits", logits), to_tensor("labels", labels))

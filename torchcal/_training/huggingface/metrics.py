@@ -10,13 +10,15 @@ from torch.nn.functional import pad
 
 from torchcal._calibrators.base import Calibrator
 from torchcal._core.bins import check_bins
-from torchcal._core.errors import NotFittedError, check_choice, warn
+from torchcal._core.errors import NotFittedError, check_choice
+from torchcal._core.issues import warn
 from torchcal._core.memory import parse_bytes
 from torchcal._core.ranks import Ranks
+from torchcal._core.released import HoldsSpec
 from torchcal._data.batches import refuse_unshifted
-from torchcal._data.layout import Contract, Task
-from torchcal._data.model import contract_for
+from torchcal._data.model import spec_for
 from torchcal._data.outputs import form_of, named_logits
+from torchcal._data.spec import Spec, Task
 from torchcal._storage.arrays import to_tensor
 from torchcal._training.capture.logit_source import LogitSource
 from torchcal._training.epochs import WORST_SCORES, Epoch, FittingEpoch
@@ -28,7 +30,7 @@ _BATCH_MEMORY = 2**26
 _IGNORED = -100
 
 
-class CalibrationMetrics:
+class CalibrationMetrics(HoldsSpec):
     """`Trainer(compute_metrics=...)` that fits a temperature at every evaluation, and logs the callback's keys.
 
     It fits on the Trainer's `eval_dataset`, or with none on the first set that it sees. Any other is scored with
@@ -70,8 +72,8 @@ class CalibrationMetrics:
                 "compute_metrics must be a function of an EvalPrediction. Pass a calibrator as calibrator=."
             )
         check_choice("causal_lm", causal_lm, (True, False, None))
-        contract = Contract(task, "logits", class_dim, ignore_index)
-        self._template, self._contract, self._output = split_template(calibrator, contract)
+        spec = Spec.checked(task, "logits", class_dim, ignore_index)
+        self._template, self._spec, self._output = split_template(calibrator, spec)
         self._others, self._prefix, self._causal_lm, self._n_bins = (
             compute_metrics,
             prefix,
@@ -146,10 +148,7 @@ class CalibrationMetrics:
         return epoch
 
     def _finish(self, epoch: Epoch, logit_source: LogitSource, caller: Caller) -> dict[str, float]:
-        scored, messages, self._epoch = epoch.finish(), epoch.caveats, None
-        if scored is None:
-            messages.append(f"The evaluation cannot be scored, and logs the worst ECE and NLL. {epoch.skip_reason}")
-        epoch.release()
+        scored, self._epoch = epoch.finish(), None
         if self._applied is not None:
             entry = self._applied.entry | (WORST_SCORES if scored is None else scored.scores())
         else:
@@ -160,8 +159,8 @@ class CalibrationMetrics:
             }
             entry = self._fit_log.record(scored, logit_source, _weights_of(caller.model), when, training=True)
             self._bias.note(scored, is_final=not caller.is_early)
-        for message in messages + ([] if scored is None else scored.warnings()):
-            warn(message)
+        for issue in epoch.issues:
+            warn(*issue)
         return {f"{self._prefix}_{key}": float(value) for key, value in entry.items() if key not in ("epoch", "step")}
 
     def _read(self, eval_pred: Any, model: Any) -> tuple[Tensor, Tensor, LogitSource]:
@@ -175,15 +174,15 @@ class CalibrationMetrics:
                 "The predictions are whole numbers, not logits. Turn off predict_with_generate and any argmax in "
                 "preprocess_logits_for_metrics; batch_eval_metrics=True bounds the memory instead."
             )
-        config, contract = getattr(model, "config", None), contract_for(model, self._contract)
-        if contract.task is None and getattr(config, "problem_type", None) == "regression":
+        config, spec = getattr(model, "config", None), spec_for(model, self._spec)
+        if spec.task is None and getattr(config, "problem_type", None) == "regression":
             raise ValueError(
                 'The model\'s problem_type is "regression". If its output is a log-odds, pass task="binary".'
             )
-        if contract.task is None and model is None and labels.shape == logits.shape and logits.ndim == 2:
-            contract = replace(contract, task="multilabel")  # As a Hugging Face model reads such labels.
-        if contract.class_dim is None and logits.ndim == 3 and labels.shape == logits.shape[:2]:
-            contract = replace(contract, class_dim=-1)
+        if spec.task is None and model is None and labels.shape == logits.shape and logits.ndim == 2:
+            spec = replace(spec, task="multilabel")  # As a Hugging Face model reads such labels.
+        if spec.class_dim is None and logits.ndim == 3 and labels.shape == logits.shape[:2]:
+            spec = replace(spec, class_dim=-1)
         if logits.ndim == 3 and shifts_labels(model) if self._causal_lm is None else self._causal_lm:
             labels = pad(labels[:, 1:], (0, 1), value=_IGNORED)
         elif self._causal_lm is None:
@@ -192,10 +191,10 @@ class CalibrationMetrics:
             refuse_unshifted(
                 None if tokens is None else to_tensor("inputs", tokens), labels, logits, "Pass causal_lm=True."
             )
-        if contract.ignore_index not in (None, _IGNORED):  # The Trainer pads with -100 whatever the model ignores.
-            labels = labels.long().masked_fill(labels == contract.ignore_index, _IGNORED)
-            contract = replace(contract, ignore_index=_IGNORED)
-        return logits, labels, LogitSource("compute_metrics", contract)
+        if spec.ignore_index not in (None, _IGNORED):  # The Trainer pads with -100 whatever the model ignores.
+            labels = labels.long().masked_fill(labels == spec.ignore_index, _IGNORED)
+            spec = replace(spec, ignore_index=_IGNORED)
+        return logits, labels, LogitSource("compute_metrics", spec)
 
     def _chosen(self, parts: Any, name: str, first_by_default: bool) -> Any:
         """A model's logits come first, before its hidden states and the like."""

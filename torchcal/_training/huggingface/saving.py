@@ -50,7 +50,7 @@ def save_pretrained(
         record["temperature"] = net.temperature
     folded.config.calibration = [*getattr(folded.config, "calibration", ()), record]
     # Otherwise a pipeline would apply a softmax, or for one logit nothing.
-    if net._contract.task == "multilabel" or (net._layout is not None and net._layout.sigmoid):
+    if net._spec.task == "multilabel" or (net._spec.layout is not None and net._spec.layout.sigmoid):
         folded.config.problem_type = _MULTILABEL
     folded.save_pretrained(folder)
     if tokenizer is not None:

@@ -11,11 +11,13 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from torchcal._calibrators.base import Calibrator
 from torchcal._core.bins import check_bins
-from torchcal._core.errors import NotFittedError, check_choice, check_integer, warn
+from torchcal._core.errors import NotFittedError, check_choice, check_integer
+from torchcal._core.issues import Issue, warn
 from torchcal._core.memory import parse_bytes
 from torchcal._core.precision import HOST
-from torchcal._data.layout import Contract, Inputs, Task
+from torchcal._core.released import with_spec
 from torchcal._data.outputs import Output
+from torchcal._data.spec import Inputs, Spec, Task
 from torchcal._training.capture.containers import tensors_in
 from torchcal._training.capture.logit_source import LogitSource
 from torchcal._training.capture.patching import wrapped
@@ -103,8 +105,8 @@ class CalibrationCallback(Callback):
         self._prefix, self._extract, self._log_figures = prefix, extract, log_figures
         check_choice("calibrate_predictions", calibrate_predictions, (True, False))
         self._calibrate_predictions = calibrate_predictions
-        contract = Contract(task, inputs, class_dim, ignore_index)
-        self._template, self._contract, self._output = split_template(calibrator, contract)
+        spec = Spec.checked(task, inputs, class_dim, ignore_index)
+        self._template, self._spec, self._output = split_template(calibrator, spec)
         self._n_bins = check_bins(n_bins)
         self._dataloader_idx = check_integer("dataloader_idx", dataloader_idx, 0)
         self._max_memory = None if max_memory is None else parse_bytes("max_memory", max_memory)
@@ -146,7 +148,7 @@ class CalibrationCallback(Callback):
         return {**self.__dict__, "_tap": None, "_run": None, "_predicting": contextlib.ExitStack()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = {"_fit_log" if name == "_ledger" else name: value for name, value in state.items()}
+        state = {"_fit_log" if name == "_ledger" else name: value for name, value in with_spec(state).items()}
         vars(self).update({"_bias": BiasNotice(), "_predicting": contextlib.ExitStack()} | state)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
@@ -185,8 +187,9 @@ class CalibrationCallback(Callback):
         latest = self._fit_log.latest
         if latest and latest.entry["step"] == trainer.global_step and latest.weights != trainers.weights_of(trainer):
             warn(
+                "stale",
                 "The weights were replaced after the last validation, as StochasticWeightAveraging does, so the "
-                f"temperature is stale. {_REFIT}"
+                f"temperature is stale. {_REFIT}",
             )
 
     def on_validation_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -198,8 +201,9 @@ class CalibrationCallback(Callback):
     def on_test_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if (fit := self._fit_to_apply(trainer)) is None:
             warn(
+                "not_fitted",
                 'No temperature has been fitted, so the test\'s "after" figures are those of T = 1. '
-                f"{_REFIT} {_OR_LOAD}"
+                f"{_REFIT} {_OR_LOAD}",
             )
         self._begin(trainer, self._fit_log.test_epoch(fit, trainers.ranks_of(trainer), self._n_bins))
 
@@ -241,26 +245,26 @@ class CalibrationCallback(Callback):
         if (run := self._run) is None:
             return
         if trainer.sanity_checking:
+            self._run = None
             run.epoch.check()
-            self._end()
             return
         ranks, training = run.epoch.ranks, trainers.is_training(trainer)
         weights = ranks.from_first(run.weights if run.n_batches else trainers.weights_of(trainer))
         if run.resumed and run.n_batches < trainers.batch_counts(trainer)[self._dataloader_idx]:
             run.epoch.skip_reason = "It was resumed half-way, so Lightning ran only some of its batches."
-        scored, messages = self._finish(run, f"The validation at step {trainer.global_step}")
-        logit_source = (self._tap and self._tap.logit_source) or LogitSource("", self._contract)
+        scored, issues = self._finish(run, f"The validation at step {trainer.global_step}")
+        logit_source = (self._tap and self._tap.logit_source) or LogitSource("", self._spec)
         when = {"epoch": trainer.current_epoch, "step": trainer.global_step}
         entry = self._fit_log.record(scored, logit_source, weights, when, training)
         self._log(pl_module, self._prefix, entry)
-        self._report(trainer, self._prefix, scored, messages)
+        self._report(trainer, self._prefix, scored, issues)
         self._bias.note(scored, is_final=not training)
 
     def on_test_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._run is not None:
-            scored, messages = self._finish(self._run, "The test")
+            scored, issues = self._finish(self._run, "The test")
             self._log(pl_module, f"{self._prefix}_test", WORST_SCORES if scored is None else scored.scores())
-            self._report(trainer, f"{self._prefix}_test", scored, messages)
+            self._report(trainer, f"{self._prefix}_test", scored, issues)
 
     def _begin(self, trainer: pl.Trainer, epoch: Epoch) -> None:
         n_loaders = len(trainers.batch_counts(trainer))
@@ -268,14 +272,14 @@ class CalibrationCallback(Callback):
             message = f"dataloader_idx must be below the number of loaders, {n_loaders}, but is {self._dataloader_idx}."
             if trainers.is_training(trainer):
                 raise ValueError(message)
-            warn(f"{message} Nothing is logged under {self._prefix!r}.")
+            warn("trainer_settings", f"{message} Nothing is logged under {self._prefix!r}.")
             return
         if self._tap is None:
             step_name = "test_step" if trainer.testing else "validation_step"
-            self._tap = Tap(step_name, self._contract, self._extract, by_label=epoch.calibrator is not None)
+            self._tap = Tap(step_name, self._spec, self._extract, by_label=epoch.calibrator is not None)
         self._tap.begin_epoch()
         padding = find_padding(compat.loaders_behind(trainer, self._dataloader_idx), epoch.ranks)
-        epoch.caveats.extend(filter(None, [padding.caveat]))
+        epoch.issues.extend(filter(None, [padding.caveat]))
         self._run = _Run(epoch, padding, compat.resumes_validation(trainer))
 
     def _serves(self, dataloader_idx: int) -> bool:
@@ -294,33 +298,21 @@ class CalibrationCallback(Callback):
             if count == 0:
                 return
             if count is None:
-                run.epoch.caveats.append(UNKNOWN_ROWS)
+                run.epoch.issues.append(UNKNOWN_ROWS)
             else:
                 logits, labels = logits[:count], labels[:count]
         run.epoch.add(logits, labels, logit_source, f"batch {run.n_batches}")
 
-    def _finish(self, run: _Run, name: str) -> tuple[Scored | None, list[str]]:
+    def _finish(self, run: _Run, name: str) -> tuple[Scored | None, list[Issue]]:
         """The epoch's result, and what to warn of."""
-        scored, messages = run.epoch.finish(), []
-        if scored is None:
-            messages.append(f"{name} cannot be scored, and logs the worst ECE and NLL. {run.epoch.skip_reason}")
-        else:
-            messages.extend(scored.warnings())
-        messages.extend(run.epoch.caveats)
-        self._end()
-        return scored, messages
-
-    def _end(self) -> None:
-        if self._run is not None:
-            self._run.epoch.release()
         self._run = None
+        return run.epoch.finish(name), run.epoch.issues
 
     def _close(self) -> None:
         if self._tap is not None:
             self._tap.close()
-        self._tap = None
+        self._tap = self._run = None
         self._predicting.close()
-        self._end()
 
     def _existing(self, fit: Fit | None) -> Fit:
         if fit is None:
@@ -341,9 +333,9 @@ class CalibrationCallback(Callback):
                 shown = key in _IN_PROGRESS_BAR
                 pl_module.log(f"{prefix}_{key}", float(value), prog_bar=shown, sync_dist=True, reduce_fx="max")
 
-    def _report(self, trainer: pl.Trainer, prefix: str, scored: Scored | None, messages: list[str]) -> None:
-        for message in messages:
-            warn(message)
+    def _report(self, trainer: pl.Trainer, prefix: str, scored: Scored | None, issues: list[Issue]) -> None:
+        for issue in issues:
+            warn(*issue)
         if self._log_figures and scored is not None and trainer.is_global_zero:
             from torchcal._training.lightning.figures import log_figures
 

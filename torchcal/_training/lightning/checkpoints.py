@@ -12,8 +12,9 @@ from torch import nn
 
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.loading import wrapping
-from torchcal._core.errors import warn
+from torchcal._core.issues import warn
 from torchcal._data.outputs import Output
+from torchcal._data.reader import Reader
 from torchcal._storage.atomic import PathLike
 from torchcal._training.history import FORMAT, Fit, FitLog, fingerprint
 from torchcal._training.serving import module_to_wrap
@@ -82,7 +83,8 @@ def load_calibrated(
     scaler = fit_log.calibrator_of(fit)
     inner, found = module_to_wrap(module.eval(), fit_log.subject)
     scaler.output = output if output is not None else fit_log.output if fit_log.subject.module is None else found
-    scaler._expect(scaler._contract, scaler._layout, screen=fit_log.subject.inputs == "logits")
+    if fit_log.subject.inputs == "logits":
+        scaler._screen = Reader(scaler._spec, needs_labels=False)
     return wrapping(scaler, inner).eval()
 
 
@@ -136,9 +138,18 @@ def _fit_for(fit_log: FitLog, weights: str, step: int | None, path: str) -> Fit:
     if fit is None or not fit.scored:
         raise ValueError(f"{path} holds no temperature for its weights: their validation could not be scored. {_REFIT}")
     if fit.entry["step"] != step:
-        warn(f"The temperature is stale: it is of step {fit.entry['step']}, but {path} is of step {step}. {_REFIT}")
+        warn(
+            "stale",
+            f"The temperature is stale: it is of step {fit.entry['step']}, but {path} is of step {step}. {_REFIT}",
+        )
     elif own is None:
-        warn(f"The temperature is stale: the weights in {path} were replaced after it was fitted, as by SWA. {_REFIT}")
+        warn(
+            "stale",
+            f"The temperature is stale: the weights in {path} were replaced after it was fitted, as by SWA. {_REFIT}",
+        )
     if not fit.entry["converged"]:
-        warn(f"The fit of the temperature in {path} did not converge, so T = {fit.temperature:.4g} is no optimum.")
+        warn(
+            "unfinished",
+            f"The fit of the temperature in {path} did not converge, so T = {fit.temperature:.4g} is no optimum.",
+        )
     return fit

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchcal import plot
 from torchcal._core.bins import width_edges
-from torchcal._core.errors import warn
+from torchcal._core.issues import warn
 from torchcal._measures.binned import curve_of
 from torchcal._training.epochs import Scored
 
@@ -24,7 +24,7 @@ def log_figures(
             for name, ax in axes.items():
                 _send(logger, f"{prefix}_{name}", ax.figure, step)
         except Exception as error:  # A full disk or a lost connection is no reason to end a long run.
-            warn(f"The figures could not be sent to {type(logger).__name__}: {error!r}.")
+            warn("figures", f"The figures could not be sent to {type(logger).__name__}: {error!r}.")
 
 
 def _send(logger: Any, key: str, figure: Any, step: int) -> None:
@@ -41,4 +41,6 @@ def _send(logger: Any, key: str, figure: Any, step: int) -> None:
     elif hasattr(getattr(logger, "experiment", None), "add_figure"):
         logger.experiment.add_figure(key, figure, step, close=False)
     else:
-        warn(f"log_figures=True, but {type(logger).__name__} takes no figures. Draw them with torchcal.plot.")
+        warn(
+            "figures", f"log_figures=True, but {type(logger).__name__} takes no figures. Draw them with torchcal.plot."
+        )

@@ -5,7 +5,7 @@ import math
 import lightning.pytorch as pl
 import torch.distributed as dist
 
-from torchcal._core.errors import warn
+from torchcal._core.issues import warn
 from torchcal._core.ranks import Ranks
 from torchcal._training.history import fingerprint
 from torchcal._training.lightning import compat
@@ -56,11 +56,13 @@ def warn_of_settings(trainer: pl.Trainer) -> None:
     holders = (trainer.lightning_module, getattr(trainer, "datamodule", None))
     if trainer.world_size > 1 and any(getattr(holder, flag, False) for holder in holders):
         warn(
+            "trainer_settings",
             f"With {flag}, a rank whose loader has length 0 runs no hooks, and the others wait for it in "
-            "CalibrationCallback. Give every rank a batch, or use an iterable dataset, which may be empty."
+            "CalibrationCallback. Give every rank a batch, or use an iterable dataset, which may be empty.",
         )
     if is_training(trainer) and any(getattr(saver, "save_weights_only", 0) for saver in trainer.checkpoint_callbacks):
         warn(
+            "trainer_settings",
             "Checkpoints written with save_weights_only=True hold no temperature, so torchcal.load_calibrated "
-            "cannot open them. Save full checkpoints, or keep T from the callback's history."
+            "cannot open them. Save full checkpoints, or keep T from the callback's history.",
         )

@@ -1,0 +1,88 @@
+"""Tells the user what is wrong with a result, in the words of the door that they came through.
+
+Code decides by an issue's `code`, and never by its text. The text names arguments with `argument` and rows with
+`rows_named`, which the command line words as flags and line numbers.
+"""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from types import FrameType
+from typing import NamedTuple, TypeVar
+
+from torchcal._core.errors import CalibrationWarning, first_few
+
+T = TypeVar("T")
+
+
+class Issue(NamedTuple):
+    """A reason to doubt a result. docs/warnings.md lists the codes."""
+
+    code: str
+    text: str
+
+
+class Wording:
+    """Names arguments and rows as a Python caller knows them."""
+
+    def argument(self, name: str, value: object) -> str:
+        if value is None:
+            return name
+        return f'{name}="{value}"' if isinstance(value, str) else f"{name}={value}"
+
+    def rows(self, numbers: Sequence[int]) -> str:
+        if len(numbers) == 1:
+            return f"row {numbers[0]}"
+        return f"{len(numbers):,} rows ({first_few(numbers)})"
+
+
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_QUIET = ContextVar("quiet", default=False)
+_WORDING = ContextVar("wording", default=Wording())  # noqa: B039 (it has no state)
+
+
+def argument(name: str, value: object = None) -> str:
+    """Name an argument, and perhaps a value for it: `inputs="probs"`, or `--inputs probs`."""
+    return _WORDING.get().argument(name, value)
+
+
+def rows_named(numbers: Sequence[int]) -> str:
+    """Name rows by their numbers in the input, or by their lines in its file."""
+    return _WORDING.get().rows(numbers)
+
+
+def worded_by(wording: Wording) -> contextlib.AbstractContextManager[None]:
+    return _set(_WORDING, wording)
+
+
+def quietly() -> contextlib.AbstractContextManager[None]:
+    """Drop our warnings in this thread alone. `warnings.catch_warnings` would change the filters of all."""
+    return _set(_QUIET, True)
+
+
+def warnings_enabled() -> bool:
+    """False inside `quietly`, where a check that can only warn is not worth its time."""
+    return not _QUIET.get()
+
+
+def warn(code: str, text: str) -> None:
+    """Issue a CalibrationWarning that points at the caller's own line. `warn(*issue)` says an `Issue`."""
+    if _QUIET.get():
+        return
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, CalibrationWarning, stacklevel=level)
+
+
+@contextlib.contextmanager
+def _set(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

@@ -1,0 +1,54 @@
+"""The names that released versions pickled. Pickles hold the module and name of each class, and its attributes."""
+
+import importlib
+from dataclasses import replace
+from functools import partial
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_MOVED_MODULES = {
+    "torchcal._compare": "torchcal._workflows.compare",
+    "torchcal._data.layout": "torchcal._data.spec",
+    "torchcal._errors": "torchcal._core.errors",
+    "torchcal._fold": "torchcal._workflows.fold",
+    "torchcal._lightning": "torchcal._training",
+    "torchcal._lightning.callback": "torchcal._training.lightning.callback",
+    "torchcal._lightning.checkpoints": "torchcal._training.lightning.checkpoints",
+    "torchcal._lightning.ledger": "torchcal._training.history",
+    "torchcal._metric_base": "torchcal._measures.metric_base",
+    "torchcal._report": "torchcal._workflows.report",
+    "torchcal._shard_jobs": "torchcal._workflows.shard_jobs",
+}
+_RENAMED = {"Contract": "Spec", "Ledger": "FitLog"}
+
+
+class MovedModules(MetaPathFinder, Loader):
+    """Lets the old modules be imported."""
+
+    def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(fullname, self, is_package=True) if fullname in _MOVED_MODULES else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = partial(_find, importlib.import_module(_MOVED_MODULES[module.__name__]))
+
+
+def _find(module: ModuleType, name: str) -> object:
+    return getattr(module, _RENAMED.get(name, name))
+
+
+def with_spec(state: dict[str, Any], prefix: str = "_") -> dict[str, Any]:
+    """An object's attributes with one `spec`, where a release held a contract, a layout and a floor."""
+    if f"{prefix}contract" not in state:
+        return state
+    state = dict(state)
+    spec, layout, floor = (state.pop(prefix + name, None) for name in ("contract", "layout", "floor"))
+    return state | {f"{prefix}spec": replace(spec, layout=layout, floor=spec.floor._make(floor or spec.floor))}
+
+
+class HoldsSpec:
+    """For classes with a `_spec` and no other change since a release."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(with_spec(state))

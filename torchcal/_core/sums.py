@@ -1,0 +1,62 @@
+"""Adds up what a kernel finds in each block. Every objective and every metric is such a sum.
+
+A kernel gives a float64 tensor, which is added; a list of tensors, which is extended; or a dict of those.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from torchcal._core.precision import moved, to_float64
+
+T = TypeVar("T")
+S = TypeVar("S", bound=Tensor | list[Tensor] | dict[Any, Any])
+Sums = dict[Any, Any]
+
+
+def added(total: S | None, part: S) -> S:
+    """Add a part to a running sum, which starts as None and stays on the device of its first part."""
+    running: Any = total
+    if running is None:
+        return part
+    if isinstance(part, Tensor):
+        running = running + moved(part, running.device)
+    elif isinstance(part, list):
+        running.extend(part)
+    else:
+        for key, value in part.items():
+            running[key] = added(running.get(key), value)
+    result: S = running
+    return result
+
+
+def summed(kernel: Callable[[T], S], pieces: Iterable[T]) -> S:
+    """The sum of a kernel over at least one piece."""
+    total = None
+    for piece in pieces:
+        total = added(total, kernel(piece))
+    assert total is not None
+    return total
+
+
+def on_host(sums: S) -> S:
+    """Bring all the tensors from their device in one copy, and so with one wait."""
+    away: list[Tensor] = []
+    _replaced(sums, away.append)
+    if not away:
+        return sums
+    flat = torch.cat([to_float64(moved(part, away[0].device)).flatten() for part in away]).cpu()
+    pieces = iter(flat.split([part.numel() for part in away]))
+    copied: S = _replaced(sums, lambda part: next(pieces).view(part.shape).to(part.dtype))
+    return copied
+
+
+def _replaced(sums: Any, replace: Callable[[Tensor], object]) -> Any:
+    """The same structure, with `replace` applied to each tensor that is not on the host."""
+    if isinstance(sums, dict):
+        return {key: _replaced(value, replace) for key, value in sums.items()}
+    if isinstance(sums, list):
+        return [_replaced(part, replace) for part in sums]
+    return replace(sums) if isinstance(sums, Tensor) and not sums.is_cpu else sums

@@ -1,0 +1,171 @@
+"""`Rows`: all blocks of all ranks, whether they are held, read again on each pass, or were seen only once."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from torchcal._core.block import Block, join
+from torchcal._core.issues import Issue, rows_named
+from torchcal._core.precision import HOST
+from torchcal._core.ranks import Ranks
+from torchcal._core.sums import S, Sums, added, on_host, summed
+from torchcal._data.label_counts import LabelCounts, Weighting, label_sums
+from torchcal._data.progress import Progress
+from torchcal._data.reader import Reader
+from torchcal._data.spec import Layout
+
+Mode = Literal["resident", "streamed", "one_pass"]
+
+
+@dataclass(eq=False)
+class Rows:
+    """Checked rows to sum over. `read_rows` makes them. With ranks, every method that reads is a collective."""
+
+    reader: Reader
+    """It knows what the rows are: their spec, their groups and their dtype."""
+    held: list[Block]
+    """This rank's rows if they are resident, and otherwise an evenly spaced sample of them."""
+    mode: Mode = "resident"
+    reread: Callable[[], Iterator[Block]] | None = None
+    """Gives all of this rank's rows again, if `held` are not all."""
+    summary: Sums = field(default_factory=dict)
+    """In one pass: the sums over all ranks of the kernel that `read_rows` was given."""
+    device: torch.device | None = None
+    """Where this rank's rows are worked on; None if it has none."""
+    ranks: Ranks = field(default_factory=Ranks)
+    progress: Progress = field(default_factory=Progress)
+    weighting: Weighting | None = None
+    """How the weights are to be read, if that is known before they are counted."""
+    share: float = 1.0
+    """How much of the input these rows are."""
+    held_share: float = 1.0
+    """How much of the input `held` is."""
+    changes: tuple[Callable[[Block], Block], ...] = ()
+
+    @property
+    def layout(self) -> Layout:
+        return self.reader.layout
+
+    @cached_property
+    def counts(self) -> LabelCounts:
+        """Of all ranks together. Those of the input are found as it is read, and those of other rows on demand."""
+        return LabelCounts.from_sums(self.sum(label_sums, is_pass=False), self.weighting)
+
+    @property
+    def n_scores(self) -> int:
+        return self.counts.n_samples * (1 if self.layout.sigmoid else self.layout.n_classes)
+
+    @property
+    def solver_device(self) -> torch.device:
+        """Where large vectors of parameters are best kept. Ranks use the host, so that all take the same steps."""
+        return self.device if self.device and self.device.type == "cuda" and self.ranks.group is None else HOST
+
+    def blocks(self, is_pass: bool = True) -> Iterator[Block]:
+        """This rank's rows. Only a read that `is_pass` counts towards `FitResult.passes`."""
+        self.progress.passes += self.share * is_pass
+        for block in self.held if self.reread is None else self.reread():
+            for change in self.changes:
+                block = change(block)
+            yield block
+            if self.progress.is_shown:
+                self.progress.advance(len(block))
+
+    def sum(
+        self, kernel: Callable[[Block], S], *, tiled: bool = False, device: torch.device = HOST, is_pass: bool = True
+    ) -> S:
+        """Add up a kernel over all blocks and ranks. An error on one rank is raised on all.
+
+        Args:
+            tiled: Give the kernel small tiles, as it holds several copies of every score.
+            device: Where the result is wanted. Only a tensor of one process can stay on its device.
+        """
+        blocks: Iterable[Block] = self.blocks(is_pass)
+        if tiled:
+            blocks = itertools.chain.from_iterable(map(Block.small_tiles, blocks))
+        if self.ranks.group is None:
+            sums = summed(kernel, blocks)
+            return on_host(sums) if device == HOST else sums
+        total, error = None, None
+        try:
+            for block in blocks:
+                total = added(total, kernel(block))
+        except Exception as caught:
+            error = caught
+        return self.ranks.add(total, error)
+
+    def gather(self, kernel: Callable[[Block], Tensor]) -> Tensor:
+        """Join a kernel's results on all blocks and ranks along axis 0, on the host."""
+        return torch.cat(self.sum(lambda block: [kernel(block)], is_pass=False))
+
+    def sample(self, n_rows: int) -> "Rows":
+        """Views of evenly spaced rows, of which at least about so many count; or of all that are held."""
+        n_held = self.n_scores // self.layout.n_classes * self.held_share / self.share
+        stride = max(1, int(n_held / max(n_rows, 1)))
+        if stride % 2 == 0:  # An odd one does not fall in step with batches or the rows of an image.
+            stride += 1
+        share, held = self.held_share / stride, list(every_nth_row(self.held, stride))
+        return replace(self, held=held, mode="resident", reread=None, share=share, held_share=share)
+
+    def map(self, change: Callable[[Block], Block], *, same_counts: bool = False) -> "Rows":
+        """The same rows, changed afresh on every pass, so that no copy is kept."""
+        rows = replace(self, changes=(*self.changes, change))
+        if same_counts:
+            rows.counts = self.counts
+        return rows
+
+    def convert(self, change: Callable[[Block], Block]) -> None:
+        """Change these rows for good. Each held block is replaced at once, which frees the old one."""
+        if self.reread is not None or self.changes:
+            self.changes = (*self.changes, change)
+            return
+        for index, block in enumerate(self.held):
+            self.held[index] = change(block)
+
+    def normalise_weights(self) -> None:
+        """Scale the weights to a mean of 1, for good, since fits work in float32 and have absolute tolerances."""
+        factor = self.counts.n_samples / self.counts.weight
+        self.convert(lambda block: replace(block, weights=block.all_weights() * factor))
+        self.counts = self.counts.scaled(factor)
+
+    def named(self, is_chosen: Callable[[Block], Tensor]) -> str | None:
+        """Name the rows that have a flag set, for a message; None if there are none."""
+        numbers = self.gather(lambda block: block.column("row")[is_chosen(block).reshape(len(block), -1).any(1).cpu()])
+        if len(numbers) == 0:
+            return None
+        return rows_named(numbers.tolist()) + ("" if self.ranks.group is None else ", counted within each rank")
+
+    def issues(self) -> list[Issue]:
+        """What every fit on these rows must warn of."""
+        return [*self.reader.issues(fitting=True), *self.counts.issues(self.reader.spec.floor)]
+
+
+def every_nth_row(blocks: Iterable[Block], stride: int, n_before: int = 0) -> Iterator[Block]:
+    """Views of evenly spaced rows, counted across blocks."""
+    for block in blocks:
+        if (first := -n_before % stride) < len(block):
+            yield block if stride == 1 else block[first::stride]
+        n_before += len(block)
+
+
+class Reservoir:
+    """Holds copies of every `stride`-th row of a stream of any length, for `Rows.sample` to draw on."""
+
+    def __init__(self, most_rows: int) -> None:
+        self.stride = 1
+        self._most_rows, self._n_seen = most_rows, 0
+        self._pieces: list[Block] = []
+
+    def add(self, block: Block) -> None:
+        while (self._n_seen + len(block)) // self.stride > self._most_rows:
+            self.stride *= 3
+            self._pieces = [join([piece]) for piece in every_nth_row(self.blocks(), 3)]
+        self._pieces += [join([piece]) for piece in every_nth_row([block], self.stride, self._n_seen)]
+        self._n_seen += len(block)
+
+    def blocks(self) -> list[Block]:
+        return [join(list(pieces)) for _, pieces in itertools.groupby(self._pieces, Block.form)]
