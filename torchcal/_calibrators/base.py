@@ -288,18 +288,17 @@ class Calibrator(FittedMap):
     def _fit(
         self, model: nn.Module | None, data: Any, labels: Any, group: Any, max_memory: int | str | None, **options: Any
     ) -> Self:
-        ranks, declared = Ranks(group), spec_for(self.model, replace(self._spec, layout=None, floor=Spec.floor))
-        reader = Reader(
-            declared, needs_labels=self._needs_labels, any_width=self._any_width, learns_floor=self._needs_labels
-        )
+        spec, labelled = replace(self._spec, layout=None, floor=Spec.floor), self._needs_labels
+        if self.model is not None:
+            spec = spec_for(self.model, spec)
+        reader = Reader(spec, needs_labels=labelled, any_width=self._any_width, learns_floor=labelled)
+        options |= {"model": model, "output": self.output, "ranks": Ranks(group), "max_memory": max_memory}
         options |= {"as_logits": self._fits_on_logits, "admit": self._admit}
         if self._fits_in_one_pass:
             options |= {"summary": lambda block, _: grid_summary(block), "on_trust": group is None}
-        with read_rows(
-            data, labels, reader, model=model, output=self.output, ranks=ranks, max_memory=max_memory, **options
-        ) as rows:
+        with read_rows(data, labels, reader, **options) as rows:
             solution = self._solve_rows(rows)
-        issues = rows.issues() if self._needs_labels else reader.issues(fitting=True)
+        issues = reader.issues(fitting=True) + (rows.counts.issues(reader.spec.floor) if labelled else [])
         # The values go where forward will find the outputs. Stored or moved ones do not show that.
         device = rows.device
         if self.model is not None and (model is None or options["device"] is not None):
@@ -333,11 +332,15 @@ class Calibrator(FittedMap):
         return self._spec.inputs == "logits"
 
     def _missing_classes(self, rows: Rows) -> list[Issue]:
-        sigmoid = rows.layout.sigmoid
+        sigmoid, n_classes = rows.layout.sigmoid, max(rows.layout.n_classes, 2)
+        # Where one map serves all classes, an absence matters only if chance cannot explain it.
+        is_by_chance = self._any_width and rows.counts.n_samples <= n_classes * math.log(20 * n_classes)
+        if is_by_chance or not self._needs_labels:
+            return []
         absent = rows.counts.absent(sigmoid).nonzero()[:, 0].tolist()
         if not sigmoid and self._spec.ignore_index in absent:
             absent.remove(self._spec.ignore_index)
-        if not absent or not self._needs_labels:
+        if not absent:
             return []
         text = (
             f"{len(absent)} of {rows.layout.n_classes} classes {'have only one outcome' if sigmoid else 'are missing'} "

@@ -40,7 +40,8 @@ class FittedMap(nn.Module):
         self._mask_depth = math.inf
         with torch.inference_mode(False):
             for name in self._parameter_names:
-                self.register_buffer(name, torch.empty(0, dtype=torch.float64, device=HOST))
+                super().register_buffer(name, torch.empty(0, dtype=torch.float64, device=HOST))
+        self._remember_values()
 
     @property
     def is_fitted(self) -> bool:

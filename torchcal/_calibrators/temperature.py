@@ -1,6 +1,5 @@
 """Temperature scaling."""
 
-import math
 from typing import cast
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor, nn
 
 from torchcal._calibrators.base import Calibrator, Parameters, cast_like
 from torchcal._core.errors import check_number
-from torchcal._core.issues import Issue, warnings_enabled
+from torchcal._core.issues import warnings_enabled
 from torchcal._core.precision import HOST, is_free_to_read
 from torchcal._data.outputs import Output
 from torchcal._data.rows import Rows
@@ -98,12 +97,6 @@ class TemperatureScaler(Calibrator):
         rows.progress.passes = passes
         parameters = {"divisor": torch.tensor(1 / fit.scale, dtype=torch.float64, device=HOST)}
         return Solution(parameters, fit.nll_before, fit.nll_after, fit.problem, caveats, changed_predictions=0)
-
-    def _missing_classes(self, rows: Rows) -> list[Issue]:
-        # One T serves all classes, so an absence matters only where chance cannot explain it.
-        n_classes = max(rows.layout.n_classes, 2)
-        is_surprising = rows.counts.n_samples > n_classes * math.log(20 * n_classes)
-        return super()._missing_classes(rows) if is_surprising else []
 
 
 def keep_winner(outputs: Tensor, scaled: Tensor) -> Tensor:

@@ -21,8 +21,8 @@ class Ranks:
     def rank(self) -> int:
         return 0 if self.group is None else dist.get_rank(self.group)
 
-    def add(self, sums: S | None, error: Exception | None = None) -> S:
-        """The sums of all ranks, on the host. A rank may have none or lack some, and its `error` is raised on all."""
+    def add(self, sums: S | None) -> S:
+        """The sums of all ranks, on the host. A rank may have none, or lack some. It may also `raise_together`."""
         own: dict[Any, Any] = sums if isinstance(sums, dict) else {} if sums is None else {None: sums}
         if self.group is None:
             total = on_host(own)
@@ -30,7 +30,7 @@ class Ranks:
             # Lists travel whole. Of a tensor the shape goes first, for the ranks that have no rows.
             outline = {key: on_host(part) if isinstance(part, list) else part.shape for key, part in own.items()}
             total = {}
-            for of_rank in self.gather(outline, error):
+            for of_rank in self.gather(outline):
                 for key, part in of_rank.items():
                     if isinstance(part, list):
                         total.setdefault(key, []).extend(part)

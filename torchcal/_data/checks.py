@@ -117,7 +117,10 @@ def checked_block(
         labels, ignored = _index_labels(checks, labels, scores.shape[1], spec.ignore_index)
     else:
         labels, ignored = _soft_labels(checks, labels, work_dtype(scores.dtype), sigmoid, spec.ignore_index)
-    weights = _weights(checks, weights, ignored)
+    if weights is not None:
+        weights = _checked_weights(checks, weights, ignored)
+    elif ignored is not None:
+        weights = (~ignored).to(widest_dtype(ignored.device))
 
     if spec.inputs == "probs":
         return Block(
@@ -184,9 +187,7 @@ def _soft_labels(
     return labels / totals[:, None], ignored
 
 
-def _weights(checks: Checks, weights: Tensor | None, ignored: Tensor | None) -> Tensor | None:
-    if weights is None:
-        return None if ignored is None else (~ignored).to(widest_dtype(ignored.device))
+def _checked_weights(checks: Checks, weights: Tensor, ignored: Tensor | None) -> Tensor:
     weights = weights.to(widest_dtype(weights.device))
     if ignored is not None:
         weights = weights.masked_fill(ignored, 0)

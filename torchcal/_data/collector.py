@@ -24,7 +24,7 @@ from torchcal._data.label_counts import LabelCounts, Weighting, label_sums
 from torchcal._data.model import preserving_state, spec_for
 from torchcal._data.progress import Progress
 from torchcal._data.reader import Batch, Reader
-from torchcal._data.rows import Reservoir, Rows
+from torchcal._data.rows import Mode, Reservoir, Rows
 from torchcal._data.spec import Layout, Spec
 
 Summary = Callable[[Block, Reader], Sums]
@@ -169,6 +169,9 @@ class Collector:
         if not blocks:
             return
         self.device = blocks[0].scores.device
+        if batch.memory == "whole":  # These are views, and nothing comes after them.
+            self._kept = blocks
+            return
         if not self.overflowed:
             if self._keep(batch, blocks):
                 return
@@ -184,46 +187,53 @@ class Collector:
 
     def close(self) -> None:
         """Count the kept rows, and bring the counts and the reader's findings from the GPU in one copy."""
-        self._kept = self._release()
+        if self._small is not None:
+            self._kept += self._small.drain()
         self._count(self._kept)
         found = self._reader.wait({"counts": self._counts, "least": self._least})
-        self._counts, self._least = found["counts"], found["least"]
+        self._counts, self._least = found["counts"], None if self._least is None else found["least"].cpu()
 
     def rows(self, ranks: Ranks, weighting: Weighting | None = None, error: Exception | None = None) -> Rows:
         """After `close`, agree with the other ranks on what was read. If one of them kept only sums, all do."""
         reader = self._reader
-        own_mode = "resident"
+        mode: Mode = "resident"
         if self.overflowed:
-            own_mode = "streamed" if self.summary is None else "one_pass"
+            mode = "streamed" if self.summary is None else "one_pass"
         stride = 1 if self._reservoir is None else self._reservoir.stride
-        own = (reader.spec.layout, own_mode, self._least, reader.grouping.is_grouped, stride, self._counts)
-        layouts, modes, leasts, grouped, strides, counts = zip(*ranks.gather(own, error), strict=True)
-
-        total: Sums = {}
-        for part in counts:
-            total = added(total, part)
-        if not total:
+        if ranks.group is not None:
+            mode, stride = self._agree(ranks, mode, stride, error)
+        if not self._counts:
             raise NoRowsError
-        reader.spec = replace(reader.spec, layout=_agreed(list(filter(None, layouts)), max(map(len, counts)) > 1))
-        reader.grouping.is_grouped = any(grouped)
-        if found := [least for least in leasts if least is not None]:
-            reader.spec = replace(reader.spec, floor=Floor.learnt(torch.stack(found).amin(0)))
-
+        if self._least is not None:
+            reader.spec = replace(reader.spec, floor=Floor.learnt(self._least))
         held = self._kept if self._reservoir is None else self._reservoir.blocks()
-        if found:
+        if self._least is not None:
             held = [replace(block, floor=reader.spec.floor) for block in held]
-        rows = Rows(reader, held, device=self.device, ranks=ranks, held_share=1 / max(strides))
-        rows.counts = LabelCounts.from_sums(total, weighting)
-        rows.weighting = rows.counts.weighting
-        if rows.counts.n_samples == 0:
+        counts = LabelCounts.from_sums(self._counts, weighting)
+        if counts.n_samples == 0:
             raise NoRowsError
-        if "one_pass" in modes:
-            self._summarise(self._kept)
-            rows.mode, rows.summary = "one_pass", ranks.add(self._summed)
-        elif "streamed" in modes:
-            rows.mode = "streamed"
+        rows = Rows(reader, held, mode, device=self.device, ranks=ranks, held_share=1 / stride)
+        rows.counts, rows.weighting = counts, counts.weighting
+        if mode == "one_pass":
+            self._summarise(self._kept)  # This rank may have had room, where another had none.
+            rows.summary = ranks.add(self._summed)
         self._kept = []
         return rows
+
+    def _agree(self, ranks: Ranks, mode: Mode, stride: int, error: Exception | None) -> tuple[Mode, int]:
+        """Take on the layout, counts and floor of all ranks, and give the mode and stride of the fullest."""
+        reader = self._reader
+        own = (reader.spec.layout, self._least, reader.grouping.is_grouped, mode, stride, len(self._counts))
+        layouts, leasts, grouped, modes, strides, n_widths = zip(*ranks.gather(own, error), strict=True)
+        found = list(filter(None, layouts))
+        tasks, widths = {layout.task for layout in found}, {layout.n_classes for layout in found}
+        if len(tasks) > 1 or (len(widths) > 1 and max(n_widths) == 1):  # Unless the batches of one rank differ too.
+            raise ValueError(f"All ranks must have the same task and classes, but have {found}.")
+        reader.spec = replace(reader.spec, layout=max(found, key=lambda layout: layout.n_classes, default=None))
+        reader.grouping.is_grouped, self._counts = any(grouped), ranks.add(self._counts)
+        if known := [least for least in leasts if least is not None]:
+            self._least = torch.stack(known).amin(0)
+        return max(modes, key=("resident", "streamed", "one_pass").index), max(strides)
 
     def _count(self, blocks: list[Block]) -> None:
         for block in blocks:
@@ -295,11 +305,3 @@ class Collector:
             self._kept[index] = block.without_ignored_rows()
         self._kept = list(filter(len, self._kept))
         self.n_bytes = sum(block.nbytes for block in self._kept)
-
-
-def _agreed(layouts: list[Layout], is_ragged: bool) -> Layout:
-    """The layout of all ranks: the widest, if batches differ in their number of classes."""
-    tasks, widths = {layout.task for layout in layouts}, {layout.n_classes for layout in layouts}
-    if len(tasks) > 1 or (len(widths) > 1 and not is_ragged):
-        raise ValueError(f"All ranks must have the same task and classes, but have {layouts}.")
-    return max(layouts, key=lambda layout: layout.n_classes)

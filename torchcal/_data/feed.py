@@ -85,7 +85,7 @@ class Feed:
 
     def batches(self) -> Iterator[Batch]:
         if self._is_one_batch:
-            batches = iter([Batch(self._data.detach(), self._labels.detach(), memory="lent")])
+            batches = iter([Batch(self._data.detach(), self._labels.detach(), memory="whole")])
         else:
             batches = self._stored() if self._shards else self._unpacked()
         return batches if self._device is None else on_device(batches, self._device)

@@ -79,7 +79,7 @@ class LabelCounts:
 
     def absent(self, sigmoid: bool) -> Tensor:
         """(K,) the classes with no rows; of independent labels, those with only one outcome."""
-        return (self.positives == 0) | ((self.negatives == 0) & sigmoid)
+        return (self.by_class[: 2 if sigmoid else 1] == 0).any(0)
 
     def scaled(self, factor: float) -> "LabelCounts":
         """The counts of the same rows, with every weight multiplied."""

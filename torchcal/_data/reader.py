@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -41,8 +41,8 @@ class Batch:
     weights: Tensor | None = None
     name: str = ""
     """The batch or file, for messages. Rows are counted from the first batch of the same name."""
-    memory: Literal["lent", "ours", "volatile"] = "volatile"
-    """Whose the outputs are: the caller's for the whole fit, a copy of our own, or liable to be reused."""
+    memory: Literal["whole", "lent", "ours", "volatile"] = "volatile"
+    """The outputs are the caller's whole input, a part that is lent for the fit, our own copy, or may be reused."""
     from_file: bool = False
     continues: bool = False
     """Its one sample began in the batch before."""
@@ -145,7 +145,7 @@ class Reader:
             spec = replace(spec, ignore_index=IGNORED) if spec.ignore_index is None else spec
             batch = replace(batch, labels=batch.labels.masked_fill(missing, spec.ignore_index or 0))
         blocks = []
-        for scores, labels, weights in _as_rows(*_classes_last(batch, layout)):
+        for scores, labels, weights in _pieces(batch, layout):
             place = _Place(self.n_batches, self._name, self._rows_before)
             self._rows_before += scores.shape[0]
             checks = DeferredChecks() if scores.is_cuda else Checks()
@@ -173,12 +173,13 @@ class Reader:
     def wait(self, alongside: Sums | None = None) -> Sums:
         """Read the GPU's findings. The sums `alongside` come to the host in the same copy, and are returned."""
         pending, evidence = self._pending, self._pending_evidence
+        if not pending:
+            return alongside or {}
         self._pending, self._pending_evidence = [], None
-        found: Sums = on_host(
-            {"findings": [entry[2] for entry in pending], "evidence": evidence, "sums": alongside or {}}
-        )
-        for (place, rules, _), findings in zip(pending, found["findings"], strict=True):
-            for rule, (count, first, value) in zip(rules, findings.tolist(), strict=True):
+        findings = [findings for _, _, findings in pending]
+        found = on_host(dict[str, Any](findings=findings, evidence=evidence, sums=alongside or {}))
+        for (place, rules, _), table in zip(pending, found["findings"], strict=True):
+            for rule, (count, first, value) in zip(rules, table.tolist(), strict=True):
                 if count:
                     self._note(rule.broken(int(count), int(first), value), place)
                     break
@@ -260,6 +261,15 @@ def check_floating(outputs: Tensor) -> None:
             f"The outputs must be float16, bfloat16, float32 or float64, but are {outputs.dtype}. "
             "Convert them with .float(), and check that outputs and labels are not swapped."
         )
+
+
+def _pieces(batch: Batch, layout: Layout) -> Iterable[tuple[Tensor, Tensor, Tensor | None]]:
+    """The batch as (n, K) scores with their labels and weights. Most are in that form already."""
+    outputs, labels = batch.outputs, batch.labels
+    is_flat = outputs.shape[1:] == (layout.n_classes,) and labels is not None and labels.shape == outputs.shape[:1]
+    if is_flat and labels is not None and batch.weights is None and not layout.sigmoid:
+        return [(outputs, moved(labels, outputs.device), None)]
+    return _as_rows(*_classes_last(batch, layout))
 
 
 def _classes_last(batch: Batch, layout: Layout) -> tuple[Tensor, Tensor, Tensor | None]:

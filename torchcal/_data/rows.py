@@ -4,16 +4,16 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from torchcal._core.block import Block, join
-from torchcal._core.issues import Issue, rows_named
+from torchcal._core.issues import rows_named
 from torchcal._core.precision import HOST
 from torchcal._core.ranks import Ranks
-from torchcal._core.sums import S, Sums, added, on_host, summed
+from torchcal._core.sums import S, Sums, added
 from torchcal._data.label_counts import LabelCounts, Weighting, label_sums
 from torchcal._data.progress import Progress
 from torchcal._data.reader import Reader
@@ -49,7 +49,8 @@ class Rows:
 
     @property
     def layout(self) -> Layout:
-        return self.reader.layout
+        assert self.reader.spec.layout is not None
+        return self.reader.spec.layout
 
     @cached_property
     def counts(self) -> LabelCounts:
@@ -87,16 +88,16 @@ class Rows:
         blocks: Iterable[Block] = self.blocks(is_pass)
         if tiled:
             blocks = itertools.chain.from_iterable(map(Block.small_tiles, blocks))
-        if self.ranks.group is None:
-            sums = summed(kernel, blocks)
-            return on_host(sums) if device == HOST else sums
-        total, error = None, None
+        total: Any = None
         try:
             for block in blocks:
                 total = added(total, kernel(block))
-        except Exception as caught:
-            error = caught
-        return self.ranks.add(total, error)
+        except Exception as error:
+            self.ranks.raise_together(error)
+        if self.ranks.group is not None or self.device != device:
+            total = self.ranks.add(total)
+        result: S = total
+        return result
 
     def gather(self, kernel: Callable[[Block], Tensor]) -> Tensor:
         """Join a kernel's results on all blocks and ranks along axis 0, on the host."""
@@ -138,10 +139,6 @@ class Rows:
         if len(numbers) == 0:
             return None
         return rows_named(numbers.tolist()) + ("" if self.ranks.group is None else ", counted within each rank")
-
-    def issues(self) -> list[Issue]:
-        """What every fit on these rows must warn of."""
-        return [*self.reader.issues(fitting=True), *self.counts.issues(self.reader.spec.floor)]
 
 
 def every_nth_row(blocks: Iterable[Block], stride: int, n_before: int = 0) -> Iterator[Block]:

@@ -108,6 +108,8 @@ def find_layout(spec: Spec, shape: Shape, label_shape: Shape | None) -> Layout:
     if not shape or 0 in shape[1:]:
         raise ValueError(f"The outputs must have a row for each sample and a class, but have shape {shape}.")
     task = spec.task
+    if len(shape) == 2 and shape[1] > 1 and task is None and spec.class_dim is None:
+        return Layout("multiclass", shape[1])
     if holds_single_scores(spec, shape, label_shape):
         if task == "multiclass":
             raise ValueError(

@@ -219,7 +219,9 @@ def _first_lines(path: Path, lines: Any, start: int, separator: str) -> Any:
                 if may_be_unquoted or all('"' in line.rstrip().split(separator) for line in (joined[0], joined[-1])):
                     raise csv.Error("it joins lines that look like rows of their own")
                 if len(joined) > 2:
-                    doubt = f"{path}, line {first + 1}: a quoted cell holds {len(joined) - 1} lines that look like rows."
+                    doubt = (
+                        f"{path}, line {first + 1}: a quoted cell holds {len(joined) - 1} lines that look like rows."
+                    )
                     warn("table", doubt)
         except csv.Error as error:
             if may_be_unquoted:

@@ -321,11 +321,12 @@ def report(
 
 def _issues_of(rows: Rows) -> list[Issue]:
     """Those of any fit. A report also shows the NLL as it was stated, which a harmless floor leaves infinite."""
-    issues = [issue for issue in rows.issues() if issue.code != "impossible_outcomes"]
+    floor, issues = rows.reader.spec.floor, rows.reader.issues(fitting=True)
+    issues += [issue for issue in rows.counts.issues(floor) if issue.code != "impossible_outcomes"]
     if count := rows.counts.impossible_outcomes:
         text = (
             f"{count} of the true outcomes were given a probability of 0, or nearly. At 0 the NLL is infinite; "
-            f"for the temperature it was raised to {min(rows.reader.spec.floor) or LOWEST_FLOOR:.2g}."
+            f"for the temperature it was raised to {min(floor) or LOWEST_FLOOR:.2g}."
         )
         issues.append(Issue("impossible_outcomes", text))
     return issues

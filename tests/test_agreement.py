@@ -1,0 +1,302 @@
+"""The same rows give the same T at every door: resident, streamed, in one pass and on two ranks.
+
+A new input is a line in `INPUTS`, and a new door a line in `DOORS` or `DOORS_ON_RANKS`.
+"""
+
+import datetime
+import json
+import math
+import warnings
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from scipy.optimize import brentq
+from torch import Tensor, nn
+
+import torchcal
+from tests.cli_support import result
+from tests.lightning_support import as_batches, quiet_lightning, validated
+from tests.support import ignoring, simulated, simulated_binary
+from torchcal import TemperatureScaler, metrics
+from torchcal._core.ranks import Ranks
+from torchcal._data.spec import Spec
+from torchcal._training.capture.logit_source import LogitSource
+from torchcal._training.epochs import FittingEpoch
+
+N, TINY = 1200, 2000
+"""Rows, and a max_memory in which they do not fit."""
+
+
+@dataclass(frozen=True)
+class Input:
+    preds: Tensor
+    labels: Tensor
+    weights: Tensor | None = None
+    groups: Tensor | None = None
+    spec: dict = field(default_factory=dict)
+    has_empty_batches: bool = False
+
+    @property
+    def options(self):
+        return {"weights": self.weights, "groups": self.groups}
+
+    def batches(self, count=6):
+        parts = [part.chunk(count) for part in (self.preds, self.labels, self.weights) if part is not None]
+        batches = list(zip(*parts, strict=True))
+        empty = [tuple(part[:0] for part in batches[0])] if self.has_empty_batches else []
+        return [*empty, *batches[:2], *empty, *batches[2:], *empty]
+
+    def part(self, rows):
+        tensors = {name: value[rows] for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, **tensors)
+
+
+def votes(k, trees, n=N, **spec):
+    """A forest's shares of votes, with exact zeros, some of them on the true class."""
+    logits, labels = simulated(n, k, temperature=1.3)
+    drawn = torch.multinomial(logits.softmax(1), trees, True, generator=torch.Generator().manual_seed(1))
+    shares = nn.functional.one_hot(drawn, k).float().mean(1)
+    return Input(shares[:, 1] if spec.get("task") == "binary" else shares, labels, spec={"inputs": "probs", **spec})
+
+
+def masked(value):
+    logits, labels = simulated(N, 6)
+    hidden = (torch.arange(N * 6).view(N, 6) % 5 == 0).scatter(1, labels[:, None], False)
+    return Input(logits.masked_fill(hidden, value), labels)
+
+
+def weighted(scale):
+    weights = torch.rand(N, dtype=torch.float64, generator=torch.Generator().manual_seed(2)) + 0.1
+    return Input(*simulated(N), weights=weights * scale)
+
+
+def tokens():
+    logits, labels = simulated(N, 7)
+    padding = torch.arange(N) % 20 > 13
+    logits, labels = logits.masked_fill(padding[:, None], math.nan), labels.masked_fill(padding, -100)
+    return Input(logits.view(60, 20, 7), labels.view(60, 20), spec={"class_dim": -1})
+
+
+def pixels():
+    logits, labels = simulated(N, 3)
+    return Input(logits.view(60, 4, 5, 3).movedim(3, 1).contiguous(), labels.view(60, 4, 5), spec={"class_dim": 1})
+
+
+INPUTS = {
+    "plain": lambda: Input(*simulated(N)),
+    "one score": lambda: Input(*simulated_binary(N)),
+    "multilabel": lambda: Input(*simulated_binary(N, 3), spec={"task": "multilabel"}),
+    "bfloat16": lambda: Input(simulated(N)[0].bfloat16(), simulated(N)[1]),
+    "many classes": lambda: Input(*simulated(N, 300)),
+    "zeros": lambda: votes(5, 10),
+    "zeros and ones": lambda: votes(2, 10, task="binary"),
+    "zeros of many trees": lambda: votes(10, 100),
+    "zeros of many classes": lambda: votes(300, 20),
+    "masks of -inf": lambda: masked(-math.inf),
+    "masks of the minimum": lambda: masked(torch.finfo(torch.float32).min),
+    "masks of -1e4": lambda: masked(-1e4),
+    "ties": lambda: Input(simulated(N)[0].div(4).round() * 4, simulated(N)[1]),
+    "repeats": lambda: Input(*simulated(N), weights=torch.arange(N) % 3),
+    "weights": lambda: weighted(1),
+    "weights of 1e-50": lambda: weighted(1e-50),
+    "weights of 1e40": lambda: weighted(1e40),
+    "groups": lambda: Input(*simulated(N), groups=torch.arange(N) % 100),
+    "tokens": tokens,
+    "pixels": pixels,
+    "empty batches": lambda: Input(*simulated(N), has_empty_batches=True),
+}
+
+
+def reference(case):
+    """T in float64, with the floor of exact zeros as the manual states it. It shares no code with torchcal."""
+    scores, labels = case.preds.double(), case.labels.flatten()
+    is_sigmoid = case.preds.shape == case.labels.shape
+    scores = scores.flatten() if is_sigmoid else scores.movedim(case.spec.get("class_dim", 1), -1).flatten(0, -2)
+    if case.spec.get("inputs") == "probs":
+        sides = [1 - scores, scores] if is_sigmoid else [scores]
+        logs = [torch.where(side > 0, side, min(side[side > 0].min() / 2, 0.05)).log() for side in sides]
+        scores = logs[1] - logs[0] if is_sigmoid else logs[0]
+    logits = torch.stack([0 * scores, scores], 1) if is_sigmoid else scores
+    counted = labels != -100
+    weights = torch.ones(len(labels)).double() if case.weights is None else case.weights / case.weights.max()
+    logits, labels, weights = logits[counted].clamp(min=-1e4), labels[counted], weights[counted]
+    true = logits.gather(1, labels[:, None])[:, 0]
+
+    def slope(log_scale):
+        return float(weights.double() @ (((logits * math.exp(log_scale)).softmax(1) * logits).sum(1) - true))
+
+    return math.exp(-brentq(slope, -3, 3))
+
+
+def scaler(case, *data, mode="resident", model=None, **options):
+    fitted = TemperatureScaler(model, **case.spec).fit(*data, **options)
+    assert fitted.result.mode == mode
+    return fitted.temperature
+
+
+def report(case, *data, **options):
+    with ignoring("At 0 the NLL is infinite"):
+        return torchcal.report(*data, **case.spec, **options).temperature
+
+
+def callback(case, **options):
+    def step(module, batch):
+        return {"logits": batch[0], "labels": batch[1]}
+
+    return validated(step, as_batches(*case.batches()), **case.spec, **options).temperature
+
+
+def trainer_metrics(case, batches, **options):
+    spec = {name: value for name, value in case.spec.items() if name != "inputs"}
+    compute = torchcal.hf.CalibrationMetrics(calibrator=TemperatureScaler(**case.spec), **spec, **options)
+    for number, (predictions, labels) in enumerate(batches, 1):
+        found = compute(SimpleNamespace(predictions=predictions, label_ids=labels), number == len(batches))
+    return found["cal_temperature"]
+
+
+def metric(case):
+    optimal = metrics.OptimalTemperature(**case.spec)
+    for batch in case.batches():
+        optimal.update(*batch)
+    return float(optimal.compute())
+
+
+def monitor(case):
+    watcher = torchcal.Monitor(**case.spec)
+    for batch in case.batches():
+        watcher.update(*batch)
+    return watcher.repair().temperature
+
+
+def command(case, name, *flags):
+    arrays = {"logits": case.preds.float(), "labels": case.labels, **case.options}
+    np.savez("rows.npz", **{key: values.numpy() for key, values in arrays.items() if values is not None})
+    flags += tuple(f"--{key.replace('_', '-')}={value}" for key, value in case.spec.items())
+    flags += ("--groups", "groups") if case.groups is not None else ()
+    found = result(name, "rows.npz", *flags)
+    assert [text for text in found["warnings"] if "At 0 the NLL is infinite" not in text] == []
+    return found["temperature"]
+
+
+def shards(case):
+    step = lambda _, batch: batch  # noqa: E731
+    return torchcal.write_shards(None, case.batches(), "shards", step=step, shard_size=5000)
+
+
+def any_input(case):
+    return True
+
+
+def unweighted(case):
+    return case.weights is None
+
+
+def many_classes(case):
+    return case.preds.shape[-1] == 300
+
+
+DOORS = {
+    "scaler": (any_input, lambda c: scaler(c, c.preds, c.labels, **c.options)),
+    "scaler, around a model": (any_input, lambda c: scaler(c, c.preds, c.labels, model=nn.Identity(), **c.options)),
+    "scaler, batches": (any_input, lambda c: scaler(c, iter(c.batches()), groups=c.groups)),
+    "scaler, streamed": (any_input, lambda c: scaler(c, shards(c), mode="streamed", max_memory=TINY, groups=c.groups)),
+    "scaler, one pass": (any_input, lambda c: scaler(c, iter(c.batches()), mode="one_pass", max_memory=TINY)),
+    "report": (any_input, lambda c: report(c, c.preds, c.labels, **c.options)),
+    "report, streamed": (any_input, lambda c: report(c, c.batches(), max_memory=TINY, groups=c.groups)),
+    "report, one pass": (any_input, lambda c: report(c, iter(c.batches()), max_memory=TINY, groups=c.groups)),
+    "compare": (
+        any_input,
+        lambda c: torchcal.compare(c.preds, c.labels, methods=["temperature"], **c.spec, **c.options).best.temperature,
+    ),
+    "callback": (unweighted, callback),
+    "callback, one pass": (unweighted, lambda c: callback(c, max_memory=TINY)),
+    "CalibrationMetrics": (unweighted, lambda c: trainer_metrics(c, [(c.preds, c.labels)])),
+    "CalibrationMetrics, one pass": (unweighted, lambda c: trainer_metrics(c, c.batches(), max_memory=TINY)),
+    "OptimalTemperature": (any_input, metric),
+    "the monitor's repair": (many_classes, monitor),  # With few classes it is a vector scaling.
+    "torchcal fit": (any_input, lambda c: command(c, "fit", "-o", "fitted.safetensors")),
+    "torchcal report": (any_input, lambda c: command(c, "report")),
+}
+
+
+def epoch(case, max_memory):
+    """What the callback runs on each rank."""
+    rows = FittingEpoch(Ranks(dist.group.WORLD), 15, 1.0, max_memory)
+    for batch in case.batches():
+        rows.add(*batch, LogitSource("", Spec(**case.spec)), "a batch")
+    return rows.finish().temperature
+
+
+DOORS_ON_RANKS = {
+    "scaler": (any_input, lambda c: scaler(c, c.preds, c.labels, process_group=dist.group.WORLD, **c.options)),
+    "scaler, streamed": (
+        any_input,
+        lambda c: scaler(c, c.batches(), mode="streamed", max_memory=TINY, process_group=dist.group.WORLD),
+    ),
+    "scaler, one pass": (
+        any_input,
+        lambda c: scaler(c, iter(c.batches()), mode="one_pass", max_memory=TINY, process_group=dist.group.WORLD),
+    ),
+    "callback": (unweighted, lambda c: epoch(c, None)),
+    "callback, one pass": (unweighted, lambda c: epoch(c, TINY)),
+    "OptimalTemperature": (any_input, metric),
+}
+
+
+def pairs(doors):
+    cases = {name: make() for name, make in INPUTS.items()}
+    return [(door, name) for door, (takes, _) in doors.items() for name, case in cases.items() if takes(case)]
+
+
+@quiet_lightning
+@pytest.mark.parametrize(("door", "name"), pairs(DOORS))
+def test_every_door_gives_the_same_temperature(door, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    case = INPUTS[name]()
+    assert DOORS[door][1](case) == pytest.approx(reference(case), rel=1e-3)
+
+
+def on_a_rank(rank, folder):
+    torch.set_num_threads(1)
+    warnings.simplefilter("error", torchcal.CalibrationWarning)
+    dist.init_process_group("gloo", f"file://{folder}/meeting", datetime.timedelta(seconds=120), 2, rank)
+    found = []
+    for door, name in pairs(DOORS_ON_RANKS):
+        case = INPUTS[name]()
+        cut = len(case.preds) * 3 // 5
+        found.append(DOORS_ON_RANKS[door][1](case.part(slice(cut, None) if rank else slice(cut))))
+    (folder / f"{rank}.json").write_text(json.dumps(found))
+    dist.destroy_process_group()
+
+
+def test_two_ranks_give_the_same_temperature(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    mp.spawn(on_a_rank, (tmp_path,), 2)
+    expected = {(door, name): reference(INPUTS[name]()) for door, name in pairs(DOORS_ON_RANKS)}
+    for rank in range(2):
+        found = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert dict(zip(expected, found, strict=True)) == pytest.approx(expected, rel=1e-3)
+
+
+def through_a_summary(door, case):
+    """The door's T, and whether it said that T is approximate."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found = DOORS[door][1](case)
+    return found, any("is approximate" in str(warning.message) for warning in caught)
+
+
+@quiet_lightning
+@pytest.mark.parametrize("door", [*(name for name in DOORS if "one pass" in name), "OptimalTemperature"])
+@pytest.mark.parametrize(("early_trees", "is_far"), [(5, True), (99, False)])
+def test_a_summary_whose_floor_falls_late_is_close_or_says_why_not(door, early_trees, is_far):
+    early, late = votes(5, early_trees, 2 * N), votes(5, 100, N)
+    case = replace(early, preds=torch.cat([early.preds, late.preds]), labels=torch.cat([early.labels, late.labels]))
+    found, has_warned = through_a_summary(door, case)
+    assert has_warned == is_far
+    assert (found != pytest.approx(reference(case), rel=0.02)) == is_far
