@@ -11,7 +11,7 @@ from benchmarks.harness import SHRINK, overconfident, rows
 
 def data(n, k, device, dtype=torch.float32, **faults):
     warnings.filterwarnings("ignore", ".*are missing", torchcal.CalibrationWarning)
-    logits, labels = overconfident(rows(n), k if SHRINK == 1 else min(k, 300), device, **faults)
+    logits, labels = overconfident(rows(n), k if SHRINK == 1 else min(k, 50), device, **faults)
     return logits.to(dtype), labels
 
 

@@ -1,6 +1,7 @@
 """Runs Triton kernels with no GPU."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 
@@ -11,6 +12,7 @@ def use_interpreter():
     os.environ["TRITON_INTERPRET"] = "1"
     with contextlib.suppress(ImportError):
         patch_once_a_launch()
+        skip_unread_overflow_checks()
 
 
 def patch_once_a_launch():
@@ -29,3 +31,10 @@ def patch_once_a_launch():
         return launch(*args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_anew
+
+
+def skip_unread_overflow_checks():
+    """After each integer operation the interpreter works out whether it overflowed, but only its debug mode looks."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)

@@ -14,7 +14,6 @@ from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.interpreter import use_interpreter
 
@@ -83,12 +82,25 @@ def count_reads(tensors):
     state.logits_read += sum(part.numel() for part in tensors if part.ndim > 1 and state.n_classes in part.shape)
 
 
+def leaves_of(values):
+    """An operation's arguments nest one deep at most, and torch's pytrees would take longer than the operation."""
+    return [leaf for value in values for leaf in (value if isinstance(value, list | tuple) else (value,))]
+
+
+def mapped(kind, function, tree):
+    if isinstance(tree, kind):
+        return function(tree)
+    if isinstance(tree, dict):
+        return {name: mapped(kind, function, part) for name, part in tree.items()}
+    return type(tree)([mapped(kind, function, part) for part in tree]) if isinstance(tree, list | tuple) else tree
+
+
 def unwrapped(tree):
-    return tree_map_only(OnGpu, lambda tensor: tensor.on_host, tree)
+    return mapped(OnGpu, lambda tensor: tensor.on_host, tree)
 
 
 def execute(operation, args, kwargs):
-    leaves = tree_leaves((args, kwargs))
+    leaves = leaves_of((*args, *kwargs.values()))
     kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"}
     if not any(isinstance(leaf, OnGpu) or (isinstance(leaf, torch.device) and leaf.type == "cuda") for leaf in leaves):
         return operation(*args, **kwargs)
@@ -111,7 +123,7 @@ def execute(operation, args, kwargs):
         return kwargs.get("out", args[0])
     # A view is an inference tensor just if its base is.
     with torch.inference_mode(args[0].is_inference()) if operation.is_view else contextlib.nullcontext():
-        return tree_map_only(torch.Tensor, OnGpu, result) if on_gpu else result
+        return mapped(torch.Tensor, OnGpu, result) if on_gpu else result
 
 
 def transfer(source, non_blocking):
