@@ -2,18 +2,26 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEVICE ?= cpu
+WORKERS ?= 2
+PYTEST = $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
 NATIVE := $(wildcard torchcal/_kernels/native/*.[ch])
 
 # Byte-compiling every dependency takes longer than installing it, so modules are compiled as they are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs bench gpu-check
+.PHONY: demo quick test studies lint docs bench gpu-check
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py
 
+quick: $(VENV)/.dev
+	$(PYTEST) -m "not slow and not study"
+
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(PYTEST)
+
+studies: $(VENV)/.dev
+	$(PYTEST) -m study -rfEP tests/studies
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -36,8 +44,12 @@ gpu-check:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# One stamp for each extra. torch comes first, so that no other package chooses its version.
-$(VENV)/.examples $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml setup.py constraints.txt $(NATIVE) | $(BIN)/python
+# torch comes first, so that no other package chooses its version.
+$(VENV)/.torch: constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt torch
+	touch $@
+
+# One stamp for each extra.
+$(VENV)/.examples $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml setup.py constraints.txt $(NATIVE) $(VENV)/.torch
 	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt -e ".[$*]"
 	touch $@

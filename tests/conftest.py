@@ -1,17 +1,80 @@
+import gc
 import os
+from collections import Counter
 
 import pytest
-import torch
 
 from tests.interpreter import use_interpreter
 
-if not torch.cuda.is_available():
-    use_interpreter()
 
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
+def pytest_configure(config):
+    if config.getoption("dist", "no") != "no":  # This process only hands tests out, and the workers wait for it.
+        return
+    if hasattr(config, "workerinput"):
+        # The workers fill the cores. torch and NumPy read these on import, here and in the processes of a test.
+        os.environ.update(MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    import torch
+
+    if hasattr(config, "workerinput"):
+        torch.set_num_threads(1)
+    if not torch.cuda.is_available():
+        use_interpreter()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make a million objects that live to the end, and each full garbage collection would visit them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton reports its objects as leaked.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    mark_most_of_each_sweep_slow(items)
+    yield  # Here pytest selects by marker.
+    if hasattr(config, "workerinput"):
+        start_slow_tests_first(items, config.workerinput["workercount"])
+
+
+def mark_most_of_each_sweep_slow(items):
+    seen = Counter()
+    for item in items:
+        if sweep := item.get_closest_marker("sweep"):
+            test = item.nodeid.partition("[")[0]
+            if seen[test] % sweep.kwargs["every"]:
+                item.add_marker("slow")
+            seen[test] += 1
+
+
+def start_slow_tests_first(items, n_workers):
+    """Each worker begins with an equal run of the list. Slow tests head each run, so that none is left for the end."""
+    slow, others, ordered = [], [], []
+    for item in items:
+        (slow if item.get_closest_marker("slow") and not item.get_closest_marker("sweep") else others).append(item)
+    for worker in range(n_workers):
+        ordered += slow[worker::n_workers]
+        room = max(0, len(items) * (worker + 1) // n_workers - len(ordered))
+        ordered, others = ordered + others[:room], others[room:]
+    items[:] = ordered + others
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason to skip. `-rs` names the tests."""
+    reasons = Counter(report.longrepr[2].removeprefix("Skipped: ") for report in terminalreporter.getreports("skipped"))
+    for reason, count in reasons.most_common():
+        terminalreporter.line(f"{count} skipped: {reason}", yellow=True)
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
+    import torch
+
     torch.manual_seed(0)

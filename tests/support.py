@@ -50,7 +50,7 @@ def reference_temperature(logits, labels):
 def shared_file(name):
     path = ROOT.parent / "shared" / "data" / name
     if not path.exists():
-        pytest.skip(f"the real model outputs are not beside the checkout: {name}")
+        pytest.skip("tests on real model outputs, which are not in ../shared/data")
     return path
 
 
