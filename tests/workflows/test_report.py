@@ -25,6 +25,7 @@ def drawn(setting, seed=0, n=2000):
 
 
 @pytest.mark.parametrize("setting", verdicts.SETTINGS)
+@pytest.mark.slow
 def test_calibrated_models_are_cleared_and_intervals_cover(setting):
     """At a true rate of 5%, 6 or more of 40 has a chance of 1.4%."""
     false_alarms, covers_zero, covers_truth = verdicts.rates(setting, 40)
@@ -32,6 +33,7 @@ def test_calibrated_models_are_cleared_and_intervals_cover(setting):
 
 
 @pytest.mark.parametrize("fault", verdicts.FAULTS)
+@pytest.mark.slow
 def test_faults_are_found_and_named(fault):
     assert verdicts.power(fault, 20).min() >= 0.9
 
@@ -77,6 +79,7 @@ def test_a_bent_curve_is_found():
     assert "compare" in found.findings[-1].repair
 
 
+@pytest.mark.slow
 def test_a_negligible_gain_is_called_so():
     found = report(*simulated_binary(3_000_000, temperature=1.006))
     assert (found.verdict, found.findings[0].negligible) == ("overconfident", True)
@@ -217,12 +220,17 @@ def test_the_command_line_takes_segments_groups_weights_and_a_calibrator(tmp_pat
     assert math.isfinite(both["after"]["ece"])
 
 
-def test_segments_of_down_sampled_rows_raise_few_false_alarms():
+def false_alarms_in_down_sampled_segments(runs):
     alarms = 0
-    for seed in range(60):
+    for seed in range(runs):
         logits, labels, options = drawn(verdicts.few_negatives, seed)
         alarms += report(logits, labels, by=np.arange(len(labels)) % 20, **options).verdict != CLEARED
-    assert alarms <= 7
+    return alarms
+
+
+@pytest.mark.slow
+def test_segments_of_down_sampled_rows_raise_few_false_alarms():
+    assert false_alarms_in_down_sampled_segments(60) <= 7
 
 
 def test_rows_that_were_all_right_leave_the_interval_open():
