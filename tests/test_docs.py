@@ -3,8 +3,10 @@
 import doctest
 import importlib
 import inspect
+import logging
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -19,7 +21,8 @@ from torchcal._cli.main import main
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 DOCUMENTED = [path for path in sorted((ROOT / "torchcal").rglob("*.py")) if ">>>" in path.read_text()]
 NEEDS_A_DOWNLOAD = {"language_model.py"}
-EXAMPLES = sorted({path.name for path in (ROOT / "examples").glob("*.py")} - NEEDS_A_DOWNLOAD)
+IN_NEW_PROCESSES = {"demo.py", "distributed_fit.py"}
+EXAMPLES = sorted({path.name for path in (ROOT / "examples").glob("*.py")} - NEEDS_A_DOWNLOAD - IN_NEW_PROCESSES)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
@@ -54,13 +57,31 @@ def test_every_public_function_says_what_it_returns_and_has_an_example():
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_examples(name, tmp_path):
-    launcher, arguments, expected = [], ["--quick"], r"\d\.\d"
-    if name == "distributed_fit.py":
-        launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-        arguments, expected = [], r"(?s)T = ([12]\.\d+) from 40,000 rows.*T = \1 from"
-    command = [sys.executable, *launcher, ROOT / "examples" / name, *arguments]
+def test_examples(name, tmp_path, monkeypatch, capsys):
+    """In this process, which has their libraries imported already."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(sys, "argv", [name, "--quick"])
+    monkeypatch.setattr(logging.getLogger("lightning.pytorch.utilities.rank_zero"), "filters", [])  # The demo adds one.
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    assert re.search(r"\d\.\d", capsys.readouterr().out)
+
+
+def output_of(*arguments, cwd):
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=400)
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr
-    assert re.search(expected, done.stdout)
+    return done.stdout
+
+
+@pytest.mark.slow
+def test_the_demo_in_a_new_process(tmp_path):
+    assert re.search(r"\d\.\d", output_of(ROOT / "examples" / "demo.py", "--quick", cwd=tmp_path))
+
+
+@pytest.mark.slow
+def test_the_distributed_example_under_torchrun(tmp_path):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    output = output_of(*launcher, ROOT / "examples" / "distributed_fit.py", cwd=tmp_path)
+    assert re.search(r"(?s)T = ([12]\.\d+) from 40,000 rows.*T = \1 from", output)

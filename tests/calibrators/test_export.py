@@ -45,6 +45,12 @@ def assert_same(run, calibrator):
         torch.testing.assert_close(run(x), calibrator(x), rtol=1e-3, atol=1e-4)
 
 
+def assert_no_float64_and_no_scatter(graph):
+    values = [node.meta.get("val") for node in graph.nodes if node.users]
+    assert not any(value.dtype == torch.float64 for value in values if isinstance(value, torch.Tensor))
+    assert not any(word in str(node.target) for node in graph.nodes for word in ("scatter", "index_put"))
+
+
 def in_onnxruntime(module, x):
     program = torch.onnx.export(module, (x[:5],), dynamic_shapes=DYNAMIC, verbose=False)
     graph = program.model_proto.graph
@@ -61,13 +67,23 @@ def in_onnxruntime(module, x):
 )
 def test_torch_export(kind, task):
     calibrator, x = fitted(kind, task)
-    assert_same(torch.export.export(calibrator, (x[:5],), dynamic_shapes=DYNAMIC).module(), calibrator)
+    program = torch.export.export(calibrator, (x[:5],), dynamic_shapes=DYNAMIC)
+    assert_same(program.module(), calibrator)
+    if task == "multiclass":
+        assert_no_float64_and_no_scatter(program.graph)
 
 
-@pytest.mark.parametrize("kind", METHODS)
-def test_onnx(kind):
-    calibrator, x = fitted(kind, "multiclass")
-    assert_same(in_onnxruntime(calibrator, x), calibrator)
+class SideBySide(nn.ModuleList):
+    def forward(self, *inputs):
+        return torch.stack([calibrator(*inputs) for calibrator in self], 1)
+
+
+@pytest.mark.slow
+def test_onnx():
+    """One graph holds every kind, since much of an export's time does not depend on the graph."""
+    calibrators, inputs = zip(*(fitted(kind, "multiclass") for kind in METHODS), strict=True)
+    together = SideBySide(calibrators).eval()
+    assert_same(in_onnxruntime(together, inputs[0]), together)
 
 
 def test_an_exported_program_can_be_saved(tmp_path):
@@ -100,15 +116,6 @@ def test_a_known_temperature_can_be_traced():
     logits = torch.randn(4, 3)
     traced = torch.jit.trace(torchcal.TemperatureScaler(temperature=2), logits)
     torch.testing.assert_close(traced(3 * logits), 1.5 * logits)
-
-
-@pytest.mark.parametrize("kind", METHODS)
-def test_an_exported_graph_computes_nothing_in_float64_and_has_no_scatter(kind):
-    calibrator, x = fitted(kind, "multiclass")
-    graph = torch.export.export(calibrator, (x[:5],), dynamic_shapes=DYNAMIC).graph
-    values = [node.meta.get("val") for node in graph.nodes if node.users]
-    assert not any(value.dtype == torch.float64 for value in values if isinstance(value, torch.Tensor))
-    assert not any(word in str(node.target) for node in graph.nodes for word in ("scatter", "index_put"))
 
 
 @pytest.mark.parametrize("change", ["in place", "assigned", "copied"])

@@ -100,10 +100,14 @@ class Compiler:
 
 
 def main(capability, *names):
-    report, results = {}, []
+    """A name such as "10, float32@80" is compiled for a capability of its own."""
+    report, results, compilers = {}, [], []
     for name in ("softmax_kernel", "vector_rows_kernel", "vector_columns_kernel"):
         setattr(launches, name, Compiler(getattr(launches, name), int(capability), results))
-    for name in names or INPUTS:
+        compilers.append(getattr(launches, name))
+    for name, _, own in (name.partition("@") for name in names or INPUTS):
+        for compiler in compilers:
+            compiler.capability = int(own or capability)
         (block,) = Reader(Contract()).read(Batch(INPUTS[name](), torch.zeros(32, dtype=torch.int64)))
         for call, launch in CALLS.items():
             launch(block)

@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import subprocess
@@ -18,16 +19,17 @@ def compiled(capability, *inputs):
     return report
 
 
-@pytest.mark.parametrize(("capability", "name"), [(80, "19, float16, class-major"), (90, "10, float32")])
-def test_every_kernel_compiles_without_spills(capability, name):
-    assert list(compiled(capability, name)) == [name]
+def test_every_kernel_compiles_without_spills():
+    assert list(compiled(90, "10, float32")) == ["10, float32"]
 
 
-@pytest.mark.parametrize("name", ["1,000, float32", "1,000, bfloat16", "50,257, bfloat16"])
-def test_the_temperature_kernel_is_lean_enough_to_be_bound_by_bandwidth(name):
-    calls = compiled(90, name)[name]
-    for call in ("temperature", "with the unscaled NLL", "bins"):
-        (kernel,) = calls[call]
-        assert 10 < kernel["loop"] <= 22
-        assert kernel["row"] <= 22 or "50,257" in name
-        assert (kernel["loads"], kernel["barriers"]) == (["LDG.E.128"], 0)
+@pytest.mark.slow
+def test_other_layouts_compile_and_the_temperature_kernel_is_lean_enough_to_be_bound_by_bandwidth():
+    wide = ["1,000, float32", "1,000, bfloat16", "50,257, bfloat16"]
+    report = compiled(90, "19, float16, class-major@80", *wide)
+    assert list(report) == ["19, float16, class-major", *wide]
+    for name, call in itertools.product(wide, ("temperature", "with the unscaled NLL", "bins")):
+        (kernel,) = report[name][call]
+        assert 10 < kernel["loop"] <= 22, (name, call)
+        assert kernel["row"] <= 22 or "50,257" in name, (name, call)
+        assert (kernel["loads"], kernel["barriers"]) == (["LDG.E.128"], 0), (name, call)
