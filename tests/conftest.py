@@ -1,6 +1,8 @@
 import gc
+import math
 import os
-from collections import Counter
+import random
+from collections import Counter, defaultdict
 
 import pytest
 
@@ -45,13 +47,15 @@ def pytest_collection_modifyitems(config, items):
 
 
 def mark_most_of_each_sweep_slow(items):
-    seen = Counter()
+    """Of n cases, the square root of n stay. They are drawn, since a stride could skip a back end, and never vary."""
+    sweeps = defaultdict(list)
     for item in items:
-        if sweep := item.get_closest_marker("sweep"):
-            test = item.nodeid.partition("[")[0]
-            if seen[test] % sweep.kwargs["every"]:
-                item.add_marker("slow")
-            seen[test] += 1
+        if item.get_closest_marker("sweep"):
+            sweeps[item.originalname, item.path].append(item)
+    for (name, _), cases in sweeps.items():
+        random.Random(name).shuffle(cases)
+        for case in cases[math.isqrt(len(cases)) :]:
+            case.add_marker("slow")
 
 
 def start_slow_tests_first(items, n_workers):

@@ -90,6 +90,7 @@ def test_the_plot_draws_the_cost_curve():
 )
 @pytest.mark.parametrize("inputs", ["logits", "probs"])
 @pytest.mark.parametrize("columns", [1, 2])
+@pytest.mark.sweep
 def test_the_raw_threshold_makes_the_same_calls(make, inputs, columns):
     scores, labels = simulated_binary(1000, temperature=0.7)
     raw = scores.double().sigmoid() if inputs == "probs" else scores.double()

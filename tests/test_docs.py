@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import torchcal
-from tests.support import ROOT
+from tests.support import ROOT, with_biased_rows
 from torchcal._cli.main import main
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,6 +26,7 @@ EXAMPLES = sorted({path.name for path in (ROOT / "examples").glob("*.py")} - NEE
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+@pytest.mark.sweep
 def test_a_pages_code_runs_and_its_links_resolve(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, namespace = page.read_text(), {"__name__": "__docs__"}
@@ -56,7 +57,9 @@ def test_every_public_function_says_what_it_returns_and_has_an_example():
             assert ">>>" in item.__doc__, item
 
 
+@with_biased_rows  # A net that trains for two epochs has a class bias.
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.sweep
 def test_examples(name, tmp_path, monkeypatch, capsys):
     """In this process, which has their libraries imported already."""
     monkeypatch.chdir(tmp_path)

@@ -30,6 +30,7 @@ def data(n_classes=2):
 
 @with_small_sets
 @parametrize_with_checks([CalibratedClassifier(LogisticRegression(tol=1e-12, max_iter=1000), cv=3)])
+@pytest.mark.sweep
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
@@ -52,6 +53,7 @@ def test_it_equals_scikit_learns_sigmoid_calibration(weighted, frozen):
 @with_small_sets
 @pytest.mark.parametrize("name", FITTED_ON_LABELS)
 @pytest.mark.parametrize("n_classes", [2, 3])
+@pytest.mark.sweep
 def test_any_calibrator_improves_naive_bayes(name, n_classes):
     X, y = data(n_classes)
     pipeline = make_pipeline(StandardScaler(), GaussianNB())

@@ -58,6 +58,7 @@ def test_multilabel_agrees_with_an_independent_optimiser(cls):
 
 @both
 @pytest.mark.parametrize("name", ["agnews_gpt2", "pathmnist_resnet50", "cifar10_resnet20"])
+@pytest.mark.slow
 def test_the_plain_form_on_real_outputs(cls, name):
     logits, labels = shared_outputs(name)
     features = logits.double()
@@ -90,6 +91,7 @@ def held_out_nll(cls, logits, labels, n_fit):
 
 
 @with_biased_rows
+@pytest.mark.slow
 def test_held_out_nll_on_real_outputs():
     ratios = []
     for name, rows in STRUCTURED.items():
@@ -106,6 +108,7 @@ def test_held_out_nll_on_real_outputs():
 
 @both
 @pytest.mark.parametrize(("n", "k"), [(100, 3), (100, 30), (50, 300), (300, 300), (2000, 100)])
+@pytest.mark.sweep
 def test_defaults_are_safe_where_a_temperature_is_all_there_is(cls, n, k):
     logits, labels = simulated(2 * max(n, 2000), k)
     assert held_out_nll(cls, logits, labels, n) <= 1.01 * held_out_nll(TemperatureScaler, logits, labels, n)

@@ -336,6 +336,7 @@ def _fit_on_rank(rank, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_sums_use_ranks_and_sorts_refuse_them(tmp_path):
     torch.multiprocessing.spawn(_fit_on_rank, (tmp_path,), nprocs=2)
 

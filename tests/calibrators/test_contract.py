@@ -127,6 +127,7 @@ def test_gradients_flow_after_a_fit_under_inference_mode(make):
         assert torch.autograd.gradcheck(calibrator, logits, eps=1e-7, atol=1e-4)
 
 
+@pytest.mark.sweep
 def test_forward_traces_whole_and_never_reads_a_value(make):
     calibrator = make().fit(LOGITS, LABELS)
     torch.compiler.reset()
@@ -144,6 +145,7 @@ def test_masks_come_out_as_minus_infinity(make, mask):
 
 
 @pytest.mark.parametrize("seed", range(9))
+@pytest.mark.sweep
 def test_shapes_dtypes_strides_weights_and_batching_change_nothing(make, seed):
     """A messy form of some rows gives the map of their plain form: flat, repeated, and without ignored ones."""
     generator = np.random.default_rng(seed)

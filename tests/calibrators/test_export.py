@@ -65,6 +65,7 @@ def in_onnxruntime(module, x):
 @pytest.mark.parametrize(
     ("kind", "task"), [*((kind, "multiclass") for kind in METHODS), *zip(METHODS, itertools.cycle(list(TASKS)[1:]))]
 )
+@pytest.mark.sweep
 def test_torch_export(kind, task):
     calibrator, x = fitted(kind, task)
     program = torch.export.export(calibrator, (x[:5],), dynamic_shapes=DYNAMIC)
@@ -93,6 +94,7 @@ def test_an_exported_program_can_be_saved(tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "inputs"), [("beta", "logits"), ("isotonic", "probs"), ("histogram", "probs")])
+@pytest.mark.sweep
 def test_extreme_scores_and_bin_edges_survive_onnx(kind, inputs):
     scores, labels = simulated_binary(1000)
     extremes = torch.tensor([-1e4, -200, -90, -30, -17, 0, 17, 30, 90, 200, 1e4])

@@ -32,6 +32,7 @@ def in_float64(scaler, logits):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("rows", [0, 1, 37])
+@pytest.mark.sweep
 def test_every_way_of_running_gives_the_formula(scaler, dtype, rows):
     plain = (5 * torch.randn(rows, 60) - 20).to(dtype)
     before, traced = plain.clone(), make_fx(lambda logits: scaler(logits))(plain)
@@ -51,6 +52,7 @@ def test_a_diverged_row_does_not_hide_the_mask_of_another(scaler):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.sweep
 def test_gradients_equal_the_formulas(scaler, dtype):
     logits, direction = torch.randn(9, 60, dtype=dtype, requires_grad=True), torch.randn(9, 60)
     found, expected = (
@@ -61,6 +63,7 @@ def test_gradients_equal_the_formulas(scaler, dtype):
 
 @pytest.mark.parametrize("k", [2, 60, 65])
 @pytest.mark.parametrize("temperature", [1e-7, 0.37, 1.7, 3e5, 1e20])
+@pytest.mark.sweep
 def test_a_runner_up_one_step_below_never_wins(k, temperature):
     top = torch.randn(400) * torch.logspace(-25, 25, 400)
     logits = (top - top.abs())[:, None].repeat(1, k)

@@ -59,6 +59,7 @@ def test_compare_is_not_fooled_by_one_row():
 
 @pytest.mark.parametrize("cls", ALL)
 @pytest.mark.parametrize("mask", [-1e3, -1e4, -1e9])
+@pytest.mark.sweep
 def test_finite_masks_act_as_minus_infinity(cls, mask, tmp_path):
     exact, labels = with_absent_options(-math.inf)
     exact += torch.tensor([0.5, 0, 0, -0.5])

@@ -35,6 +35,7 @@ def bent(n, k, seed=0):
 
 
 @pytest.mark.parametrize("k", [4, 40, 70])
+@pytest.mark.sweep
 def test_the_map_is_the_documented_one_and_straightens_a_bent_model(k):
     logits, labels, truth = bent(12_000, k)
     spline = SplineScaler().fit(logits[:9000], labels[:9000])
@@ -70,6 +71,7 @@ def test_the_gradient_is_autograds(k, soft):
     torch.testing.assert_close(tile.gradient_sums(curve.detach(), weight.detach(), 0.0), expected.detach())
 
 
+@pytest.mark.slow
 def test_streams_masks_and_back_ends_agree_on_many_classes(monkeypatch, tmp_path):
     logits, labels, _ = bent(9000, 70)
     logits = logits.masked_fill((torch.rand(logits.shape) < 0.1) & (torch.arange(70) != labels[:, None]), -math.inf)
@@ -134,6 +136,7 @@ def test_keep_order_changes_no_prediction_or_ranking(seed):
 
 
 @pytest.mark.filterwarnings("ignore::torchcal.CalibrationWarning")
+@pytest.mark.slow
 def test_the_real_tasks():
     peers, found = json.loads(shared_file("arena_peers.json").read_text()), {"binary": [], "multiclass": []}
     with np.load(shared_file("arena.npz")) as data:

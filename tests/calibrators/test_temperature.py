@@ -86,6 +86,7 @@ def test_constant_logits_keep_a_temperature_of_one():
 
 @pytest.mark.parametrize("temperature", [0.01, 0.1, 0.7, 1, 3, 20, 100])
 @pytest.mark.parametrize(("n", "k"), [(300, 2), (30_000, 10), (3000, 400), (300, 5000)])
+@pytest.mark.sweep
 def test_agrees_with_a_float64_root(temperature, n, k):
     logits, labels = simulated(n, k, temperature)
     scaler = fitted(logits, labels)

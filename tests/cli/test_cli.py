@@ -319,6 +319,7 @@ for handler in (signal.SIG_IGN, signal.SIG_DFL):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork and a limit on file sizes")
+@pytest.mark.slow
 def test_a_write_that_fails_or_is_killed_leaves_the_earlier_file_whole(tmp_path):
     _files("tsv")
     for name in WRITES:

@@ -154,6 +154,7 @@ print(json.dumps([found, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - be
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory in Linux's units")
+@pytest.mark.slow
 def test_limits_are_met_in_little_memory(tmp_path):
     (tmp_path / "bomb.csv.gz").write_bytes(gzip.compress(b"0.5,1\n" * 2_000_000) * 170)
     (tmp_path / "line.csv.gz").write_bytes(gzip.compress(b"a" * 10**6) * 100)

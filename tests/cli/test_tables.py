@@ -373,5 +373,6 @@ def fuzz(folder, calibrator, seed, rounds):
     return codes
 
 
+@pytest.mark.slow
 def test_damaged_tables_never_give_a_traceback(tmp_path, halving):
     assert set(fuzz(tmp_path, halving, seed=0, rounds=300)) == {0, 2}

@@ -58,6 +58,7 @@ def test_each_form_gives_the_plain_result(use, form):
 
 @every_use
 @pytest.mark.parametrize("masked", ["labels", "rows", "weights"])
+@pytest.mark.sweep
 def test_masked_rows_are_left_out(use, masked):
     gone, parts = (
         np.arange(400) % 3 == 0,

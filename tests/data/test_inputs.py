@@ -245,6 +245,7 @@ class Structured(nn.Module):
 @pytest.mark.parametrize(
     "wrap", [dict, collections.OrderedDict, Output, collections.namedtuple("Pair", "logits hidden")]
 )
+@pytest.mark.sweep
 def test_dict_batches_and_structured_outputs(wrap):
     scaler = TemperatureScaler(Structured(wrap)).fit([{"features": LOGITS / 2, "scale": 2, "labels": LABELS}])
     assert scaler.temperature == EXPECTED

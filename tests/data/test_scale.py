@@ -51,6 +51,7 @@ def stored(form, folder):
 @pytest.mark.parametrize(
     "form", ["memory map", "written", "safetensors", "pt", "npy", "labels apart", "list", "loader"]
 )
+@pytest.mark.sweep
 def test_stored_outputs_give_the_resident_answer(form, tmp_path):
     data = stored(form, tmp_path)
     for cls in (TemperatureScaler, VectorScaler, MatrixScaler):

@@ -124,6 +124,7 @@ def assert_sums_close(actual, expected, block, per_row):
 
 
 @pytest.mark.parametrize("case", CASES, indirect=True)
+@pytest.mark.sweep
 def test_temperature_sums(backend, case):
     block, logits, mask, targets, weights = case
     logits = logits - logits.masked_fill(mask, -math.inf).amax(1, keepdim=True)
@@ -148,6 +149,7 @@ def test_temperature_sums(backend, case):
     [*((name, True) for name in CASES), *((name, False) for name in ("131x3", "-inf", "soft"))],
     indirect=["case"],
 )
+@pytest.mark.sweep
 def test_vector_sums(backend, case, center):
     block, logits, mask, targets, weights = case
     weight = (1 + torch.randn(block.width, dtype=torch.float64) / 20).requires_grad_()
@@ -161,6 +163,7 @@ def test_vector_sums(backend, case, center):
 
 
 @pytest.mark.parametrize("case", CASES, indirect=True)
+@pytest.mark.sweep
 def test_row_scores(backend, case):
     block, *rows, weights = case
     found = [part.cpu().double() for part in backend.row_scores(block, 0.6)]
@@ -181,6 +184,7 @@ def test_slope_of_confident_rows_keeps_its_digits(backend):
 
 
 @pytest.mark.parametrize("case", [name for name in CASES if name not in ("256000 classes", "700x2")], indirect=True)
+@pytest.mark.sweep
 def test_a_grid_of_scales_with_bins(backend, case):
     block, logits, mask, targets, weights = case
     sums = backend.softmax_sums(block, BIN_SCALES, len(BIN_SCALES), 15).cpu()
@@ -214,6 +218,7 @@ def test_a_confidence_on_an_edge_is_in_the_bin_below(backend, classes):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("k", [5, 77])
+@pytest.mark.sweep
 def test_bad_logits_reach_the_nll(backend, k, dtype):
     """What lets a fit leave its checks to the first pass."""
     faults = [(math.nan, 0), (math.nan, 2), (math.nan, k - 1), (math.inf, 2), (math.inf, k // 2 + 1)]

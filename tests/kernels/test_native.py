@@ -75,6 +75,7 @@ def test_python_threads_can_fit_side_by_side():
         assert list(pool.map(lambda rows: results(*rows), inputs)) == [results(*rows) for rows in inputs]
 
 
+@pytest.mark.slow
 def test_a_fit_in_a_forked_loader_worker_does_not_hang():
     """The parent's OpenMP team is running by then, and a child has none of its threads."""
     code = """
@@ -108,6 +109,7 @@ def test_denormals_are_not_left_flushed():
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs GCC's AddressSanitizer")
+@pytest.mark.slow
 def test_ragged_shapes_and_strides_stay_inside_their_memory(tmp_path):
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     sources, library = sorted((ROOT / "torchcal/_kernels/native").glob("*.c")), tmp_path / "_compiled.so"

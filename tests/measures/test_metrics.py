@@ -53,7 +53,11 @@ def test_logits_in_any_batching(size):
 
 @pytest.mark.parametrize(
     ("n", "dtype", "binning"),
-    [(40_000_000, torch.float32, "width"), (100_000, torch.float16, "width"), (2**24 + 1, torch.float32, "mass")],
+    [
+        pytest.param(40_000_000, torch.float32, "width", marks=pytest.mark.slow),
+        (100_000, torch.float16, "width"),
+        pytest.param(2**24 + 1, torch.float32, "mass", marks=pytest.mark.slow),
+    ],
 )
 def test_sums_do_not_saturate(n, dtype, binning):
     labels = torch.zeros(n, dtype=torch.bool)
@@ -161,6 +165,7 @@ def random_rows(seed):
 
 
 @pytest.mark.parametrize("seed", range(18))
+@pytest.mark.sweep
 def test_properties(seed):
     preds, labels, options = random_rows(seed)
     order, repeats = torch.randperm(len(preds)), torch.randint(4, (len(preds),))

@@ -16,6 +16,7 @@ def forecaster(seed, n, temperature):
 
 
 @pytest.mark.parametrize("n", [100, 3000])
+@pytest.mark.slow
 def test_a_calibrated_model_is_rejected_5_percent_of_the_time(n):
     found = [F.calibration_interval(*simulated(n, 10, 1, seed), seed=seed) for seed in range(400)]
     assert 0.025 <= np.mean([interval.p_value < 0.05 for interval in found]) <= 0.08
@@ -25,6 +26,7 @@ def test_a_calibrated_model_is_rejected_5_percent_of_the_time(n):
 
 
 @pytest.mark.parametrize(("n", "temperature"), [(100, 0.4), (1000, 1.1), (1000, 1.4), (1000, 0.5), (10_000, 1.1)])
+@pytest.mark.slow
 def test_the_interval_covers_the_true_error(n, temperature):
     # With the beliefs as soft labels there is no sampling noise in the outcomes.
     truth = float(F.calibration_error(*forecaster(999, 10**6, temperature)[:2]))

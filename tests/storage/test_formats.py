@@ -201,6 +201,7 @@ def fuzz(folder, seed, rounds):
         assert code == 0 or (code == 2 and err.count("\n") == 1 and err.endswith(".\n")), (path, at, err)
 
 
+@pytest.mark.slow
 def test_damaged_array_files_never_give_a_traceback(tmp_path):
     fuzz(tmp_path, seed=0, rounds=200)
 

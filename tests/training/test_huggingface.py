@@ -158,6 +158,7 @@ for folder in sys.argv[2:]:
 """
 
 
+@pytest.mark.slow
 def test_a_pipeline_without_torchcal_gives_the_wrappers_probabilities(tmp_path):
     core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "w0"))
     core.pre_tokenizer = pre_tokenizers.Whitespace()

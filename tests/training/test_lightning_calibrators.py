@@ -74,6 +74,7 @@ class Padded(nn.Module):
 @pytest.mark.parametrize("encoder", [True, False])
 @pytest.mark.parametrize("returns", [True, False])
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.sweep
 def test_a_padded_transformer_computes_the_same(encoder, returns, compiled):
     net, batches, seen = Padded(encoder), loader(torch.randn(96, 6, 8), torch.randint(3, (96,))), []
     torch.compiler.reset()
@@ -162,6 +163,7 @@ def test_a_map_is_never_shipped_with_another_module(kind, tmp_path):
 
 @pytest.mark.parametrize("name", FITTED_ON_LABELS)
 @pytest.mark.parametrize("step", [plain_loss, named_logits])
+@pytest.mark.sweep
 def test_any_calibrator_is_fitted_logged_saved_and_applied(name, step, tmp_path):
     template, batches = class_of(name)(), loader(Z, Y, batch_size=400)
     callback, module = CalibrationCallback(calibrator=template, calibrate_predictions=True), Predicting(step=step)

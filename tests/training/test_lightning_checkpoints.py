@@ -54,6 +54,7 @@ def trained(folder, *callbacks, module=None, batches=None, **options):
         ({"val_check_interval": 0.5}, {}, 6),
     ],
 )
+@pytest.mark.sweep
 def test_resuming_gives_the_history_of_an_unbroken_run(options, saving, step, tmp_path):
     # All training batches are alike, since Lightning does not restore a loader's position.
     x, y = features(32, seed=1)

@@ -11,6 +11,7 @@ pytestmark = quiet_lightning
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true", "bf16-mixed"])
+@pytest.mark.sweep
 def test_validate_then_fit_logs_pooled_values(precision):
     logits, labels = simulated(3000, 5)
     logits = logits.bfloat16().float()

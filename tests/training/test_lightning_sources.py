@@ -316,6 +316,7 @@ def test_two_callbacks_can_watch_one_step():
 
 
 @pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.sweep
 def test_a_model_that_was_compiled_and_validated_earlier(whole):
     torch.compiler.reset()
     graphs = []

@@ -75,6 +75,7 @@ def test_d4_at_batch_size_one(step, how):
         ({"val_check_interval": 0.25, "accumulate_grad_batches": 2}, [0, 1, 1, 2]),
     ],
 )
+@pytest.mark.sweep
 def test_monitors_see_the_same_validations_value(options, steps, tmp_path):
     expected, seen = [], []
 
@@ -146,6 +147,7 @@ def test_the_sanity_check_changes_no_state():
 
 @pytest.mark.parametrize("fault", [math.nan, math.inf, 3e38])
 @pytest.mark.parametrize("max_memory", [None, 1])
+@pytest.mark.sweep
 def test_a_diverged_epoch_warns_and_is_never_selected(fault, max_memory, tmp_path):
     def step(module, batch):
         logits = batch[0].clone()

@@ -19,17 +19,20 @@ CHEAP = ["none", "temperature"]
 
 
 @pytest.mark.parametrize(("temperature", "expected"), [(1, "none"), (2, "temperature")])
+@pytest.mark.slow
 def test_the_simplest_sufficient_method_is_picked(temperature, expected):
     picks = [compare(*simulated(1000, 3, temperature, seed), seed=seed).method for seed in range(10)]
     assert picks.count(expected) >= 8
 
 
+@pytest.mark.slow
 def test_cifar100_gets_a_good_method():
     found = compare(*shared_outputs("cifar100_resnet20"))
     assert not found.skipped
     assert found.rows[found.method].nll <= 1.125
 
 
+@pytest.mark.slow
 def test_agnews_gets_a_bias():
     found = compare(*shared_outputs("agnews_gpt2"))
     assert found.method in ("vector", "matrix", "spline")

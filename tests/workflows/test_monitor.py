@@ -48,6 +48,7 @@ def test_the_evidence_is_the_documented_one():
 
 
 @pytest.mark.parametrize("form", monitoring.FORMS.values())
+@pytest.mark.slow
 def test_unchanged_streams_are_quiet_only_if_their_form_is_declared(form):
     assert monitoring.false_alarms(monitoring.served, form, 20, n=20_000) <= 0.1
     if form is not monitoring.plain:
@@ -56,6 +57,7 @@ def test_unchanged_streams_are_quiet_only_if_their_form_is_declared(form):
 
 @pytest.mark.filterwarnings("ignore::torchcal.CalibrationWarning")
 @pytest.mark.parametrize("form", monitoring.FORMS.values())
+@pytest.mark.slow
 def test_real_logits_are_quiet(form):
     assert (
         monitoring.false_alarms(partial(monitoring.resampled, *shared_outputs("cifar10_resnet20")), form, 8, n=20_000)
@@ -64,11 +66,13 @@ def test_real_logits_are_quiet(form):
 
 
 @pytest.mark.parametrize(("change", "most"), list(zip(monitoring.CHANGES, (600, 600, 1100), strict=True)))
+@pytest.mark.slow
 def test_changes_are_found_soon_named_and_dated(change, most):
     delay, named, error = monitoring.detection(change, 15)
     assert (delay <= most, named >= 0.85, error <= 200) == (True, True, True)
 
 
+@pytest.mark.slow
 def test_the_loop_recovers_the_refund_queues_cost():
     without, looped, ideal = np.mean([in_production(seed, 0.5)[0] for seed in range(3)], 0)
     assert (without - looped) / (without - ideal) > 0.88
@@ -147,6 +151,7 @@ def test_the_order_within_an_update_and_ignored_rows_do_not_matter():
 
 
 @pytest.mark.parametrize("k", [3, 300])
+@pytest.mark.slow
 def test_the_state_stays_small(k, tmp_path):
     monitor, batch, sizes = Monitor(), simulated(8, k, temperature=1), []
     for _ in range(2):
@@ -194,6 +199,7 @@ def test_a_scheduled_job(tmp_path):
     assert result("monitor", day(tmp_path, 3), *state, "--reset")["n_rows"] == 4000
 
 
+@pytest.mark.slow
 def test_jobs_at_once_lose_no_update(tmp_path):
     command = [sys.executable, "-m", "torchcal", "monitor", "--scores", "a,b,c", "--state", tmp_path / "state"]
     jobs = [subprocess.Popen([*command, day(tmp_path, number)], cwd=ROOT) for number in range(3)]

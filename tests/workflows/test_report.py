@@ -162,6 +162,7 @@ def test_ids_that_cannot_be_matched_are_refused(argument):
 
 
 @pytest.mark.parametrize("once", [False, True])
+@pytest.mark.sweep
 def test_a_report_streams(once):
     logits, labels = simulated(40_000, temperature=1.3, bias=0.3)
     ids = {"by": np.arange(40_000) % 3, "groups": np.arange(40_000) // 4}
@@ -185,6 +186,7 @@ def test_a_report_runs_a_model_in_eval_mode():
 
 
 @pytest.mark.parametrize("setting", [verdicts.images, verdicts.repeated_rows])
+@pytest.mark.sweep
 def test_compare_keeps_groups_whole(setting):
     chosen = []
     for seed in range(5):
