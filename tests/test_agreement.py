@@ -254,6 +254,7 @@ def pairs(doors):
 
 
 @quiet_lightning
+@pytest.mark.sweep
 @pytest.mark.parametrize(("door", "name"), pairs(DOORS))
 def test_every_door_gives_the_same_temperature(door, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -114,7 +114,7 @@ REFUSED = {
     "line 1 looks like a sample": text_of([ROWS[0], HEADER, *ROWS[1:]]),
     "Points and commas are mixed": with_column(1, ["0.1", "0,3", "0.6", "0.9"]),
     "may mark decimals or thousands": with_column(1, ["1,100", "2,300", "1", "0"]),
-    "The first is on line 6 of": CLEAN.replace("0.9", "1.9").replace("0.1", "NA").replace("Oslo", "\nOslo"),
+    "The first is line 6 of": CLEAN.replace("0.9", "1.9").replace("0.1", "NA").replace("Oslo", "\nOslo"),
     "with --positive": with_column(2, ["-1", "1", "-1", "1"]),
     "Every row": with_column(1, ["", "NA", "nan", "#N/A"]),
     "--no-header": text_of([row[1:] for row in ROWS]),

@@ -80,30 +80,34 @@ def test_a_causal_step_that_cannot_see_the_padding_says_so():
     ],
 )
 @pytest.mark.parametrize(
-    ("change", "message"), [("none", "0 rows, not 600"), ("noise", "other values"), ("labels", "other values")]
+    ("change", "message"), [("fewer", r"\d+ rows, not \d+"), ("noise", "other values"), ("labels", "other values")]
 )
 def test_a_loader_that_changes_between_passes_is_named(job, change, message):
     noise = torch.Generator().manual_seed(0)
 
     def collate(rows):
         logits, labels = torch.utils.data.default_collate(rows)
+        if change == "fewer":
+            count = int(torch.randint(50, 100, (), generator=noise))
+            return logits[:count], labels[:count]
         if change == "labels":
             return logits, labels.roll(int(torch.randint(9, (), generator=noise)))
         return logits + (change == "noise") * torch.randn(logits.shape, generator=noise), labels
 
-    sampler = iter(range(600)) if change == "none" else None
     with pytest.raises(ValueError, match=f"the loader is read on every pass, but on a later one it gave {message}"):
-        job(DataLoader(TensorDataset(LOGITS, LABELS), 100, sampler=sampler, collate_fn=collate))
+        job(DataLoader(TensorDataset(LOGITS, LABELS), 100, collate_fn=collate))
 
 
-def test_a_loader_may_change_its_order():
-    class Reshuffled:
-        order = torch.Generator().manual_seed(0)
+class Reshuffled:
+    order = torch.Generator().manual_seed(0)
 
-        def __iter__(self):
-            return iter(torch.randperm(600, generator=self.order).tolist())
+    def __iter__(self):
+        return iter(torch.randperm(600, generator=self.order).tolist())
 
+
+@pytest.mark.parametrize("sampler", [Reshuffled, lambda: iter(range(600))], ids=["reshuffled", "used up"])
+def test_a_loader_may_change_its_order(sampler):
     scores, labels = simulated_binary(600)
-    streamed = PlattScaler().fit(DataLoader(TensorDataset(scores, labels), 64, sampler=Reshuffled()), max_memory=1000)
+    streamed = PlattScaler().fit(DataLoader(TensorDataset(scores, labels), 64, sampler=sampler()), max_memory=1000)
     assert streamed.result.mode == "streamed"
     torch.testing.assert_close(streamed.slope, PlattScaler().fit(scores, labels).slope)

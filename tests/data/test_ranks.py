@@ -83,6 +83,7 @@ def worker(rank, world_size, folder):
 
 
 @pytest.mark.filterwarnings("ignore::torchcal.CalibrationWarning")
+@pytest.mark.slow
 @pytest.mark.parametrize("world_size", [2, 3])
 def test_ranks_agree_with_one_process(world_size, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

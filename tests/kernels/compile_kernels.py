@@ -16,8 +16,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from torchcal._data.layout import Contract
 from torchcal._data.reader import Batch, Reader
+from torchcal._data.spec import Spec
 from torchcal._kernels.triton import launches
 from torchcal._measures.scorecard import BIN_SCALES
 
@@ -108,7 +108,7 @@ def main(capability, *names):
     for name, _, own in (name.partition("@") for name in names or INPUTS):
         for compiler in compilers:
             compiler.capability = int(own or capability)
-        (block,) = Reader(Contract()).read(Batch(INPUTS[name](), torch.zeros(32, dtype=torch.int64)))
+        (block,) = Reader(Spec()).read(Batch(INPUTS[name](), torch.zeros(32, dtype=torch.int64)))
         for call, launch in CALLS.items():
             launch(block)
             report.setdefault(name, {})[call], results[:] = list(results), []

@@ -237,7 +237,11 @@ def test_a_pickled_callback_goes_on(case, request, recwarn):
     history = case["object"].history
     assert len(history) == len(case["history"]) + 1
     assert f"{case.get('settings', {}).get('prefix', 'cal')}_nll_after" in fitting.callback_metrics
-    if case["rows"] is not None:
+    if "with a floor" in request.node.name:  # The release's own T ignored that floor.
+        scores, labels = rows(case["rows"])
+        expected = torchcal.TemperatureScaler(inputs="probs").fit(scores, labels).temperature
+        assert history[-1]["temperature"] == pytest.approx(expected, rel=1e-3)
+    elif case["rows"] is not None:
         scores = ("temperature", "ece_before", "ece_after", "nll_before", "nll_after")
         assert_holds(history[-1], {key: history[-2][key] for key in scores}, 1e-3)
     notices = [warning for warning in recwarn if BIAS_LEFT in str(warning.message)]

@@ -39,7 +39,7 @@ from tests.lightning_support import (
     trainer,
     validated,
 )
-from tests.support import D4_TEMPERATURE, d, reference_temperature, shared_outputs, simulated
+from tests.support import D4_TEMPERATURE, d, reference_temperature, shared_outputs, simulated, with_biased_rows
 from torchcal import CalibrationCallback, CalibrationWarning, NotFittedError
 from torchcal._data.collector import Collector
 
@@ -309,6 +309,7 @@ def test_memory_is_bounded_and_freed(max_memory, kept, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["cifar10_resnet20", "cifar100_resnet20", "pathmnist_resnet50", "agnews_gpt2"])
+@with_biased_rows
 def test_the_one_pass_ece_is_within_its_documented_error(name):
     logits, labels = shared_outputs(name)
     entry = validated(named_logits, loader(logits, labels, batch_size=4096), max_memory=1).history[0]

@@ -27,5 +27,5 @@ class ShellWording(Wording):
         if self.lines is None:
             return super().rows(numbers)
         if len(numbers) == 1:
-            return f"the row on line {self.lines[numbers[0]]} of {self.path}"
-        return f"{len(numbers):,} rows (on lines {first_few(self.lines[numbers].tolist())} of {self.path})"
+            return f"line {self.lines[numbers[0]]} of {self.path}"
+        return f"{len(numbers):,} rows (lines {first_few(self.lines[numbers].tolist())} of {self.path})"

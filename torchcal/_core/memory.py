@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from torchcal._core.issues import argument
+
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -21,7 +23,7 @@ def parse_bytes(name: str, amount: int | str) -> int:
     elif isinstance(amount, numbers.Real) and not isinstance(amount, bool):
         size = float(amount)
     if not 1 <= size < 2**63:
-        raise ValueError(f'{name} must be a positive number of bytes or text like "2GB", but is {amount!r}.')
+        raise ValueError(f'{argument(name)} must be a positive number of bytes or text like "2GB", but is {amount!r}.')
     return int(size)
 
 

@@ -135,12 +135,12 @@ class Feed:
         return total
 
     def checked_sum(self, kernel: Callable[[Block, Reader], Sums], progress: Progress) -> Sums:
-        """`sum`, with its errors raised after one wait for a GPU."""
+        """`sum`, with its errors raised after one wait for a GPU. On trust, its "state" must show bad logits."""
         reader, sums = self.reader, self.sum(kernel, progress)
         # One number tells all: the weight, or NaN if logits that were taken on trust are bad.
         telling = sums.get("weight", 0.0)
-        for part in sums.values() if reader.recheck is not None else ():
-            telling = telling + 0 * part.sum()
+        if reader.recheck is not None and sums:
+            telling = telling + 0 * sums["state"].sum()
         weight = float(reader.wait({"weight": telling})["weight"])
         self.finish()
         if math.isnan(weight) and reader.recheck is not None:

@@ -21,7 +21,7 @@ one positive of a rare class.
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -173,7 +173,8 @@ def score_tests(
     # The step is linear, so its second order is allowed for.
     size = (score.abs() - step**2 * (variance + sums.drift.square() / variance)).clamp(min=0)
     deviance = size.square() / torch.maximum(variance, sums.seen)
-    deviance[:, :width] = _bennett(size[:, :width], variance[:, :width]).clamp(min=0)
+    ratio = (size / variance)[:, :width]
+    deviance[:, :width] = 2 * variance[:, :width] * ((1 + ratio) * ratio.log1p() - ratio).clamp(min=0)
     return ScoreTests(score, variance, effect, deviance / effect)
 
 
@@ -198,6 +199,7 @@ def bias_gain(sums: Sums, counts: LabelCounts) -> tuple[float, float]:
 
     `sums` are `residual_sums` near the best T, of a sample of the rows that `counts` counted. A temperature takes up
     part of a bias, so each score loses its regression on the slope's: S - d S_T / v_T, of variance v - d^2 / v_T.
+    On six real outputs the estimate is 67 to 93% of a gain of over 3%, as a vector fit finds it.
     """
     (score, variance, seen, scatter, drift), width = sums["residuals"][:5, 0].numpy(), counts.by_class.shape[1]
     weight, slope_variance = float(sums["weight"]), variance[width:].sum()
@@ -205,23 +207,21 @@ def bias_gain(sums: Sums, counts: LabelCounts) -> tuple[float, float]:
         return 0.0, 0.0
     regression = drift[:width] / slope_variance
     size = np.abs(score[:width] - regression * score[width:].sum())
-    # A tenth of a row's worth is added, so that one positive of a class that was ruled out is no proof.
-    left = np.maximum(variance[:width] - regression * drift[:width], 0) + 0.1 * counts.row_weight
+    left = np.maximum(variance[:width] - regression * drift[:width], 0)
     effect = 1.0
     if counts.weighting == "sampling" or len(sums["bucket_weights"]):
-        effect = scatter[:width].sum() / max(seen[:width].sum(), 1e-300)
+        effect = max(scatter[:width].sum() / max(seen[:width].sum(), 1e-300), 1e-300)
+    # One row's worth of variance is added, so that one positive of a class that was ruled out proves nothing.
+    padded = left + effect
+    ratio = size / padded
     if len(sums["bucket_weights"]):
         effect *= Residuals.of(sums).dependence(slice(width))
-    by_chance = effect * (1 - 0.1 * counts.row_weight / left).sum()
-    is_softmax = len(score) == width + 1 and width > 1
-    excess = (_bennett(size, left).sum() - by_chance) * (1 - is_softmax / width)
-    return float(excess / 2 / weight), float(excess / max(effect, 1e-300))
-
-
-def _bennett(size: Any, variance: Any) -> Any:
-    """2 v h(|S| / v), of arrays or of tensors on the host."""
-    ratio = size / variance
-    return 2 * variance * ((1 + ratio) * (ratio.log1p() if isinstance(ratio, Tensor) else np.log1p(ratio)) - ratio)
+    # S^2 / v is near the truth for a common class, and far above it for a rare one, where Bennett's form bounds it.
+    deviances = padded * np.minimum(ratio**2, 4 * ((1 + ratio) * np.log1p(ratio) - ratio))
+    excess = (deviances - effect * left / padded).sum()
+    if len(score) == width + 1 > 2:  # A softmax's residuals add up to 0.
+        excess *= 1 - 1 / width
+    return float(excess / 2 / weight), float(excess / effect)
 
 
 def measure_dependence(rows: Rows) -> list[Issue]:

@@ -164,5 +164,5 @@ def _class_bias(rows: Rows, fit: TemperatureFit) -> Issue | None:
     return Issue(
         "class_bias",
         f"A temperature cannot fix this model: it favours {what}. {remedy} would lower the NLL of {fit.nll_after:.4g} "
-        f"by roughly {min(gain / fit.nll_after, 0.9):.0%} more. torchcal.report says where the bias is.",
+        f"by about {min(gain / fit.nll_after, 0.9):.0%} more. torchcal.report says where the bias is.",
     )

@@ -37,7 +37,7 @@ class Fit:
     """If not, the entry only carries the previous T along."""
     method: str = "temperature"
     """Of the entry's "after" figures."""
-    floor: tuple[float, ...] = (0.0, 0.0)
+    floor: list[float] | None = None
     """What T took a probability of 0 to mean."""
     result: dict[str, Any] | None = None
     """The fields of its `FitResult`."""
@@ -99,7 +99,7 @@ class FitLog:
         self.latest = Fit(entry, weights, scored is not None)
         if scored is not None:
             result = None if scored.result is None else asdict(scored.result)
-            self.latest = replace(self.latest, floor=tuple(map(float, scored.floor)), result=result)
+            self.latest = replace(self.latest, floor=list(map(float, scored.floor)), result=result)
             spec, layout = logit_source.spec, logit_source.layout or scored.layout
             found = (
                 logit_source.module,
@@ -144,7 +144,7 @@ class FitLog:
         if fit is None:
             return Epoch(ranks, n_bins, 1.0)
         calibrator = None if fit.method == "temperature" else self.calibrator_of(fit)
-        return Epoch(ranks, n_bins, fit.temperature, calibrator, Floor(*fit.floor))
+        return Epoch(ranks, n_bins, fit.temperature, calibrator, Floor(*fit.floor or ()))
 
     def calibrator_of(self, fit: Fit) -> Calibrator:
         """A new, bare one that takes the logits in the shape in which the module gives them."""
@@ -153,7 +153,7 @@ class FitLog:
         with torch.inference_mode(False):
             if fit.method == "temperature" or self.map is None:
                 calibrator: Calibrator = TemperatureScaler(temperature=fit.temperature)
-                calibrator._result, floor = fit.fit_result(), Floor(*fit.floor)
+                calibrator._result, floor = fit.fit_result(), Floor(*fit.floor or ())
             else:
                 calibrator = restored(self.map["description"], self.map["tensors"])
                 floor = calibrator._spec.floor
