@@ -109,7 +109,7 @@ def test_a_very_low_score_is_no_mask(cls, shape):
 
 def turning_spline(turns_inside, inputs):
     scores = torch.linspace(-4, 4, 5000, dtype=torch.float64)
-    odds = scores - 3 * (-(scores.square())).exp() * scores if turns_inside else 2.5 * (0.4 * scores).sin()
+    odds = scores - 3 * (-(scores.square())).exp() * scores if turns_inside else 2.5 * (0.6 * scores).sin()
     labels = torch.bernoulli(odds.sigmoid(), generator=torch.Generator().manual_seed(0))
     return SplineScaler(inputs=inputs).fit(scores if inputs == "logits" else scores.sigmoid(), labels)
 

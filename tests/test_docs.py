@@ -88,3 +88,9 @@ def test_the_distributed_example_under_torchrun(tmp_path):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     output = output_of(*launcher, ROOT / "examples" / "distributed_fit.py", cwd=tmp_path)
     assert re.search(r"(?s)T = ([12]\.\d+) from 40,000 rows.*T = \1 from", output)
+
+
+def test_every_warning_is_in_the_manual_under_its_code():
+    source = "".join(path.read_text() for path in (ROOT / "torchcal").rglob("*.py"))
+    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / "warnings.md").read_text(), re.MULTILINE)
+    assert set(re.findall(r'\b(?:warn|Issue)\(\s*"(\w+)"', source)) == set(re.findall(r"`(\w+)`", "".join(rows)))

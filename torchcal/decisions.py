@@ -6,7 +6,7 @@ for a false negative. Any cost may be an array with a value for each sample, as 
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
@@ -18,17 +18,24 @@ from torchcal._calibrators.threshold import raw_score_at
 from torchcal._core.bins import width_edges
 from torchcal._core.block import Block
 from torchcal._core.errors import NoRowsError, check_choice, check_number, naming_unknown_keywords
-from torchcal._core.issues import warn
-from torchcal._core.precision import HOST, moved, to_float64, upcast, work_dtype
+from torchcal._core.issues import warn_of
+from torchcal._core.precision import HOST, moved, to_float64, work_dtype
+from torchcal._core.sums import Sums
 from torchcal._data.checks import Checks, checked_block
 from torchcal._data.reader import Batch, Reader
-from torchcal._data.spec import Inputs, Layout, Spec, Task
+from torchcal._data.spec import Inputs, Spec, Task
 from torchcal._fitting.columns import is_one_vs_rest
 from torchcal._measures.binned import BinSums, bin_sums
 from torchcal._measures.forecasts import forecasts
-from torchcal._measures.tallies import Tally
+from torchcal._measures.tallies import measure
 from torchcal._storage.arrays import to_tensor
-from torchcal._workflows.guarantees import PredictionSets, RiskCoverage, risk_coverage, threshold_for_risk
+from torchcal._workflows.guarantees import (
+    PredictionSets,
+    RiskCoverage,
+    outcome_probabilities,
+    risk_coverage,
+    threshold_for_risk,
+)
 from torchcal.functional import Options
 
 __all__ = [
@@ -110,8 +117,7 @@ def decide(
     for tile in (tile for block in blocks for tile in block.tiles(1 if len(table) == 1 else table.shape[2])):
         samples = torch.arange(done, done := done + len(tile), device=HOST) // rows_each
         actions.append(_cheapest(tile, table if len(table) == 1 else table[samples]))
-    for issue in reader.issues():
-        warn(*issue)
+    warn_of(*reader.issues())
     flat = torch.cat(actions).to(outputs.device) if actions else outputs.new_empty(0, dtype=torch.int64)
     axis = layout.axis_in(outputs.shape)
     if axis is None:
@@ -206,8 +212,8 @@ def cost_curve(
     if outside.any():
         raise ValueError(f"thresholds must be probabilities in [0, 1], but has {float(asked[outside][0]):g}.")
     ordered, places = asked.unique(return_inverse=True)
-    tally = _ThresholdTally(torch.nn.functional.pad(ordered, (1, 1))[None])
-    plain = BinSums(*tally.of(preds, target, **options)[0][:, 0].cpu())
+    edges = torch.nn.functional.pad(ordered, (1, 1))[None]
+    plain = _sums_between(edges, preds, target, options)
 
     def costed(cost: Tensor) -> BinSums:
         """A cost that varies is a weight."""
@@ -218,7 +224,7 @@ def cost_curve(
         _check_samples("The costs", cost, to_tensor("target", target))
         given = _values("weights", 1 if options.get("weights") is None else options["weights"]).cpu()
         weights = cost.view(-1, *[1] * (given.ndim - 1)) * given
-        return BinSums(*tally.of(preds, target, **(options | {"weights": weights}))[0][:, 0].cpu())
+        return _sums_between(edges, preds, target, options | {"weights": weights})
 
     misses, alarms = costed(miss), costed(alarm)
     total = misses.outcome.cumsum(0)[:-1] + (alarms.weight - alarms.outcome).flip(0).cumsum(0).flip(0)[1:]
@@ -318,18 +324,13 @@ def _cost_table(costs: Any, abstain: Any) -> Tensor:
 
 
 def _cheapest(block: Block, table: Tensor) -> Tensor:
-    scores = to_float64(upcast(block.scores))
-    if block.sigmoid:
-        probs = torch.stack([1 - scores, scores], -1) if block.probs else torch.stack([-scores, scores], -1).sigmoid()
-    else:
-        probs = scores if block.probs else scores.softmax(1)
+    probs = outcome_probabilities(block).clamp(min=0)
     table = table.to(probs.device)
     # Regrets, so that a cost which all actions share does not widen what counts as a tie.
     risks = probs.reshape(len(table), -1, table.shape[1]) @ (table - table.amin(2, keepdim=True))
-    risks = risks.view(*probs.shape[:-1], -1)
     # A stated 0.2 lies on the threshold 0.2 in float32 as in float64.
     slack = 1 + 2 * torch.finfo(work_dtype(block.scores.dtype)).eps
-    return (risks <= slack * risks.amin(-1, keepdim=True)).to(torch.uint8).argmax(-1)
+    return (risks <= slack * risks.amin(-1, keepdim=True)).to(torch.uint8).argmax(-1).flatten()
 
 
 def _matched(name: str, values: Tensor, actions: Tensor, per_sample: bool) -> Tensor:
@@ -344,17 +345,15 @@ def _matched(name: str, values: Tensor, actions: Tensor, per_sample: bool) -> Te
     return moved(values.flatten(), actions.device)
 
 
-@dataclass(frozen=True)
-class _ThresholdTally(Tally):
+def _sums_between(edges: Tensor, preds: Any, target: Any, options: Mapping[str, Any]) -> BinSums:
     """Sums of the positive forecasts between neighbouring thresholds."""
 
-    edges: Tensor
-    keeps_rows = False
-
-    def __call__(self, block: Block, layout: Layout) -> Tensor:
-        if is_one_vs_rest(layout):
+    def kernel(block: Block, reader: Reader) -> Sums:
+        if is_one_vs_rest(reader.layout):
             raise ValueError(
                 f"A threshold needs a binary or multilabel task, but the outputs have {block.width} classes. "
                 "Use decide and expected_cost."
             )
-        return bin_sums(forecasts(block, "positive"), self.edges)
+        return {"bins": bin_sums(forecasts(block, "positive"), edges)}
+
+    return BinSums(*measure(kernel, preds, target, **options).summary["bins"][:, 0].cpu())

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchcal._core.bins import Binning, check_bins
 from torchcal._core.block import Block
 from torchcal._core.errors import check_choice
-from torchcal._core.issues import warn
+from torchcal._core.issues import warn_of
 from torchcal._core.precision import moved
 from torchcal._core.sums import Sums
 from torchcal._core.zero_floor import Floor
@@ -175,6 +175,5 @@ class OptimalTemperature(TallyMetric):
         if self._spec.inputs == "probs" and self.floor_effect.ndim:
             summary["floor_effect"], floor = self.floor_effect.cpu(), Floor.learnt(self.least_probabilities.cpu())
         fit = fit_summary(summary, float(weight), float(weight), floor)
-        for issue in filter(None, (fit.problem, *fit.caveats)):
-            warn(*issue)
+        warn_of(fit.problem, *fit.caveats)
         return state.new_tensor(fit.temperature)

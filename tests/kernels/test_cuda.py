@@ -123,7 +123,7 @@ def test_a_batchs_own_value_needs_no_wait():
 
 @stand_in
 @pytest.mark.parametrize("watches_loss", [False, True])
-def test_a_callback_batch_past_its_memory_is_read_three_times_at_most(watches_loss):
+def test_a_callback_batch_past_its_memory_is_read_three_times_and_sampled(watches_loss):
     logits, labels = (part.cuda() for part in simulated(1024, 160))
     labels[::7] = -100
     epoch, origin = FittingEpoch(Ranks(), 15, 1.0, max_memory=1000), LogitSource("", Spec(), None, watches_loss)
@@ -132,8 +132,10 @@ def test_a_callback_batch_past_its_memory_is_read_three_times_at_most(watches_lo
         STAND_IN.n_classes, STAND_IN.logits_read = 160, 0
         epoch.add(logits.clone() if watches_loss else logits, labels, origin, "a batch")
 
+    for _ in range(4):  # By now the sample takes every ninth row, and later ever fewer.
+        add()
     assert waits_of(add) == 0
-    assert 2 <= STAND_IN.logits_read / logits.numel() <= 3
+    assert 2 <= STAND_IN.logits_read / logits.numel() <= 3 + 1 / 8
     with on_the_cpu(), ignoring("are missing"):
         expected = TemperatureScaler().fit(logits.cpu(), labels.cpu()).temperature
     assert epoch.finish().temperature == pytest.approx(expected, rel=1e-5)

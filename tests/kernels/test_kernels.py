@@ -93,7 +93,7 @@ def block_of(logits, labels, weights=None, trusts=False):
     """On the device, with the same strides and alignment."""
     storage = logits.as_strided((logits.untyped_storage().nbytes() // logits.itemsize,), (1,), 0).to(DEVICE)
     reader = Reader(Spec())
-    reader.trusts = trusts
+    reader.recheck = (lambda: None) if trusts else None
     (block,) = reader.read(
         Batch(storage.as_strided(logits.shape, logits.stride(), logits.storage_offset()), labels, weights)
     )

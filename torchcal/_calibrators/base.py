@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torchcal._calibrators.state import FittedMap
 from torchcal._core.block import Block
 from torchcal._core.errors import first_few
-from torchcal._core.issues import Issue, argument, warn, warnings_enabled
+from torchcal._core.issues import Issue, argument, warn, warn_of, warnings_enabled
 from torchcal._core.precision import finite_masks, is_free_to_read, work_dtype
 from torchcal._core.ranks import Ranks
 from torchcal._data.batches import Step
@@ -351,8 +351,7 @@ class Calibrator(FittedMap):
 
     def _store(self, rows: Rows, solution: Solution, issues: list[Issue], device: torch.device | None) -> None:
         """Warn first, so that a warning that is turned into an error leaves the calibrator as it was."""
-        for issue in filter(None, (*issues, solution.problem, *solution.caveats, *self._missing_classes(rows))):
-            warn(*issue)
+        warn_of(*issues, solution.problem, *solution.caveats, *self._missing_classes(rows))
         self._adopt(solution.parameters, device)
         self._result = result_of(solution, rows)
         self._spec = replace(self._spec, layout=rows.layout, floor=rows.reader.spec.floor)

@@ -69,7 +69,7 @@ def warnings_enabled() -> bool:
 
 
 def warn(code: str, text: str) -> None:
-    """Issue a CalibrationWarning that points at the caller's own line. `warn(*issue)` says an `Issue`."""
+    """Issue a CalibrationWarning that points at the caller's own line."""
     if _QUIET.get():
         return
     frame: FrameType | None = sys._getframe()
@@ -77,6 +77,11 @@ def warn(code: str, text: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
         frame, level = frame.f_back, level + 1
     warnings.warn(text, CalibrationWarning, stacklevel=level)
+
+
+def warn_of(*issues: Issue | None) -> None:
+    for issue in filter(None, issues):
+        warn(*issue)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block, join
+from torchcal._core.buffer import BatchBuffer
 from torchcal._core.issues import rows_named
 from torchcal._core.precision import HOST
 from torchcal._core.ranks import Ranks
@@ -20,6 +21,9 @@ from torchcal._data.reader import Reader
 from torchcal._data.spec import Layout
 
 Mode = Literal["resident", "streamed", "one_pass"]
+
+_TINY_BLOCKS = 2**16
+"""On fewer scores, a kernel's calls cost more than a copy."""
 
 
 @dataclass(eq=False)
@@ -82,12 +86,12 @@ class Rows:
         """Add up a kernel over all blocks and ranks. An error on one rank is raised on all.
 
         Args:
-            tiled: Give the kernel small tiles, as it holds several copies of every score.
+            tiled: Give the kernel tiles, as it holds several copies of every score and makes many calls.
             device: Where the result is wanted. Only a tensor of one process can stay on its device.
         """
         blocks: Iterable[Block] = self.blocks(is_pass)
         if tiled:
-            blocks = itertools.chain.from_iterable(map(Block.small_tiles, blocks))
+            blocks = _as_tiles(blocks)
         total: Any = None
         try:
             for block in blocks:
@@ -139,6 +143,16 @@ class Rows:
         if len(numbers) == 0:
             return None
         return rows_named(numbers.tolist()) + ("" if self.ranks.group is None else ", counted within each rank")
+
+
+def _as_tiles(blocks: Iterable[Block]) -> Iterator[Block]:
+    """Large blocks are cut, and tiny ones joined, as the pieces of a sample are."""
+    tiny = BatchBuffer(join, _TINY_BLOCKS)
+    for block in blocks:
+        for due in tiny.push(block, block.form(), block.scores.numel()):
+            yield from due.small_tiles()
+    for due in tiny.drain():
+        yield from due.small_tiles()
 
 
 def every_nth_row(blocks: Iterable[Block], stride: int, n_before: int = 0) -> Iterator[Block]:

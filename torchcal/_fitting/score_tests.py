@@ -19,7 +19,6 @@ one positive of a rare class.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -46,6 +45,8 @@ from torchcal._fitting.temperature import fit_temperature
 
 _FARTHEST = 40.0
 """Logits are clipped here, so that no square of a probability becomes denormal."""
+_FEW_CLASSES = 48
+"""So few are laid out class by class, which vectorises a sum over them. As in the torch back end."""
 
 
 class Residuals(NamedTuple):
@@ -54,9 +55,9 @@ class Residuals(NamedTuple):
     score: Tensor
     variance: Tensor
     seen: Tensor
-    scatter: Tensor
     drift: Tensor
     """How fast the score falls as log b rises."""
+    scatter: Tensor
     totals: Tensor
     """(buckets, segments, columns) the score of each bucket of groups. There are none if rows are independent."""
     bucket_weights: Tensor
@@ -84,56 +85,55 @@ def residual_sums(block: Block, scale: float, n_buckets: int = 0, n_segments: in
     n_columns, device = block.width + (block.width if block.sigmoid else 1), block.scores.device
     device = HOST if device.type == "mps" else device
     cells = torch.zeros(5 + n_buckets, n_segments, n_columns, dtype=torch.float64, device=device)
-    score, variance, seen, scatter, drift = cells[:5]
     bucket_weights = cells.new_zeros(n_buckets)
-    for tile in block.tiles(shrink=4):
-        weights = None if tile.weights is None else to_float64(tile.weights).reshape(len(tile), -1)
-        segments = moved(tile.column("segment"), device) if n_segments > 1 else None
+    for tile in block.tiles(shrink=8):
+        terms = _terms(tile.as_logits() if tile.probs else tile, scale)
+        if tile.weights is not None:
+            weights = to_float64(tile.weights).reshape(len(tile), -1)
+            weights = weights.repeat(1, 2) if tile.sigmoid else weights
+            terms = to_float64(terms) * weights
+            terms = torch.cat([terms, terms[2:3] * weights])
+        segments: Tensor | int = 0
+        if n_segments > 1:
+            segments = moved(tile.column("segment"), device)
+            cells[: len(terms)].index_add_(1, segments, to_float64(terms))
+        else:
+            cells[: len(terms), 0] += to_float64(terms.sum(1))
         if n_buckets:
             buckets = moved(tile.column("group") % n_buckets, device)
             bucket_weights.index_add_(0, buckets, to_float64(tile.all_weights()).reshape(len(tile), -1).sum(1))
-            buckets = buckets * n_segments + (0 if segments is None else segments)
-        for columns, residuals, variances, drifts in _terms(tile.as_logits() if tile.probs else tile, scale):
-            if n_buckets:
-                _add(cells[5:].flatten(0, 1)[:, columns], residuals, weights, buckets)
-            for total, terms in ((score, residuals), (variance, variances), (drift, drifts)):
-                _add(total[:, columns], terms, weights, segments)
-            _add(seen[:, columns], residuals.square_(), weights, segments)
-            if weights is not None:
-                _add(scatter[:, columns], residuals, weights.square(), segments)
+            cells[5:].flatten(0, 1).index_add_(0, buckets * n_segments + segments, to_float64(terms[0]))
     if block.weights is None:
-        scatter.copy_(seen)
+        cells[4] = cells[2]
     return {"residuals": cells, "bucket_weights": bucket_weights, "weight": block.total_weight()}
 
 
-def _add(total: Tensor, terms: Tensor, weights: Tensor | None, cells: Tensor | None) -> None:
-    if cells is None:
-        total += to_float64((terms if weights is None else to_float64(terms) * weights).sum(0))
-    else:
-        total.index_add_(0, cells, to_float64(terms) if weights is None else to_float64(terms) * weights)
-
-
-def _terms(tile: Block, scale: float) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    """The columns, residuals, variances and drifts of the biases, and then of the slopes."""
-    biases, slopes, logits = slice(tile.width), slice(tile.width, None), upcast(tile.scores)
+def _terms(tile: Block, scale: float) -> Tensor:
+    """(4, n, columns) each row's residual, variance, squared residual and drift."""
+    logits, width = upcast(tile.scores), tile.width
     if tile.sigmoid:
         logits.mul_(scale).clamp_(-_FARTHEST, _FARTHEST)
         yes, no = logits.sigmoid(), (-logits).sigmoid_()
         residual, variance = tile.labels * no - (1 - tile.labels) * yes, yes * no
         slope, drift = residual * logits, variance * logits
-        yield biases, residual, variance, drift
-        yield slopes, slope, (slope_variance := drift * logits), slope_variance
-        return
-    gaps = logits.sub_(logits.amax(1, keepdim=True)).mul_(scale).clamp_(min=-_FARTHEST)
+        biases = torch.stack([residual, variance, residual.square(), drift])
+        return torch.cat([biases, torch.stack([slope, drift * logits, slope.square(), drift * logits])], 2)
+    if width <= _FEW_CLASSES:
+        terms = logits.new_empty(4, width + 1, len(tile)).mT
+    else:
+        terms = logits.new_empty(4, len(tile), width + 1)
+    stated, variance, gaps, drift = terms[..., :width]  # The first and the third are put to other use for now.
+    gaps.copy_(logits).sub_(gaps.amax(1, keepdim=True)).mul_(scale).clamp_(min=-_FARTHEST)
     true = (gaps * tile.labels).sum(1, keepdim=True) if tile.soft else gaps.gather(1, tile.labels[:, None])
-    stated = gaps.softmax(1)
-    drift = stated * gaps
-    mean = drift.sum(1, keepdim=True)
-    variance = (gaps.mul_(drift).sum(1, keepdim=True) - mean.square()).clamp_(min=0)
-    yield slopes, true - mean, variance, variance
+    torch.exp(gaps, out=stated).div_(stated.sum(1, keepdim=True))
+    mean = torch.mul(stated, gaps, out=drift).sum(1, keepdim=True)
+    terms[0, :, width:] = mean - true
+    terms[1::2, :, width:] = gaps.mul_(drift).sum(1, keepdim=True).addcmul_(mean, mean, value=-1).clamp_(min=0)
     drift.addcmul_(stated, mean, value=-1)
-    variance = torch.addcmul(stated, stated, stated, value=-1, out=gaps)
-    yield biases, tile.subtract_targets(stated).neg_(), variance, drift
+    torch.addcmul(stated, stated, stated, value=-1, out=variance)
+    tile.subtract_targets(stated)
+    torch.square(terms[0].neg_(), out=terms[2])
+    return terms
 
 
 class ScoreTests(NamedTuple):
@@ -199,9 +199,9 @@ def bias_gain(sums: Sums, counts: LabelCounts) -> tuple[float, float]:
 
     `sums` are `residual_sums` near the best T, of a sample of the rows that `counts` counted. A temperature takes up
     part of a bias, so each score loses its regression on the slope's: S - d S_T / v_T, of variance v - d^2 / v_T.
-    On six real outputs the estimate is 67 to 93% of a gain of over 3%, as a vector fit finds it.
+    On four real outputs the estimate is 67 to 92% of a gain of over 3%, as a vector fit finds it.
     """
-    (score, variance, seen, scatter, drift), width = sums["residuals"][:5, 0].numpy(), counts.by_class.shape[1]
+    (score, variance, seen, drift, scatter), width = sums["residuals"][:5, 0].numpy(), counts.by_class.shape[1]
     weight, slope_variance = float(sums["weight"]), variance[width:].sum()
     if not (weight > 0 and slope_variance > 0):
         return 0.0, 0.0

@@ -55,7 +55,7 @@ def screen_temperature(rows: Rows, fit: TemperatureFit, check_bias: bool = True)
         sums = residual_sums(block, fit.scale) if check_bias else {}
         return sums | {"gaps": [_gaps(block, ignored=-1).flatten()]}
 
-    sums = rows.sample(n_rows).sum(glance, is_pass=False)
+    sums = rows.sample(n_rows).sum(glance, tiled=True, is_pass=False)
     if _may_have_outliers(torch.cat(sums.pop("gaps")), fit) and (found := find_outliers(rows, fit)) is not None:
         return (found.issue,)
     if check_bias:

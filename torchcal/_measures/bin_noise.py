@@ -17,7 +17,7 @@ from torchcal._core.design_effect import (
     shows_dependence,
     weight_effect,
 )
-from torchcal._core.issues import argument, warn
+from torchcal._core.issues import argument, warn_of
 from torchcal._core.precision import to_float64, upcast
 from torchcal._core.sums import Sums, summed
 from torchcal._data.label_counts import Weighting
@@ -63,7 +63,7 @@ def units_of(rows: Rows, bucket_weights: Tensor) -> Units:
 
 def warn_of_little_evidence(table: BinSums, units: Units) -> None:
     if units.are_too_few:
-        warn(*few_groups(units.effective_groups or 0))
+        warn_of(few_groups(units.effective_groups or 0))
     elif units.weighting == "frequency" and units.effective_groups is None:
         warn_of_light_weights(table)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchcal._core.bins import binned_sums, mass_edges, width_edges
 from torchcal._core.design_effect import light_weights
 from torchcal._core.errors import check_choice
-from torchcal._core.issues import warn
+from torchcal._core.issues import warn_of
 from torchcal._core.sums import summed
 from torchcal._measures.forecasts import Forecasts
 
@@ -68,7 +68,7 @@ def check_norm(norm: Norm, debias: bool) -> None:
 def warn_of_light_weights(table: BinSums) -> None:
     """For estimates that depend on the number of rows."""
     if table.weight.sum() < (table.weight > 0).sum() / 2 or 0 < table.weight.max() < 1:
-        warn(*light_weights())
+        warn_of(light_weights())
 
 
 def error_of(table: BinSums, norm: Norm = "l1", debias: bool = False, by_column: bool = False) -> Tensor:

@@ -14,7 +14,7 @@ from torchmetrics import Metric
 
 from torchcal._core.block import Block
 from torchcal._core.errors import NoRowsError, check_choice
-from torchcal._core.issues import quietly, warn
+from torchcal._core.issues import quietly, warn_of
 from torchcal._core.precision import HOST, keeping_precision, moved
 from torchcal._core.ranks import Ranks
 from torchcal._core.released import with_spec
@@ -109,8 +109,7 @@ class TallyMetric(Metric):
             self._reader.wait()
             if self._reader.fault is not None:
                 raise self._reader.fault
-            for issue in self._reader.issues():
-                warn(*issue)
+            warn_of(*self._reader.issues())
         if self.total_weight.isnan():
             raise ValueError(_REFUSED_ELSEWHERE)
         if not self.total_weight > 0:

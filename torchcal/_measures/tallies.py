@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchcal._core.bins import N_BIN_SUMS, width_edges
 from torchcal._core.block import Block
-from torchcal._core.issues import warn
+from torchcal._core.issues import warn_of
 from torchcal._core.sums import Sums
 from torchcal._data.collector import Summary, read_rows
 from torchcal._data.reader import Reader
@@ -129,6 +129,6 @@ def measure(kernel: Summary, preds: Any, target: Any, reader: Reader | None = No
         reader = Reader(Spec.checked(**{name: options.pop(name) for name in Spec().arguments() if name in options}))
     options = {"progress": None, "numbered": False} | options
     with read_rows(preds, target, reader, summary=kernel, keep=False, **options) as rows:
-        for issue in reader.issues() if options.get("wait", True) else ():
-            warn(*issue)
+        if options.get("wait", True):
+            warn_of(*reader.issues())
         return rows

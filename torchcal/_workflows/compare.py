@@ -17,7 +17,7 @@ from torchcal._core.bins import check_bins
 from torchcal._core.block import Block, join
 from torchcal._core.design_effect import effective_count
 from torchcal._core.errors import check_choice, check_integer
-from torchcal._core.issues import argument, quietly, warn
+from torchcal._core.issues import argument, quietly, warn, warn_of
 from torchcal._core.memory import default_budget, format_bytes, parse_bytes
 from torchcal._core.precision import HOST, to_float64, upcast, work_dtype
 from torchcal._data.collector import read_rows
@@ -223,8 +223,7 @@ def compare(
         warn("few_groups", text)
     best = build(method)
     if method == "none":
-        for issue in rows.reader.issues(fitting=True):
-            warn(*issue)
+        warn_of(*rows.reader.issues(fitting=True))
     else:
         data.fit(best, None, progress)
     # It was fitted on flat rows, but must take outputs in the shape in which they came.

@@ -129,7 +129,7 @@ def threshold_for_risk(
     return best
 
 
-def _outcome_probabilities(block: Block, rounding: float = 0.0) -> Tensor:
+def outcome_probabilities(block: Block, rounding: float = 0.0) -> Tensor:
     """Float64 (n, K), or for sigmoid scores (n x labels, 2). A masked class has -1, so that no set holds it.
 
     With a relative `rounding` of the scores, each is the most that it may have been.
@@ -154,7 +154,7 @@ def _true_classes(block: Block, reader: Reader) -> Sums:
     for tile in block.small_tiles():
         targets = tile.as_softmax().labels if tile.soft else None
         shares, labels = (torch.ones_like(tile.labels), tile.labels) if targets is None else targets.max(1)
-        stated = _outcome_probabilities(tile).gather(1, labels[:, None])[:, 0]
+        stated = outcome_probabilities(tile).gather(1, labels[:, None])[:, 0]
         if tile.sigmoid:  # Each label has a no and a yes of its own.
             labels = labels + 2 * torch.arange(tile.width, device=labels.device).repeat(len(tile))
         parts.append(torch.stack([stated, *map(to_float64, (labels, shares, tile.all_weights().flatten()))], 1))
@@ -230,7 +230,7 @@ class PredictionSets(HoldsSpec):
         dtypes = {outputs.dtype, getattr(torch, self._dtype)}
         rounding = max(torch.finfo(dtype).eps for dtype in dtypes) if len(dtypes) > 1 else 0.0
         tiles = (tile for block in blocks for tile in block.small_tiles())
-        probs = (_outcome_probabilities(tile, rounding).view(len(tile), -1) for tile in tiles)
+        probs = (outcome_probabilities(tile, rounding).view(len(tile), -1) for tile in tiles)
         # The slack keeps a tie with the threshold in the set, however its row's sum was rounded.
         parts = [part >= thresholds.to(part.device) * (1 - 1e-12) for part in probs]
         flat = torch.cat(parts).to(outputs.device) if parts else outputs.new_empty(0, dtype=torch.bool)

@@ -22,7 +22,7 @@ from torch import Tensor
 from torchcal._calibrators.base import Calibrator
 from torchcal._core.block import Block
 from torchcal._core.errors import NoRowsError, NotFittedError, check_number
-from torchcal._core.issues import warn
+from torchcal._core.issues import warn, warn_of
 from torchcal._core.precision import HOST, moved, to_float64
 from torchcal._core.released import HoldsSpec
 from torchcal._core.sums import Sums, added, summed
@@ -151,8 +151,7 @@ class Monitor(HoldsSpec):
                 "outcome, wait until the cohort is complete."
             )
             warn("missing_labels", text)
-        for issue in reader.issues():
-            warn(*issue)
+        warn_of(*reader.issues())
         if recent is not None:
             self._recent = self._recent.extended(recent, self._n_rows + cohort.n_rows)
             self._bet(cohort.factors, reader.layout, cohort.n_rows, cohort.n_units)

@@ -11,7 +11,7 @@ from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.temperature import TemperatureScaler
 from torchcal._calibrators.vector import VectorScaler
 from torchcal._core.block import Block
-from torchcal._core.issues import warn
+from torchcal._core.issues import warn_of
 from torchcal._core.precision import HOST, upcast
 from torchcal._core.zero_floor import Floor
 from torchcal._data.rows import Rows
@@ -94,8 +94,7 @@ class RecentRows:
         summary = {"grid": grid, "floor_effect": torch.stack(floor_effect)} if floor_effect else {"grid": grid}
         least, weight = min(filter(None, self.labels.tolist()), default=0.0), float(self.weights.sum())
         fit = fit_summary(summary, weight, weight, Floor(least, least))
-        for issue in filter(None, (fit.problem, *fit.caveats)):
-            warn(*issue)
+        warn_of(fit.problem, *fit.caveats)
         calibrator = TemperatureScaler(temperature=fit.temperature)
         calibrator._spec = replace(spec, floor=Floor(least, least))
         return calibrator

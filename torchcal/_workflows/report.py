@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from torchcal._core.bins import check_bins
-from torchcal._core.issues import Issue, warn
+from torchcal._core.issues import Issue, warn_of
 from torchcal._core.memory import parse_bytes
 from torchcal._core.sums import added, on_host
 from torchcal._core.zero_floor import LOWEST_FLOOR
@@ -270,10 +270,7 @@ def report(
             call=partial(repair_call, arguments=spec_for(model, spec).arguments(only_changed=True), fitting=meaning),
         )
     verdict, units = diagnosis.verdict, units_of(rows, stated.residuals.bucket_weights)
-    for issue in filter(
-        None, (*_issues_of(rows), fit.problem, *caveats, *([] if model is None else mode_issues(model)))
-    ):
-        warn(*issue)
+    warn_of(*_issues_of(rows), fit.problem, *caveats, *([] if model is None else mode_issues(model)))
     if verdict == NO_EVIDENCE or not units.are_too_few:
         warn_of_little_evidence(stated.card.table, units)
 

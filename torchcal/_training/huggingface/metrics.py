@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from torchcal._calibrators.base import Calibrator
 from torchcal._core.bins import check_bins
 from torchcal._core.errors import NotFittedError, check_choice
-from torchcal._core.issues import warn
+from torchcal._core.issues import warn_of
 from torchcal._core.memory import parse_bytes
 from torchcal._core.ranks import Ranks
 from torchcal._core.released import HoldsSpec
@@ -159,8 +159,7 @@ class CalibrationMetrics(HoldsSpec):
             }
             entry = self._fit_log.record(scored, logit_source, _weights_of(caller.model), when, training=True)
             self._bias.note(scored, is_final=not caller.is_early)
-        for issue in epoch.issues:
-            warn(*issue)
+        warn_of(*epoch.issues)
         return {f"{self._prefix}_{key}": float(value) for key, value in entry.items() if key not in ("epoch", "step")}
 
     def _read(self, eval_pred: Any, model: Any) -> tuple[Tensor, Tensor, LogitSource]:

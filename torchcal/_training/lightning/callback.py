@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torchcal._calibrators.base import Calibrator
 from torchcal._core.bins import check_bins
 from torchcal._core.errors import NotFittedError, check_choice, check_integer
-from torchcal._core.issues import Issue, warn
+from torchcal._core.issues import Issue, warn, warn_of
 from torchcal._core.memory import parse_bytes
 from torchcal._core.precision import HOST
 from torchcal._core.released import with_spec
@@ -334,8 +334,7 @@ class CalibrationCallback(Callback):
                 pl_module.log(f"{prefix}_{key}", float(value), prog_bar=shown, sync_dist=True, reduce_fx="max")
 
     def _report(self, trainer: pl.Trainer, prefix: str, scored: Scored | None, issues: list[Issue]) -> None:
-        for issue in issues:
-            warn(*issue)
+        warn_of(*issues)
         if self._log_figures and scored is not None and trainer.is_global_zero:
             from torchcal._training.lightning.figures import log_figures
 
