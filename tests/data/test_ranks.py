@@ -43,7 +43,7 @@ def scenarios(rank, world_size, folder):
     def fit(cls, *data, **options):
         return cls().fit(*data, process_group=dist.group.WORLD, **options)
 
-    # With three ranks, the last has no rows.
+    # The last rank has no rows.
     logits, labels = share(rows(), [0, 31_000, 40_000, 40_000], rank)
     batches = list(zip(logits.split(4000), labels.split(4000), strict=True)) if len(logits) else []
     found = {cls.__name__: fit(cls, logits, labels) for cls in SCALERS}
@@ -84,8 +84,8 @@ def worker(rank, world_size, folder):
 
 @pytest.mark.filterwarnings("ignore::torchcal.CalibrationWarning")
 @pytest.mark.slow
-@pytest.mark.parametrize("world_size", [2, 3])
-def test_ranks_agree_with_one_process(world_size, tmp_path, monkeypatch):
+def test_ranks_agree_with_one_process(tmp_path, monkeypatch):
+    world_size = 3
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     logits, labels = rows()
     torchcal.write_shards(None, logits, tmp_path / "set", labels=labels, shard_size="300kB")

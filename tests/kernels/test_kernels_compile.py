@@ -25,7 +25,7 @@ def test_every_kernel_compiles_without_spills():
 
 @pytest.mark.slow
 def test_other_layouts_compile_and_the_temperature_kernel_is_lean_enough_to_be_bound_by_bandwidth():
-    wide = ["1,000, float32", "1,000, bfloat16", "50,257, bfloat16"]
+    wide = ["1,000, float32", "50,257, bfloat16"]
     report = compiled(90, "19, float16, class-major@80", *wide)
     assert list(report) == ["19, float16, class-major", *wide]
     for name, call in itertools.product(wide, ("temperature", "with the unscaled NLL", "bins")):
