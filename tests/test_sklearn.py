@@ -2,13 +2,15 @@
 
 import numpy as np
 import pytest
+from sklearn import config_context
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.datasets import make_classification
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import BaggingClassifier, HistGradientBoostingClassifier, RandomForestClassifier, VotingClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, GroupKFold, RepeatedStratifiedKFold, ShuffleSplit, TimeSeriesSplit
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
@@ -30,9 +32,11 @@ def data(n_classes=2):
 
 @with_small_sets
 @parametrize_with_checks([CalibratedClassifier(LogisticRegression(tol=1e-12, max_iter=1000), cv=3)])
+@pytest.mark.parametrize("routing", [False, True])
 @pytest.mark.sweep
-def test_scikit_learns_checks(estimator, check):
-    check(estimator)
+def test_scikit_learns_checks(estimator, check, routing):
+    with config_context(enable_metadata_routing=routing):
+        check(estimator)
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -73,12 +77,13 @@ def test_a_grid_search_tunes_the_estimator_and_the_calibrator():
 
 
 @with_small_sets
-def test_folds_keep_groups_whole():
+@pytest.mark.parametrize("cv", [5, None, np.int64(3)])
+def test_folds_keep_groups_whole(cv):
     X, y = data()
     rows = np.arange(200).repeat(5)
     forest = RandomForestClassifier(20, bootstrap=False, random_state=0)
     fits = [
-        CalibratedClassifier(forest).fit(X[rows[order]], y[rows[order]], groups=groups)
+        CalibratedClassifier(forest, cv=cv).fit(X[rows[order]], y[rows[order]], groups=groups)
         for order in [np.random.default_rng(0).permutation(1000)]
         for groups in (rows[order], None)
     ]
@@ -95,3 +100,110 @@ def test_weights_that_an_estimator_cannot_take_and_unknown_labels_are_named():
         CalibratedClassifier(SVC(decision_function_shape="ovo")).fit(*data(3))
     with pytest.raises(ValueError, match="but has 'ant'"):
         CalibratedClassifier(FrozenEstimator(GaussianNB().fit(X, y))).fit(*data(3))
+
+
+WEIGHTS, GROUPS = np.random.default_rng(0).integers(1, 9, 1500) * 1.0, np.arange(1500) % 30
+
+
+def assert_as_scikit_learn(estimator, **params):
+    X, y = data()
+    y = y == "owl"
+    theirs = CalibratedClassifierCV(estimator, ensemble=False, cv=3).fit(X, y, **params)
+    ours = CalibratedClassifier(estimator, cv=3).fit(X, y, **params)
+    np.testing.assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-4)
+
+
+def test_requests_are_followed():
+    with config_context(enable_metadata_routing=True):
+        declining = CalibratedClassifier(LinearSVC().set_fit_request(sample_weight=False)).fit(*data(), WEIGHTS)
+        np.testing.assert_allclose(declining.estimator_.coef_, LinearSVC().fit(*data()).coef_)
+        aliased = CalibratedClassifier(LinearSVC().set_fit_request(sample_weight="own")).fit(*data(), own=WEIGHTS)
+        np.testing.assert_allclose(aliased.estimator_.coef_, LinearSVC().fit(*data(), WEIGHTS).coef_)
+        steps = StandardScaler().set_fit_request(sample_weight=True), LinearSVC().set_fit_request(sample_weight=True)
+        assert_as_scikit_learn(make_pipeline(*steps), sample_weight=WEIGHTS)
+
+
+@pytest.mark.parametrize("routing", [False, True])
+def test_other_arguments_reach_the_estimator(routing):
+    X, y = data()
+    with config_context(enable_metadata_routing=routing):
+        trees = HistGradientBoostingClassifier(max_iter=8, early_stopping=True)
+        trees = trees.set_fit_request(X_val=True, y_val=True) if routing else trees
+        assert_as_scikit_learn(trees, X_val=X[:200], y_val=y[:200] == "owl")
+        search = GridSearchCV(LinearSVC(), {"C": [0.1, 1]}, cv=GroupKFold(3))
+        for inner in (search, make_pipeline(StandardScaler(), search)):
+            fitted = CalibratedClassifier(inner, cv=2).fit(X, y, groups=GROUPS).estimator_
+            assert (fitted if inner is search else fitted[-1]).n_splits_ == 3
+
+
+@pytest.mark.parametrize("routing", [False, True])
+def test_a_vote_takes_the_weights(routing):
+    X, y = data()
+    vote, weights = (
+        VotingClassifier([("a", GaussianNB()), ("b", LogisticRegression())], voting="soft"),
+        1 + 9 * (y == "cat"),
+    )
+    with config_context(enable_metadata_routing=routing):
+        fitted = CalibratedClassifier(vote).fit(X, y, sample_weight=weights).estimator_
+    np.testing.assert_allclose(fitted.predict_proba(X), vote.fit(X, y, sample_weight=weights).predict_proba(X))
+
+
+@pytest.mark.parametrize(
+    "cv",
+    [
+        TimeSeriesSplit(3),
+        ShuffleSplit(3, random_state=0),
+        RepeatedStratifiedKFold(n_splits=2, n_repeats=2, random_state=0),
+    ],
+)
+def test_any_splitter_calibrates_on_the_rows_that_it_tests(cv):
+    X, y = data()
+    folds = list(cv.split(X, y))
+    rows = np.concatenate([test for _, test in folds])
+    margins = np.concatenate([LinearSVC().fit(X[train], y[train]).decision_function(X[test]) for train, test in folds])
+    expected = LogisticRegression(C=1e9, tol=1e-9).fit(margins[:, None], y[rows], 1 / np.bincount(rows)[rows])
+    fitted = CalibratedClassifier(LinearSVC(), torchcal.PlattScaler(smooth_targets=False), cv).fit(X, y).calibrator_
+    assert float(fitted.slope) == pytest.approx(expected.coef_.item(), rel=1e-3)
+
+
+def test_a_splitter_that_splits_groups_is_named():
+    X, y = data()
+    with pytest.warns(torchcal.CalibrationWarning, match="whose group it has trained on"):
+        CalibratedClassifier(LinearSVC(), cv=[(np.arange(750), np.arange(750, 1500))]).fit(X, y, groups=GROUPS)
+
+
+@with_small_sets
+def test_margins_of_pairs_are_never_read_as_classes():
+    X, y = (part[:300] for part in data(3))
+    pairs = SVC(decision_function_shape="ovo")
+    search = GridSearchCV(SVC(), {"decision_function_shape": ["ovo"]}, cv=2)
+    for estimator in (search, make_pipeline(StandardScaler(), search), BaggingClassifier(pairs, 2)):
+        frozen = FrozenEstimator(estimator.fit(X, y))
+        if hasattr(estimator, "predict_proba"):
+            assert CalibratedClassifier(frozen).fit(X, y).calibrator_._spec.inputs == "probs"
+        else:
+            with pytest.raises(ValueError, match="no score for each class"):
+                CalibratedClassifier(frozen).fit(X, y)
+    assert CalibratedClassifier(OneVsRestClassifier(pairs)).fit(X, y).score(X, y) > 0.6
+
+
+def test_a_class_that_lies_in_one_group_is_named():
+    X, y = data(3)
+    groups = np.where(y == "ant", 99, GROUPS)
+    with pytest.raises(ValueError, match=r"class 'ant'.*Drop or merge"):
+        CalibratedClassifier(LinearSVC()).fit(X, y, groups=groups)
+    with pytest.warns(torchcal.CalibrationWarning) as heard:
+        CalibratedClassifier(GaussianNB()).fit(X, y, groups=groups)
+    assert "class 'ant'" in str(heard[0].message)
+
+
+@with_small_sets
+@pytest.mark.parametrize(
+    ("calibrator", "name", "values"),
+    [(torchcal.VectorScaler(), "penalty", [1e9, 1.0]), (torchcal.HistogramCalibrator(), "n_bins", [1, 10])],
+)
+def test_a_search_tunes_the_calibrators_arguments(calibrator, name, values):
+    X, y = data()
+    ours = CalibratedClassifier(LinearSVC(class_weight={"cat": 20}), calibrator, cv=2)
+    search = GridSearchCV(ours, {f"calibrator__{name}": values}, scoring="neg_log_loss", cv=2, error_score="raise")
+    assert getattr(search.fit(X, y).best_estimator_.calibrator_, name) == values[1] != getattr(calibrator, name)

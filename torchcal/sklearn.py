@@ -1,6 +1,8 @@
 """A scikit-learn estimator over torchcal's calibrators. It needs the "sklearn" extra."""
 
+import contextlib
 import copy
+import numbers
 from dataclasses import replace
 from typing import Any, Self
 
@@ -13,13 +15,17 @@ from torchcal._calibrators.temperature import TemperatureScaler
 from torchcal._core.issues import warn
 
 try:
-    from sklearn import config_context
+    from sklearn import config_context, get_config
     from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
+    from sklearn.exceptions import UnsetMetadataPassedError
     from sklearn.frozen import FrozenEstimator
-    from sklearn.model_selection import StratifiedGroupKFold, check_cv, cross_val_predict
+    from sklearn.model_selection import StratifiedGroupKFold, check_cv
+    from sklearn.multiclass import OneVsOneClassifier, OneVsRestClassifier
     from sklearn.pipeline import Pipeline
-    from sklearn.utils import check_array, get_tags, indexable
+    from sklearn.utils import _safe_indexing, check_array, get_tags, indexable
+    from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, get_routing_for_object, process_routing
     from sklearn.utils.multiclass import check_classification_targets
+    from sklearn.utils.parallel import Parallel, delayed
     from sklearn.utils.validation import check_is_fitted, column_or_1d, has_fit_parameter
 except ImportError as error:
     raise ImportError('This needs scikit-learn 1.6 or later, the "sklearn" extra: pip install scikit-learn.') from error
@@ -34,7 +40,8 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         estimator: Any classifier or pipeline. One in a `FrozenEstimator` is not refitted, and all rows calibrate it.
         calibrator: An unfitted, bare calibrator. By default `PlattScaler` for two classes, else `TemperatureScaler`.
             It is given `decision_function`, or `predict_proba` if there is none or it has `inputs="probs"`.
-        cv: As for `cross_val_predict`, so its test sets must hold each row once.
+            A search can tune its arguments, as `calibrator__penalty`.
+        cv: A number of folds, a splitter or a list of splits. The rows that it tests calibrate, each once in all.
             "prefit" takes the estimator as frozen.
         n_jobs: How many folds are fitted at once.
 
@@ -54,12 +61,11 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     ) -> None:
         self.estimator, self.calibrator, self.cv, self.n_jobs = estimator, calibrator, cv, n_jobs
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """`sample_weight` goes to the estimator and the calibrator. Folds keep `groups` whole."""
-        with config_context(enable_metadata_routing=False):  # The weights are handed on by name.
-            return self._fit(X, y, sample_weight, groups)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, **params: Any) -> Self:
+        """`sample_weight` goes to the estimator and the calibrator, and `params` to the estimator.
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> Self:
+        A number of folds keeps `groups` whole. With metadata routing, the estimator and `cv` get what they request.
+        """
         if y is None:
             raise ValueError("CalibratedClassifier requires y to be passed, but the target y is None.")
         X, y = indexable(X, column_or_1d(y, warn=True))
@@ -67,32 +73,42 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         weights = None if sample_weight is None else check_array(sample_weight, ensure_2d=False, dtype=np.float64)
         if weights is not None and weights.shape != y.shape:
             raise ValueError(f"sample_weight must have the shape of y, {y.shape}, but has {weights.shape}.")
-        is_frozen = isinstance(self.estimator, FrozenEstimator) or (isinstance(self.cv, str) and self.cv == "prefit")
-        fitting = {} if is_frozen or weights is None else _weights_for(self.estimator, weights)
-        estimator = self.estimator if is_frozen else clone(self.estimator).fit(X, y, **fitting)
+        given = {name: value for name, value in (("sample_weight", weights), ("groups", groups)) if value is not None}
+        if get_config()["enable_metadata_routing"]:
+            # Weights and groups that were not requested still go by name, as without routing.
+            with contextlib.nullcontext() if params else contextlib.suppress(UnsetMetadataPassedError):
+                routed = process_routing(self, "fit", **given, **params)
+                ids = routed.splitter.split.get("groups", groups)
+                return self._fit(X, y, weights, ids, {} if self._is_frozen() else routed.estimator.fit)
+        for name, value in () if self._is_frozen() else given.items():
+            if (argument := _argument_for(self.estimator, name)) is not None:
+                params[argument] = value
+            elif name == "sample_weight":
+                text = f"{type(self.estimator).__name__} takes no sample_weight, so only the calibrator uses them."
+                warn("unused_weights", text)
+        with config_context(enable_metadata_routing=False):
+            return self._fit(X, y, weights, groups, params)
+
+    def _fit(self, X: Any, y: Any, weights: Any, groups: Any, params: dict[str, Any]) -> Self:
+        estimator = self.estimator if self._is_frozen() else clone(self.estimator).fit(X, y, **params)
         check_is_fitted(estimator)
         classes = np.asarray(estimator.classes_)
         if len(classes) < 2:
             raise ValueError("y must have two classes or more, but has one class.")
-        calibrator, method = self._unfitted(estimator, len(classes))
-        if is_frozen:
-            scores = getattr(estimator, method)(X)
-        else:
-            splitter = check_cv(self.cv, y, classifier=True)
-            if groups is not None and isinstance(self.cv, int):
-                splitter = StratifiedGroupKFold(self.cv)
-            options = {"groups": groups, "cv": splitter, "method": method, "params": fitting, "n_jobs": self.n_jobs}
-            if method == "decision_function" and (counts := np.unique(y, return_counts=True))[1].min() < 2:
-                raise ValueError(
-                    f"The class {counts[0][counts[1].argmin()]} has one sample, so no fold can score it. "
-                    "Drop or merge it."
-                )
-            scores = cross_val_predict(clone(self.estimator), X, y, **options)
         places = {name: place for place, name in enumerate(classes.tolist())}
         if unknown := set(y.tolist()) - places.keys():
             raise ValueError(f"y must hold only the estimator's classes, {list(places)}, but has {unknown.pop()!r}.")
-        labels = torch.tensor([places[name] for name in y.tolist()])
-        calibrator.fit(_as_scores(scores, len(classes), method), labels, weights=weights, groups=groups, progress=False)
+        labels = np.array([places[name] for name in y.tolist()])
+        calibrator, method = self._unfitted(estimator, len(classes))
+        if self._is_frozen():
+            scores = _as_scores(getattr(estimator, method)(X), len(classes), method)
+        else:
+            rows, scores = self._out_of_fold(X, y, groups, params, method, classes)
+            labels = labels[rows]
+            weights, groups = (None if part is None else np.asarray(part)[rows] for part in (weights, groups))
+            if (times := np.bincount(rows)[rows]).max() > 1:  # A row that is tested again is no more evidence.
+                weights, groups = (1 if weights is None else weights) / times, rows if groups is None else groups
+        calibrator.fit(scores, labels, weights=weights, groups=groups, progress=False)
         self.estimator_, self.calibrator_, self.classes_, self._method = estimator, calibrator, classes, method
         for name in ("n_features_in_", "feature_names_in_"):
             self.__dict__.pop(name, None)
@@ -117,6 +133,55 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         tags.input_tags = get_tags(self.estimator).input_tags
         return tags
 
+    def get_metadata_routing(self) -> Any:
+        router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
+        router.add(splitter=self.cv, method_mapping=MethodMapping().add(caller="fit", callee="split"))
+        estimator = None if self._is_frozen() else self.estimator
+        return router.add(estimator=estimator, method_mapping=MethodMapping().add(caller="fit", callee="fit"))
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        params: dict[str, Any] = super().get_params(deep)
+        if deep and isinstance(self.calibrator, Calibrator):
+            params |= {f"calibrator__{name}": value for name, value in _arguments_of(self.calibrator).items()}
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        own = {key.partition("__")[2]: params.pop(key) for key in list(params) if key.startswith("calibrator__")}
+        super().set_params(**params)
+        if own and not isinstance(self.calibrator, Calibrator):
+            raise ValueError(f"calibrator__{min(own)} needs a calibrator, such as calibrator=torchcal.VectorScaler().")
+        if own and self.calibrator is not None:
+            self.calibrator = type(self.calibrator)(**_arguments_of(self.calibrator) | own)
+        return self
+
+    def _is_frozen(self) -> bool:
+        return isinstance(self.estimator, FrozenEstimator) or (isinstance(self.cv, str) and self.cv == "prefit")
+
+    def _out_of_fold(
+        self, X: Any, y: Any, groups: Any, params: dict[str, Any], method: str, classes: Any
+    ) -> tuple[Any, torch.Tensor]:
+        """The rows that the folds test, and their scores."""
+        splitter = check_cv(self.cv, y, classifier=True)
+        if groups is not None and isinstance(self.cv, numbers.Integral | None):
+            splitter = StratifiedGroupKFold(splitter.get_n_splits())
+        rows = np.arange(len(y))
+        folds = [(rows[train], rows[test]) for train, test in splitter.split(X, y, groups)]
+        ids = None if groups is None else np.unique(np.asarray(groups).astype(str), return_inverse=True)[1]
+        if ids is not None and any(np.isin(ids[test], ids[train]).any() for train, test in folds):
+            text = "cv tests rows whose group it has trained on, so their scores are too good. Use a group splitter."
+            warn("dependent_rows", text)
+        unseen = [set(classes.tolist()) - set(y[train].tolist()) for train, _ in folds]
+        if lacking := sorted(set().union(*unseen)):
+            cause = f"Some folds train without the class {lacking[0]!r}, as when it has one sample or lies in one group"
+            if method == "decision_function":  # Margins cannot be filled in, as probabilities can.
+                folds = [fold for fold, absent in zip(folds, unseen, strict=True) if not absent]
+                if not all(any(name in y[test] for _, test in folds) for name in lacking):
+                    raise ValueError(f"{cause}, and no other fold tests it. Drop or merge it.")
+            fate = "were left out" if method == "decision_function" else "give it a probability of 0"
+            warn("missing_classes", f"{cause}. They {fate}.")
+        jobs = (delayed(_tested)(clone(self.estimator), X, y, params, *fold, method, classes) for fold in folds)
+        return np.concatenate([test for _, test in folds]), torch.cat(Parallel(self.n_jobs)(jobs))
+
     def _unfitted(self, estimator: Any, n_classes: int) -> tuple[Calibrator, str]:
         """A calibrator, and the estimator's method that feeds it."""
         calibrator = copy.deepcopy(self.calibrator)
@@ -125,8 +190,8 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         if not isinstance(calibrator, Calibrator) or calibrator.model is not None:
             raise TypeError(f"calibrator must be a bare one, such as torchcal.PlattScaler(), but is {calibrator!r}.")
         has_margins = hasattr(estimator, "decision_function") and calibrator._spec.inputs == "logits"
-        if n_classes > 2 and "ovo" in _shapes_of(estimator):
-            has_margins = False  # Those are the margins of pairs of classes.
+        if n_classes > 2 and _scores_pairs(estimator):
+            has_margins = False
         if not has_margins and not hasattr(estimator, "predict_proba"):
             raise ValueError(f"{type(estimator).__name__} gives no score for each class that this calibrator takes.")
         calibrator._spec = replace(calibrator._spec, inputs="logits" if has_margins else "probs", layout=None)
@@ -144,29 +209,52 @@ def _as_scores(scores: Any, n_classes: int, method: str) -> torch.Tensor:
     return values[:, 1] if method == "predict_proba" else values.diff()[:, 0]
 
 
-def _shapes_of(estimator: Any) -> list[Any]:
-    inner = (
-        estimator.estimator
-        if isinstance(estimator, FrozenEstimator)
-        else getattr(estimator, "best_estimator_", estimator)
-    )
-    return [value for name, value in inner.get_params().items() if name.endswith("decision_function_shape")]
+def _tested(
+    estimator: Any, X: Any, y: Any, params: dict[str, Any], train: Any, test: Any, method: str, classes: Any
+) -> torch.Tensor:
+    """Fit on one fold's training rows, and score its test rows."""
+    seen, held_out = _safe_indexing(X, train), _safe_indexing(X, test)
+    if get_tags(estimator).input_tags.pairwise:  # The columns of a kernel are samples too.
+        seen, held_out = (_safe_indexing(part, train, axis=1) for part in (seen, held_out))
+    for name, value in params.items():
+        shape = (len(value),) if isinstance(value, list | tuple) else getattr(value, "shape", ())
+        if shape[:1] == y.shape:
+            params = params | {name: _safe_indexing(value, train)}
+    scores = getattr(estimator.fit(seen, y[train], **params), method)(held_out)
+    if len(estimator.classes_) < len(classes):
+        known, scores = scores, np.zeros((len(test), len(classes)))
+        scores[:, np.isin(classes, estimator.classes_)] = known
+    return _as_scores(scores, len(classes), method)
 
 
-def _weights_for(estimator: Any, weights: Any) -> dict[str, Any]:
-    """The argument of `fit` that takes them. In a pipeline they go to the last step."""
+def _arguments_of(calibrator: Calibrator) -> dict[str, Any]:
+    return calibrator._settings() | calibrator._spec.arguments()
+
+
+def _scores_pairs(estimator: Any) -> bool:
+    """Whether its margins are those of pairs of classes. Three classes have three pairs, so no shape shows that."""
+    if isinstance(estimator, OneVsRestClassifier | OneVsOneClassifier):
+        return False
     if isinstance(estimator, Pipeline):
-        name, last = estimator.steps[-1]
-        return {f"{name}__{key}": value for key, value in _weights_for(last, weights).items()}
-    if hasattr(estimator, "refit"):  # A search hands them to its own estimator.
-        return (
-            _weights_for(estimator.estimator, weights)
-            if hasattr(estimator, "estimator")
-            else {"sample_weight": weights}
-        )
-    if has_fit_parameter(estimator, "sample_weight"):
-        return {"sample_weight": weights}
-    warn(
-        "unused_weights", f"{type(estimator).__name__} takes no sample_weight, so only the calibrator uses the weights."
-    )
-    return {}
+        return _scores_pairs(estimator[-1])
+    for name in ("best_estimator_", "final_estimator_", "estimator_", "estimator"):
+        if name in vars(estimator) and vars(estimator)[name] is not None:
+            return _scores_pairs(vars(estimator)[name])
+    return getattr(estimator, "decision_function_shape", None) == "ovo"
+
+
+def _argument_for(estimator: Any, name: str) -> str | None:
+    """Without routing, the argument of `fit` that takes sample_weight or groups. In a pipeline, the last step's."""
+    if isinstance(estimator, Pipeline):
+        step, last = estimator.steps[-1]
+        inner = _argument_for(last, name)
+        return inner and f"{step}__{inner}"
+    if name == "groups":
+        splitter = get_routing_for_object(getattr(estimator, "cv", None))
+        return name if splitter.consumes("split", [name]) else None
+    if hasattr(estimator, "refit") and hasattr(estimator, "estimator"):  # A search hands them to its own estimator.
+        return _argument_for(estimator.estimator, name)
+    if hasattr(estimator, "named_estimators"):  # A vote or a stack hands them to every member.
+        members = [member for _, member in estimator.estimators if member != "drop"]
+        return name if all(_argument_for(member, name) == name for member in members) else None
+    return name if has_fit_parameter(estimator, name) else None

@@ -216,7 +216,7 @@ def test_probabilities_must_be_declared():
         ("report logits.npy", "holds no labels"),
         ("report labels.npy labels.npy", "not swapped"),
         ("report val.npz --label y", "must name one array of val.npz ('labels', 'logits')"),
-        ("report val.npz --positive 1", "apply to tables"),
+        ("report val.npz --predicted guess", "applies to tables"),
         ("report val.npz --device abacus", "device must be"),
         ("report val.npz --max-memory lots", "--max-memory must"),
         ("report val.npz --task binary", "--task binary takes one or two"),

@@ -38,7 +38,7 @@ def apply(args: Namespace) -> Outcome:
     if suffix not in (*ARRAY_SUFFIXES, *TABLE_SUFFIXES, "") and not args.output.is_dir():
         raise ValueError(
             f"The output {args.output} must end in one of {', '.join((*ARRAY_SUFFIXES, *TABLE_SUFFIXES))}, "
-            "or have no suffix to be a folder of shards."
+            "or have no suffix to be a folder of shards. Only text can be compressed."
         )
     check_output(args.output, [args.calibrator, args.file], may_be_folder=True)
     calibrator = saved_calibrator(args)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchcal._cli.from_table import separate_labels
+from torchcal._cli.from_table import labels_of_array, separate_labels
 from torchcal._cli.predictions import Predictions, is_table
 from torchcal._core.issues import warn
-from torchcal._storage.arrays import UNNAMED, Array, naming_damage, open_arrays
+from torchcal._storage.arrays import UNNAMED, Array, as_array, naming_damage, open_arrays
 from torchcal._storage.shards import LABEL_KEYS, WEIGHT_KEYS, Shards, open_column
 from torchcal._storage.table import listed
 
@@ -28,14 +28,24 @@ def stored_scores(args: Namespace) -> Predictions:
 
 def labelled_arrays(args: Namespace) -> Predictions:
     table_of_labels = args.labels is not None and is_table(args.labels)
-    if args.predicted is not None or (not table_of_labels and (args.classes or args.positive)):
-        raise ValueError(f"--classes, --positive and --predicted apply to tables, but {args.file} is not one.")
+    if args.predicted is not None:
+        raise ValueError(f"--predicted applies to tables, but {args.file} is not one.")
     found = stored_scores(args)
     if args.weights is not None:
         found = replace(found, weights=_weights(args))
     found = replace(found, groups=_ids(args.file, "--groups", args.groups), segments=_ids(args.file, "--by", args.by))
     if table_of_labels:
         return _with_table_of_labels(found, args)
+    found = _with_array_of_labels(found, args)
+    if not (args.classes or args.positive):
+        return found
+    parts = [found.labels] if found.labels is not None else [shard.labels for shard in Shards(args.file)]
+    numbers = np.concatenate([as_array("labels", part).read(()).double().numpy() for part in parts])
+    labels, classes = labels_of_array(numbers, args, (*found.first_scores().shape, 1)[args.class_dim or 1])
+    return replace(found, labels=torch.from_numpy(labels), classes=classes)
+
+
+def _with_array_of_labels(found: Predictions, args: Namespace) -> Predictions:
     if args.label is not None:
         home = args.labels or args.file
         return replace(found, labels=_named(home, _arrays_of(home, "--label"), "--label", args.label))

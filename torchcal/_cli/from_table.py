@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from torchcal._cli.joining import matching_rows
@@ -72,10 +73,11 @@ def complete_rows(table: Table, scores: Values, others: Sequence[Values], fate: 
 
 
 def _refuse_summary(table: Table, scores: Values) -> None:
-    """A word alone proves nothing, so the row must also hold what it says."""
+    """Spreadsheets add such rows. A word alone proves nothing, so the row must also hold what it says."""
     first = scores.reshape(len(table), -1)[:, 0]
-    for row in range(max(len(table) - 3, 2), len(table)):
-        word = next((cell for column in table.columns if (cell := str(column[row].as_py()).strip())), "")
+    for row in range(max(len(table) - 3, 2), len(table)) if table.text and table.text.separator else ():
+        cells = (table.column(k)[row].as_py().strip() for k in range(len(table.names)))
+        word = next(filter(None, cells), "")
         if _SUMMARY.fullmatch(word) and np.isfinite(first[row]) and len(above := first[:row][np.isfinite(first[:row])]):
             digits = len(f"{first[row]:.12g}".partition(".")[2])
             if any(abs(f(above) - first[row]) <= 0.51 * 10.0 ** -max(digits, 2) for f in (np.mean, np.sum, np.median)):
@@ -146,7 +148,7 @@ def labelled_table(args: Namespace) -> Predictions:
 def _ids(table: Table, column: int, role: str) -> Any:
     texts, codes = spellings(as_text(table, column))
     if role == "by":
-        return np.array(tidied(texts))[codes]
+        return np.array(tidied(texts), dtype=object)[codes]
     # A row with no id shares it with no other.
     return np.where(np.array([is_missing(text, True) for text in texts])[codes], -1 - np.arange(len(codes)), codes)
 
@@ -170,12 +172,22 @@ def separate_labels(
         if scores is not None and (places := matching_rows(scores, table, args.id, used)) is not None:
             labels = np.concatenate([labels, np.full_like(labels[:1], np.nan)])[places]
     else:
-        if args.classes or args.positive or args.label:
-            raise ValueError(f"--label, --classes and --positive apply to a table of labels, not to {args.labels}.")
+        if args.label:
+            raise ValueError(f"--label applies to a table of labels, not to {args.labels}.")
         labels, classes = np.atleast_1d(open_column(args.labels, "labels").read(()).double().numpy()), None
+        if args.classes or args.positive:
+            labels, classes = labels_of_array(labels, args, width)
     if len(labels) != n_rows:
         raise ValueError(f"{args.labels} has {len(labels)} rows of labels, but {args.file} has {n_rows} of scores.")
     return labels, classes
+
+
+def labels_of_array(numbers: Values, args: Namespace, width: int) -> tuple[Values, list[str] | None]:
+    """Numbers that --classes or --positive name, read as a table's column of them is."""
+    cells = pa.chunked_array([numbers.ravel()])
+    table = Table(args.labels or args.file, ["labels"], lambda _: cells, len(cells))
+    labels, classes = _labels(table, [0], args, None, width if args.classes else 1)
+    return labels.reshape(numbers.shape), classes
 
 
 def _label_table(args: Namespace, n_rows: int) -> Table:
@@ -247,7 +259,7 @@ def _labels(
     table: Table, found: list[int], args: Namespace, columns: Sequence[str] | None, width: int
 ) -> tuple[Values, list[str] | None]:
     known = args.classes or [name for names in class_names_in(columns or []) for name in names]
-    if len(found) == 1 and width > 1 and is_list(table, found[0]) and str(table.columns[found[0]][0]) not in known:
+    if len(found) == 1 and width > 1 and is_list(table, found[0]) and str(table.column(found[0])[0]) not in known:
         return read_numbers(table, found[0], ".").astype(float), None
     if len(found) > 1 or width == 1:
         if len(found) != width:
@@ -258,7 +270,7 @@ def _labels(
         if columns is not None and width > 1:
             found = [found[k] for k in in_order_of(columns, [table.names[column] for column in found])]
         read = [LabelColumn.read(table, column, args.decimal, known) for column in found]
-        return _stacked([binary_labels(labels, args.positive, args.ignore_index) for labels in read]), None
+        return _stacked([binary_labels(labels, args) for labels in read]), None
     if args.positive is not None:
         raise ValueError(
             f"--positive is for a single score, but there are {width}. Give the class of each with --classes; "

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -35,11 +36,8 @@ class LabelColumn:
     @staticmethod
     def read(table: Table, column: int, decimal: str | None, known: Iterable[str] = ()) -> "LabelColumn":
         """A spelling in `known` is a class, even if it is "NA"."""
-        (cells, codes), mark, names = (
-            spellings(as_text(table, column)),
-            decimal or decimal_mark(table, [column]),
-            set(known),
-        )
+        cells, codes = spellings(as_text(table, column))
+        mark, names = decimal or decimal_mark(table, [column]), set(known)
         found = {cell: _meaning(cell, mark) for cell in cells}
         named = any(
             isinstance(m, str) and not is_missing(c) and c.strip().casefold() not in _TRUTH for c, m in found.items()
@@ -52,6 +50,11 @@ class LabelColumn:
     @property
     def is_numeric(self) -> bool:
         return not any(isinstance(meaning, str) for meaning in self.meanings.values())
+
+    @property
+    def has_words(self) -> bool:
+        """Its numbers are then codes, and 012 is not 12."""
+        return any(isinstance(_folded(meaning), str) for meaning in self.meanings.values())
 
     def mapped(self, value_of: Callable[[str, Label], float]) -> Values:
         values = {cell: value_of(cell, meaning) for cell, meaning in self.meanings.items()}
@@ -74,8 +77,9 @@ def _folded(label: Label) -> Label:
     return _TRUTH.get(label.casefold(), name_key(label) or label) if isinstance(label, str) else label
 
 
-def binary_labels(labels: LabelColumn, positive: str | None, ignore_index: int) -> Values:
+def binary_labels(labels: LabelColumn, args: Namespace) -> Values:
     """The outcomes that a single score forecasts: 0, 1, or a share between them."""
+    positive, ignore_index = args.positive, args.ignore_index
     counted = {cell: _folded(meaning) for cell, meaning in labels.meanings.items() if meaning != ignore_index}
     if positive is None:
         for cell, value in counted.items():
@@ -86,10 +90,15 @@ def binary_labels(labels: LabelColumn, positive: str | None, ignore_index: int) 
                 )
         return labels.mapped(lambda cell, _: float(counted.get(cell, ignore_index)))
     wanted = _folded(_meaning(positive))
-    if len(counted) > 1 and len(set(counted.values())) == 1:  # Only their spelling tells the two classes apart.
-        counted, wanted = {cell: cell for cell in counted}, positive
+    if isinstance(wanted, float) and labels.has_words:
+        counted, wanted = {cell: cell.strip() for cell in counted}, positive
+    elif len(counted) > 1 and len(set(counted.values())) == 1 and wanted in counted.values():
+        counted, wanted = {cell: cell for cell in counted}, positive  # Only their spelling tells the classes apart.
     if wanted not in counted.values():
-        raise ValueError(f"--positive must be one of the labels {listed(sorted(counted))}, but is {positive!r}.")
+        if args.command != "monitor":
+            raise ValueError(f"--positive must be one of the labels {listed(sorted(counted))}, but is {positive!r}.")
+        if not args.state.exists() or len(counted) > 1:  # Otherwise it is a quiet day.
+            warn("table", f"No label is {positive!r}, so all count as negative: {listed(sorted(counted))}.")
     if len(set(counted.values())) > 2:
         others = sorted(cell for cell, value in counted.items() if value != wanted)
         warn("table", f"There are more than two labels. All but {positive!r} count as negative: {listed(others)}.")
@@ -219,9 +228,14 @@ def correctness(true: LabelColumn, predicted: LabelColumn, ignore_index: int) ->
                 f"{column.place(words[0])} is not a number, as the classes of column "
                 f"{other.table.names[other.column]!r} are. Spell the classes in one way in both."
             )
+    are_codes = true.has_words and predicted.has_words
     # A column that has both "a" and "A", or 250.1 and 250.10, spells two classes so.
     twice = [
-        {cell for cell, meaning in column.meanings.items() if counts[_folded(meaning)] > 1}
+        {
+            cell
+            for cell, meaning in column.meanings.items()
+            if counts[_folded(meaning)] > 1 and not (are_codes and isinstance(meaning, float))
+        }
         for column in (true, predicted)
         if (counts := Counter(map(_folded, column.meanings.values()))) is not None
     ]
@@ -239,6 +253,8 @@ def correctness(true: LabelColumn, predicted: LabelColumn, ignore_index: int) ->
     margin = any(all(cell.startswith(" ") for cell in column.meanings) for column in (true, predicted))
 
     def spelt(cell: str, meaning: Label) -> Label:
+        if are_codes and isinstance(meaning, float):
+            return f"={cell.strip()}"
         return f"={cell.strip() if margin else cell}" if _folded(meaning) in shared else _folded(meaning)
 
     first, second = (

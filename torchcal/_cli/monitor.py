@@ -9,7 +9,7 @@ from filelock import FileLock
 import torchcal
 from torchcal._cli.commands import new_axes, read_predictions, save_figure, with_reading
 from torchcal._cli.outputs import Outcome, aligned, check_output
-from torchcal._cli.predictions import library_options
+from torchcal._cli.predictions import is_table, library_options
 from torchcal._core.issues import warn
 from torchcal._storage.arrays import as_array
 from torchcal._storage.atomic import check_writable
@@ -87,7 +87,7 @@ def _resumed(args: Namespace) -> Monitor:
             raise ValueError(f"--positive is {args.positive}, but {args.state} was started with {value}.")
         setattr(args, name, getattr(args, name) or value)
     args.log |= bool(watcher._notes.get("log"))
-    if args.file.is_file() and args.predicted is None and watcher._notes.get("columns"):
+    if args.file.exists() and is_table(args.file) and args.predicted is None and watcher._notes.get("columns"):
         args.scores, args.classes = args.scores or watcher._notes["columns"], args.classes or watcher._notes["classes"]
     return watcher
 
@@ -96,7 +96,7 @@ def _digest(args: Namespace) -> str:
     """Of the content, since a retry may have another name, and tomorrow's file the same."""
     digest = hashlib.sha256()
     for path in filter(None, (args.file, args.labels)):
-        for file in sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]:
+        for file in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
             with file.open("rb") as stream:
                 digest.update(hashlib.file_digest(stream, "sha256").digest())
     return digest.hexdigest()[:24]

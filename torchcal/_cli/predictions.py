@@ -71,13 +71,16 @@ def is_table(path: Path) -> bool:
     """Raises for a path that is neither a table, nor arrays, nor a folder."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
+    if path.is_dir():
+        has_arrays = any(file.suffix.lower() in ARRAY_SUFFIXES for file in path.iterdir())
+        return not has_arrays and any(path.rglob("*.parquet"))
     suffix = kind_of(path) or ".txt"
-    if not path.is_dir() and suffix not in (*TABLE_SUFFIXES, *ARRAY_SUFFIXES):
+    if suffix not in (*TABLE_SUFFIXES, *ARRAY_SUFFIXES):
         raise ValueError(
             f"{path} must be a table ({', '.join(TABLE_SUFFIXES)}), an array file ({', '.join(ARRAY_SUFFIXES)}) or "
             "a folder of shards. Save it as one of those."
         )
-    return not path.is_dir() and suffix in TABLE_SUFFIXES
+    return suffix in TABLE_SUFFIXES
 
 
 def declared_inputs(args: Namespace, predictions: Predictions, remedy: str = _ASK) -> Inputs:

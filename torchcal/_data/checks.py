@@ -174,7 +174,10 @@ def _soft_labels(
         labels = labels.masked_fill(ignored.reshape(len(labels), -1), 0)
     if not (low >= 0 and high <= 1):
         remedy = f"Use 0 and 1 for no and yes, and {argument('ignore_index')} (now {ignore_index}) for rows to skip."
-        from_one = (2.0, f"If the classes are 1 and 2, subtract 1 from every label, or pass positive=2. {remedy}")
+        from_one = (
+            2.0,
+            f"If the classes are 1 and 2, subtract 1 from every label, or pass {argument('positive', 2)}. {remedy}",
+        )
         checks.require(
             _in_unit_range(labels), labels, Rule("Binary and soft labels must lie in [0, 1]", remedy, telling=from_one)
         )

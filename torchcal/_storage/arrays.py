@@ -204,11 +204,16 @@ def _read_safetensors(path: Path, name: str, index: Index) -> Tensor:
 
 def _map_pt(path: Path) -> dict[str, Tensor]:
     content = torch.load(path, map_location=HOST, weights_only=True, mmap=zipfile.is_zipfile(path))
-    if isinstance(content, Tensor):
+    if isinstance(content, Tensor | list):
         content = {UNNAMED: content}
     if not isinstance(content, Mapping):
         raise ValueError(f"it holds a {type(content).__name__}, not a tensor or a dict with named tensors")
     tensors = {str(name): value for name, value in content.items() if isinstance(value, Tensor)}
+    lengths = {tensor.shape[:1] for tensor in tensors.values()}
+    for name, value in content.items():  # A list with a number for each row, as of labels, is an array too.
+        if isinstance(value, list | tuple) and (not lengths or (len(value),) in lengths):
+            with contextlib.suppress(TypeError):
+                tensors[str(name)] = to_tensor("it", value)
     if any(tensor.numel() > path.stat().st_size + 2**24 for tensor in tensors.values()):
         raise ValueError("it claims far more elements than it has bytes")
     return tensors

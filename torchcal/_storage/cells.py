@@ -52,7 +52,7 @@ def _in_ascii(cell: str) -> str:
 
 def as_text(table: Table, column: int) -> Any:
     try:
-        return table.columns[column].cast(pa.string()).fill_null("")
+        return table.column(column).cast(pa.string()).fill_null("")
     except pa.ArrowException:
         raise ValueError(f"Column {table.names[column]!r} of {table.path} must have one value in each row.") from None
 
@@ -65,7 +65,9 @@ def spellings(cells: Any) -> tuple[list[str], NDArray[Any]]:
 
 def is_list(table: Table, column: int) -> bool:
     """Whether each cell holds several numbers, also as text such as "[0.2, 0.8]"."""
-    cells = table.columns[column]
+    cells = table.column(column)
+    if isinstance(cells.type, pa.FixedShapeTensorType):
+        return max(cells.type.shape) == math.prod(cells.type.shape)  # type: ignore[no-any-return]
     if not _is_text(cells):
         return bool(pa.types.is_nested(cells.type))
     first = [cell for cell in cells[:100].to_pylist() if cell and not is_missing(cell)]
@@ -80,8 +82,8 @@ def decimal_mark(table: Table, columns: Sequence[int]) -> str:
     """The decimal mark that these columns use. Raises where their cells disagree, or leave it open."""
     proofs: dict[str, str] = {}
     seen: dict[str, str] = {}
-    for column in (k for k in columns if _is_text(table.columns[k]) and not is_list(table, k)):
-        cells = table.columns[column].fill_null("")
+    for column in (k for k in columns if _is_text(table.column(k)) and not is_list(table, k)):
+        cells = table.column(column).fill_null("")
         for mark in (mark for mark in ".," if mark not in proofs):
             for row in map(int, np.flatnonzero(pc.match_substring(cells, mark))):
                 if number_in(cell := cells[row].as_py(), mark) is not None:
@@ -102,11 +104,13 @@ def decimal_mark(table: Table, columns: Sequence[int]) -> str:
 
 def read_numbers(table: Table, column: int, decimal: str) -> NDArray[Any]:
     """(rows,) floats, or (rows, longest list) for a column of lists. NaN stands where one is missing."""
-    cells = table.columns[column]
+    cells = table.column(column)
     if not is_list(table, column):
         return _numbers(table, column, cells, np.arange(len(cells)), decimal)
     if _is_text(cells):
         cells = pc.split_pattern_regex(pc.utf8_trim(cells, "[] \r\n"), r"\s*,\s*|\s+")
+    elif isinstance(cells.type, pa.FixedShapeTensorType):
+        cells = cells.cast(cells.type.storage_type)
     elif pa.types.is_struct(cells.type) or pa.types.is_map(cells.type):
         raise ValueError(f"Column {table.names[column]!r} of {table.path} holds objects. Give each score a column.")
     lengths = pc.list_value_length(cells).fill_null(0).to_numpy()

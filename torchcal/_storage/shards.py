@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -172,8 +173,10 @@ def _pick(file: Path, arrays: Mapping[str, Array], keys: tuple[str, ...]) -> Arr
 
 def write_folder(path: PathLike, parts: Iterable[dict[str, Tensor]], shard_bytes: int) -> Shards:
     """Store parts as shards. The folder appears, with its manifest, only when all are written."""
-    if Path(path).exists() and (not Path(path).is_dir() or any(Path(path).iterdir())):
+    if Path(path).exists() and (not Path(path).is_dir() or any(Path(path).glob("[!.]*"))):
         raise FileExistsError(f"{path} already exists. Shards are never overwritten: name a new folder.")
+    for unfinished in Path(path).glob(f".*shards{PARTIAL_SUFFIX}*"):  # Of a writer that was killed.
+        shutil.rmtree(unfinished)
     # An existing folder may be a mount point, or on Windows, where no other can be renamed onto it.
     inside = Path(path) / f".shards{PARTIAL_SUFFIX}" if Path(path).is_dir() else None
     with atomic_path(inside or path) as folder:

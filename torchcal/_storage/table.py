@@ -3,7 +3,7 @@
 import fnmatch
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,25 +17,28 @@ _COMPRESSIONS = (".gz", ".bz2", ".zst")
 
 
 def kind_of(path: Path) -> str:
-    """The suffix, less that of a compression."""
-    return (path.with_suffix("") if path.suffix in _COMPRESSIONS else path).suffix.lower()
+    """The suffix, less that of a compression of text."""
+    inner = Path(path.stem).suffix.lower()
+    is_packed = path.suffix in _COMPRESSIONS and inner in (*TEXT_SUFFIXES, *JSON_SUFFIXES, "")
+    return inner if is_packed else path.suffix.lower()
 
 
 @dataclass(frozen=True)
 class Table:
     path: Path
     names: list[str]
-    columns: list[Any]
-    """Arrow arrays. Those of a CSV hold each cell's text."""
+    column: Callable[[int], Any]
+    """Gives a column as an Arrow array, which is read when it is first asked for. Those of a CSV hold text."""
+    n_rows: int
     lines: Any = None
     """The line on which each row starts, from 1. Parquet has none."""
     text: Any = None
     """The `Text` that it was read from."""
-    typed: Any = None
-    """The Arrow table of a Parquet or JSON file, with its metadata."""
+    schema: Any = None
+    """Of a Parquet file, with its metadata."""
 
     def __len__(self) -> int:
-        return len(self.columns[0])
+        return self.n_rows
 
     @cached_property
     def _places(self) -> dict[tuple[bool, str], list[int]]:
@@ -48,7 +51,7 @@ class Table:
     def find(self, name: str) -> int | None:
         """The column of this name. An exact match wins over one that differs in case or spacing."""
         found = self._places.get((True, name)) or self._places.get((False, name_key(name)), [])
-        if any(not self.columns[other].equals(self.columns[found[0]]) for other in found[1:]):
+        if any(not self.column(other).equals(self.column(found[0])) for other in found[1:]):
             raise ValueError(f"{self.path} has {len(found)} columns named {name!r} that differ. Rename all but one.")
         return found[0] if found else None
 

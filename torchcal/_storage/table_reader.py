@@ -1,9 +1,13 @@
 """Reads CSV, JSON Lines and Parquet with pyarrow. Of a CSV it is ours to find the header, and the line of each row."""
 
+import array
+import contextlib
 import csv
+import functools
 import itertools
 import json
 import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-import pyarrow.json
+import pyarrow.dataset
 import pyarrow.parquet
 
 from torchcal._core.issues import warn
@@ -22,7 +26,7 @@ from torchcal._storage.table import JSON_SUFFIXES, Table, kind_of, listed, match
 
 MOST_BYTES, LONGEST_LINE, MOST_COLUMNS = 2 * 10**9, 32 * 10**6, 300_000
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-_LINES_SEARCHED = 100
+_LINES_SEARCHED = _MOST_FIELDS = 100
 _QUOTED = '"(?:[^"]|"")*"'
 _NUMBER = re.compile(r"\s*[-+]?[.,]?\d[-+.,\deE]*\s*")
 
@@ -43,55 +47,72 @@ class Text(NamedTuple):
 
 def read_table(path: Path, sought: Sequence[str], *, encoding: str | None = None, has_header: bool = True) -> Table:
     """A CSV's header is the line with the most of the `sought` column names."""
-    if kind_of(path) == ".parquet":
-        with naming_damage(path):
-            file = pa.parquet.ParquetFile(path)
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
-        parts = (group.column(k) for group in groups for k in range(group.num_columns))
-        _limit(path, sum(max(part.total_uncompressed_size, 8 * part.num_values) for part in parts), MOST_BYTES, "bytes")
-        with naming_damage(path):
-            return _typed(path, file.read(), None)
+    if path.is_dir() or kind_of(path) == ".parquet":
+        return _parquet(path)
     lines, encoding = _read_lines(path, encoding)
-    if kind_of(path) not in JSON_SUFFIXES:
-        return _delimited(path, lines, encoding, sought, has_header)
-    rows = np.flatnonzero(pc.not_equal(pc.utf8_trim_whitespace(lines), ""))
-    try:
-        content = _exact_json(lines)
-    except pa.ArrowException:
-        content = ()
-    if len(content) != len(rows) or len(rows) == 0:
-        content = _loose_json(path, lines, rows)
-    return _typed(path, content, Text(lines, encoding, rows))
+    if kind_of(path) in JSON_SUFFIXES:
+        return _json_lines(path, lines, encoding)
+    return _delimited(path, lines, encoding, sought, has_header)
 
 
-def _exact_json(lines: Any) -> Any:
-    """Empty where Arrow would change a value: it takes text for times, and rounds very long whole numbers."""
-    options = pa.json.ReadOptions(block_size=2 * LONGEST_LINE)
-    content = pa.json.read_json(_stream(lines), options)
-    if times := [(field.name, pa.string()) for field in content.schema if pa.types.is_timestamp(field.type)]:
-        as_text = pa.json.ParseOptions(explicit_schema=pa.schema(times))
-        content = pa.json.read_json(_stream(lines), options, as_text).select(content.column_names)
-    sizes = (pc.max(pc.abs(column)).as_py() for column in content.columns if column.type == pa.float64())
-    return () if "timestamp[" in str(content.schema) or any(size >= 2**53 for size in sizes) else content
+def _parquet(path: Path) -> Table:
+    with naming_damage(path):
+        dataset = pa.dataset.dataset(path, format="parquet", partitioning="hive")
+        n_rows, names, added = dataset.count_rows(), dataset.schema.names, {}
+        files, sizes = [part.metadata for part in dataset.get_fragments()], Counter[str]()
+    for group in (file.row_group(k) for file in files for k in range(file.num_row_groups)):
+        for part in map(group.column, range(group.num_columns)):
+            sizes[part.path_in_schema] += max(part.total_uncompressed_size, 8 * part.num_values)
+    for index in (dataset.schema.pandas_metadata or {}).get("index_columns", ()):
+        # pandas stores consecutive ids as a range, and not as a column.
+        ids = range(index["start"], index["stop"], index["step"]) if isinstance(index, dict) else range(0)
+        if len(ids) == n_rows > 0 and (index["name"] or ids != range(n_rows)):
+            names, added = [str(index["name"] or ""), *names], {0: ids}
+    read: list[int] = []
+
+    def column(place: int) -> Any:
+        if place in added:
+            return pa.chunked_array([np.asarray(added[place])])
+        name = names[place]
+        read.append(sizes.get(name) or sum(size for part, size in sizes.items() if part.startswith(f"{name}.")))
+        _limit(path, sum(read), MOST_BYTES, "bytes in the columns in use")
+        with naming_damage(path):
+            return dataset.to_table(columns=[name])[0]
+
+    return _checked(Table(path, names, functools.cache(column), n_rows, schema=dataset.schema))
 
 
-def _loose_json(path: Path, lines: Any, rows: Any) -> Any:
-    """Python writes NaN and -Infinity, and logs mix types under one key. Arrow takes neither."""
-    records, columns = [], {}
-    for row in rows:
+def _json_lines(path: Path, lines: Any, encoding: str) -> Table:
+    """By Python's parser: Arrow's takes text for times, rounds long ids, and gives every key of every row a column."""
+    rows, found = np.flatnonzero(pc.not_equal(pc.utf8_trim_whitespace(lines), "")), defaultdict(list)
+    places: dict[str, Any] = defaultdict(lambda: array.array("i"))
+    for place, row in enumerate(rows.tolist()):
         try:
-            records.append({**json.loads(lines[row].as_py())})
-        except (ValueError, TypeError, RecursionError):
+            for name, value in json.loads(lines[row].as_py()).items():
+                found[name].append(value)
+                places[name].append(place)
+        except (ValueError, AttributeError, RecursionError):
             raise ValueError(f"{path}, line {row + 1} must hold one whole JSON object, and nothing else.") from None
-    names = dict.fromkeys(itertools.chain.from_iterable(records))
-    _limit(path, 8 * len(names) * len(records), MOST_BYTES, "bytes")
-    for name in names:
-        cells = [record.get(name) for record in records]
-        try:
-            columns[name] = pa.array(cells)
-        except (pa.ArrowException, OverflowError):
-            columns[name] = pa.array([cell if isinstance(cell, str | None) else json.dumps(cell) for cell in cells])
-    return pa.table(columns)
+    names = list(found)
+
+    def column(place: int) -> Any:
+        _limit(path, 8 * len(rows) * (len(names) - len(found)), MOST_BYTES, "bytes in the columns in use")
+        cells, taken = found.pop(names[place]), np.full(len(rows), -1)
+        taken[places[names[place]]] = np.arange(len(cells))
+        return pa.chunked_array([_json_values(cells).take(pa.array(taken, mask=taken < 0))])
+
+    return _checked(Table(path, names, functools.cache(column), len(rows), rows + 1, Text(lines, encoding, rows)))
+
+
+def _json_values(cells: list[Any]) -> Any:
+    """As text where they have no one type, or are objects with so many keys that those are data."""
+    objects = (
+        cell for cell in cells if isinstance(cell, dict) or (isinstance(cell, list) and dict in map(type, cell[:1]))
+    )
+    if len({key for cell in objects for key in re.findall(r'"[^"]*": ', json.dumps(cell))}) <= _MOST_FIELDS:
+        with contextlib.suppress(pa.ArrowException, OverflowError):
+            return pa.array(cells)
+    return pa.array([cell if isinstance(cell, str | None) else json.dumps(cell) for cell in cells])
 
 
 def _limit(path: Path, count: int, most: int, what: str) -> None:
@@ -99,17 +120,11 @@ def _limit(path: Path, count: int, most: int, what: str) -> None:
         raise ValueError(f"{path} has over {most:,} {what}, which is the limit for a table. Use arrays or shards.")
 
 
-def _typed(path: Path, content: Any, text: Text | None) -> Table:
-    _limit(path, content.num_columns, MOST_COLUMNS, "columns")
-    if len(content) == 0 or content.num_columns == 0:
-        raise ValueError(f"{path} has no rows of data.")
-    names, columns = content.column_names, content.columns
-    for index in (content.schema.pandas_metadata or {}).get("index_columns", ()):
-        # pandas stores consecutive ids as a range, and not as a column.
-        ids = range(index["start"], index["stop"], index["step"]) if isinstance(index, dict) else range(0)
-        if len(ids) == len(content) and (index["name"] or ids != range(len(content))):
-            names, columns = [str(index["name"] or ""), *names], [pa.chunked_array([np.asarray(ids)]), *columns]
-    return Table(path, names, columns, text and text.rows + 1, text, content)
+def _checked(table: Table) -> Table:
+    _limit(table.path, len(table.names), MOST_COLUMNS, "columns")
+    if len(table) == 0 or not table.names:
+        raise ValueError(f"{table.path} has no rows of data.")
+    return table
 
 
 def _read_lines(path: Path, encoding: str | None) -> tuple[Any, str]:
@@ -124,6 +139,10 @@ def _read_lines(path: Path, encoding: str | None) -> tuple[Any, str]:
         data = stream.read(size)
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"\x93NUMPY", b"PAR1")):
         raise ValueError(f"{path} is a workbook, an archive or an array, not text. Save it as CSV, or fix its suffix.")
+    if encoding is None and b"\0" not in data:  # UTF-16 holds NULs, and is often valid UTF-8 as well.
+        with contextlib.suppress(UnicodeError):
+            data.decode(encoding="utf_8")
+            encoding = "utf_8"
     if encoding is None:
         if (match := charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1).best()) is None:
             raise ValueError(f"{path} must be a table, but is not text in a usual encoding. Name one with --encoding.")
@@ -295,7 +314,7 @@ def _delimited(path: Path, lines: Any, encoding: str, sought: Sequence[str], has
         if len(content) != len(rows):
             raise ValueError("its quotation marks or line ends are inconsistent")
     text = Text(records, encoding, rows, start if has_header else None, separator, widths)
-    return Table(path, names, content.columns, numbers[rows] + 1, text)
+    return Table(path, names, content.column, len(rows), numbers[rows] + 1, text)
 
 
 def _check_nothing_above(path: Path, lines: Any, header: int, rows: Any, separator: str) -> None:

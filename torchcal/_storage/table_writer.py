@@ -1,9 +1,12 @@
 """Writes a table with more columns. Where the kind of file stays the same, so does every byte of the old ones."""
 
+import bz2
 import codecs
+import gzip
 import itertools
 import json
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -20,8 +23,14 @@ from torchcal._storage.cells import read_numbers
 from torchcal._storage.table import JSON_SUFFIXES, TEXT_SUFFIXES, Table, kind_of
 
 _CELLS = 2**18
-_FORMULA = r"^(?:[=@]|[-+].*\()"
-_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+_FORMULA = r"^(?:[=@]|[-+].*(?:[(*/^&|!]|[\d )][-+]))"
+_NOT_JSON = {"NaN": "null", "Infinity": repr(sys.float_info.max)}
+"""Python writes these, but JSON has neither. The lowest float is a mask, as -inf is."""
+_COMPRESSORS: dict[str, Any] = {
+    ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".zst": lambda data: pa.compress(data, "zstd"),
+}
 
 
 def write_with_columns(path: Path, table: Table, added: dict[str, Any], decimal: str, scores: Iterable[int]) -> None:
@@ -35,15 +44,16 @@ def write_with_columns(path: Path, table: Table, added: dict[str, Any], decimal:
         "\t" if kind in (".tsv", ".tab") else text.separator if was_csv and not (had_tabs and kind == ".csv") else ","
     )
     if text and (separator == text.separator and kind in TEXT_SUFFIXES if was_csv else kind in JSON_SUFFIXES):
-        _write_text(path, _extended(text, new, decimal), text.encoding)
+        pieces = _extended(text, new, decimal)
+        _write_text(path, pieces if was_csv else map(_as_json, pieces), text.encoding)
     else:
-        names, columns, metadata = list(table.names), list(table.columns), None
+        names, columns, metadata = list(table.names), list(map(table.column, range(len(table.names)))), None
         if was_csv and kind not in TEXT_SUFFIXES:
             names = [f"{name}.{k + 1}" if counts[name] > 1 or not name else name for k, name in enumerate(names)]
             for k in scores:
                 columns[k] = as_arrow({"": read_numbers(table, k, decimal)})[0]
-        elif kind == ".parquet":
-            names, columns, metadata = table.typed.column_names, table.typed.columns, table.typed.schema.metadata
+        elif kind == ".parquet" and table.schema is not None:  # Less a range of ids, which its metadata holds.
+            names, columns, metadata = table.schema.names, columns[-len(table.schema) :], table.schema.metadata
         whole = pa.table([*columns, *new.columns], [*names, *new.column_names], metadata=metadata)
         try:
             write_tables(path, [whole], separator, decimal, text if was_csv else None)
@@ -52,9 +62,10 @@ def write_with_columns(path: Path, table: Table, added: dict[str, Any], decimal:
                 f"{path} cannot hold every column of {table.path}, such as bytes or empty objects ({error}). "
                 "Give the output the input's suffix."
             ) from None
-    for column, cells in enumerate(table.columns if was_csv and kind in TEXT_SUFFIXES else ()):
+    for place, name in enumerate(table.names if was_csv and kind in TEXT_SUFFIXES else ()):
+        cells = pa.chunked_array([[name], *table.column(place).chunks])
         if (row := pc.index(pc.match_substring_regex(cells, _FORMULA), True).as_py()) >= 0:
-            shown = f"{table.place(row, column)}: {cells[row].as_py()[:40]!r}"
+            shown = f"{table.place(row - 1, place) if row else f'{table.path}, header'}: {cells[row].as_py()[:40]!r}"
             text = f"{shown} is a formula to a spreadsheet. Such cells were copied as they are; import them as text."
             warn("table", text)
             break
@@ -81,9 +92,8 @@ def write_tables(path: Path, parts: Iterable[Any], separator: str = "", decimal:
         return
     pieces = (piece for part in parts for piece in part.to_batches(max(256, _CELLS // first.num_columns)))
     if kind in JSON_SUFFIXES:
-        _write_text(
-            path, (json.dumps(row, default=str) + "\n" for piece in pieces for row in piece.to_pylist()), "utf_8"
-        )
+        records = ("".join(json.dumps(row, default=str) + "\n" for row in piece.to_pylist()) for piece in pieces)
+        _write_text(path, map(_as_json, records), "utf_8")
         return
     names = _as_cells(pa.array(first.column_names), separator, decimal, source is None)
     header = separator.join(names.to_pylist()) + "\n" if source is None or source.header is not None else ""
@@ -92,14 +102,17 @@ def write_tables(path: Path, parts: Iterable[Any], separator: str = "", decimal:
     _write_text(path, itertools.chain([header], lines), "utf_8" if source is None else source.encoding)
 
 
+def _as_json(text: str) -> str:
+    if "NaN" not in text and "Infinity" not in text:
+        return text
+    return re.sub(r'"(?:[^"\\]|\\.)*"|NaN|Infinity', lambda found: _NOT_JSON.get(found[0], found[0]), text)
+
+
 def _write_text(path: Path, pieces: Iterable[str], encoding: str) -> None:
-    with (
-        atomic_path(path) as temporary,
-        temporary.open("wb") as file,
-        pa.output_stream(file, _CODECS.get(path.suffix)) as stream,
-    ):
+    """A compressed file is a row of whole frames, since Arrow's stream cannot be closed on a full disk."""
+    with atomic_path(path) as temporary, temporary.open("wb") as file:
         for data in codecs.iterencode(pieces, encoding):
-            stream.write(data)
+            file.write(_COMPRESSORS.get(path.suffix, bytes)(data))
 
 
 def _extended(text: Any, new: Any, decimal: str) -> Iterator[str]:
@@ -132,6 +145,8 @@ def _joined(table: Any, separator: str, decimal: str, guard: bool) -> Any:
 
 def _as_cells(column: Any, separator: str, decimal: str, guard: bool) -> Any:
     """`guard` puts an apostrophe before text that a spreadsheet would take for a formula."""
+    if isinstance(column.type, pa.FixedShapeTensorType):
+        column = column.cast(column.type.storage_type)
     if isinstance(column.type, pa.BaseExtensionType):  # Such as a UUID.
         column = pa.array([value if value is None else str(value) for value in column.to_pylist()], pa.string())
     elif pa.types.is_nested(column.type):
