@@ -15,6 +15,7 @@ SUITES = (
     "callback",
     "scale",
     "verdicts",
+    "repairs",
     "quality",
     "monitoring",
 )

@@ -183,7 +183,7 @@ def test_a_pipeline_without_torchcal_gives_the_wrappers_probabilities(tmp_path):
 
 def test_what_cannot_be_folded_gives_a_remedy(tmp_path):
     with pytest.raises(ValueError, match=r"tied.*tie_word_embeddings.*generate"):
-        save_pretrained(TemperatureScaler(gpt(), temperature=2), tmp_path / "out", IDS[:2])
+        torchcal.fold_into_linear(TemperatureScaler(gpt(), temperature=2), IDS[:2])
     decoder = gpt("ForSequenceClassification", num_labels=3)
     with pytest.raises(ValueError, match=r"needs a bias.*TemperatureScaler"):
         save_pretrained(VectorScaler(decoder).fit(IDS, drawn(logits_of(decoder))), tmp_path / "out", IDS[:2])

@@ -76,7 +76,7 @@ def test_a_bent_curve_is_found():
     truth = 2 * torch.randn(20_000)
     found = report(truth.sign() * truth.abs().sqrt() * 1.7, torch.bernoulli(truth.sigmoid()))
     assert "curve" in [finding.kind for finding in found.findings]
-    assert "compare" in found.findings[-1].repair
+    assert "SplineScaler" in found.findings[-1].repair
 
 
 @pytest.mark.slow
@@ -182,7 +182,12 @@ def test_a_report_runs_a_model_in_eval_mode():
     net = nn.Dropout(0.5)
     found = report(net, DataLoader(TensorDataset(logits, labels), 64))
     assert net.training
-    assert flattened(found.to_dict()) == pytest.approx(flattened(report(logits, labels).to_dict()), abs=1e-4)
+    ours, theirs = (flattened(each.to_dict()) for each in (found, report(logits, labels)))
+    assert (ours.pop("/findings/0/repair"), theirs.pop("/findings/0/repair")) == (
+        "torchcal.TemperatureScaler(model).fit(loader)",
+        "torchcal.TemperatureScaler().fit(preds, target)",
+    )
+    assert ours == pytest.approx(theirs, abs=1e-4)
 
 
 @pytest.mark.parametrize("setting", [verdicts.images, verdicts.repeated_rows])

@@ -47,6 +47,9 @@ class AffineScaler(Calibrator):
         # Shifting a row means nothing to a softmax, but changes independent logits.
         return self.center and not layout.sigmoid
 
+    def _borrows_strength(self) -> bool:
+        return self.penalty == "auto"
+
     def _solve(self, rows: Rows) -> Solution:
         penalty = None if isinstance(self.penalty, str) else self.penalty
         return fit_affine(rows, penalty, self._centers(rows.layout), self._mixes_classes)

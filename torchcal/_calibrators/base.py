@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from torchcal._core.errors import first_few
 from torchcal._core.issues import Issue, argument, warn, warn_of, warnings_enabled
 from torchcal._core.precision import finite_masks, is_free_to_read, work_dtype
 from torchcal._core.ranks import Ranks
-from torchcal._data.batches import Step
+from torchcal._data.batches import Step, with_options_padded
 from torchcal._data.checks import RANGE_SLACK, Checks
 from torchcal._data.collector import read_rows
 from torchcal._data.label_counts import Weighting
@@ -175,7 +175,7 @@ class Calibrator(FittedMap):
 
     def calibrate(self, logits: Tensor) -> Tensor:
         """Apply the map to the model's outputs (probabilities, with `inputs="probs"`), and return logits."""
-        outputs = _as_outputs(logits)
+        outputs = self._as_outputs(logits)
         if self._spec.inputs == "probs" and is_free_to_read(outputs) and outputs.numel():
             low, high = Checks().range(outputs.detach().nan_to_num(0))
             if low < -RANGE_SLACK or high > 1 + RANGE_SLACK:
@@ -184,6 +184,12 @@ class Calibrator(FittedMap):
                     f"from {low:g} to {high:g}. Pass probabilities, or fit it on logits or margins."
                 )
         return self._calibrate(outputs)
+
+    def _as_outputs(self, values: Any) -> Tensor:
+        if not isinstance(values, Tensor):
+            values = to_tensor("The outputs", with_options_padded(values, self._spec))
+        check_floating(values)
+        return cast(Tensor, values)
 
     def _as_one_row(self, apply: Callable[[Tensor], Tensor], outputs: Tensor) -> Tensor:
         """Two values are one row, and not two scores, only where the wrapped model hands them over."""
@@ -275,7 +281,7 @@ class Calibrator(FittedMap):
                 return args[0], args[0]
             if isinstance(args[0], Mapping) or isinstance(named_logits(args[0], self.output), Tensor):
                 return args[0], logits_of(args[0], self.output)
-            return (_as_outputs(args[0]),) * 2
+            return (self._as_outputs(args[0]),) * 2
         self._fitted_values()
         if not args and all(name in LABEL_KEYS for name in kwargs) and hasattr(self.model, "main_input_name"):
             raise TypeError(_NO_INPUTS)
@@ -331,10 +337,15 @@ class Calibrator(FittedMap):
     def _may_have_finite_masks(self, layout: Layout) -> bool:
         return self._spec.inputs == "logits"
 
+    def _borrows_strength(self) -> bool:
+        """Whether a class with few rows gets the map of all."""
+        return False
+
     def _missing_classes(self, rows: Rows) -> list[Issue]:
         sigmoid, n_classes = rows.layout.sigmoid, max(rows.layout.n_classes, 2)
         # Where one map serves all classes, an absence matters only if chance cannot explain it.
         is_by_chance = self._any_width and rows.counts.n_samples <= n_classes * math.log(20 * n_classes)
+        is_by_chance |= self._borrows_strength() and rows.counts.n_samples < n_classes  # As in a vocabulary.
         if is_by_chance or not self._needs_labels:
             return []
         absent = rows.counts.absent(sigmoid).nonzero()[:, 0].tolist()
@@ -378,12 +389,6 @@ def _lies_above(outputs: Tensor, least: float) -> bool:
     if not is_free_to_read(outputs) or outputs.numel() == 0:
         return False
     return Checks().range(outputs.detach())[0] > least
-
-
-def _as_outputs(values: Any) -> Tensor:
-    outputs = values if isinstance(values, Tensor) else to_tensor("The outputs", values)
-    check_floating(outputs)
-    return outputs
 
 
 def cast_like(parameter: Tensor, logits: Tensor) -> Tensor:

@@ -86,7 +86,17 @@ def parse(argv: list[str]) -> argparse.Namespace:
     # Parsed apart, since argparse otherwise refuses a LABELS that follows a flag.
     args = commands.choices[argv[0]].parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0], by=None))
     args.log, args.inputs = args.inputs == "log-probs", args.inputs and args.inputs.removeprefix("log-")
+    args.argv = argv
     return args
+
+
+def reading_flags(argv: list[str]) -> list[str]:
+    """The arguments of a `report` that say how to read its files, which a `fit` takes too."""
+    own = _Parser(add_help=False)
+    for flag in ("--plot", "--by", "--calibrator"):
+        own.add_argument(flag)
+    own.add_argument("--json", action="store_true")
+    return own.parse_known_args(argv[1:])[1]
 
 
 def _add_common(parser: argparse.ArgumentParser) -> Any:

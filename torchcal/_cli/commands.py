@@ -1,5 +1,6 @@
 """`torchcal report`, `fit` and `compare`."""
 
+import shlex
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,6 +14,7 @@ from torchcal import functional
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.registry import METHODS, build
 from torchcal._cli.apply import fitted_names, saved_calibrator
+from torchcal._cli.arguments import reading_flags
 from torchcal._cli.from_arrays import labelled_arrays
 from torchcal._cli.from_table import labelled_table
 from torchcal._cli.outputs import Outcome, aligned, check_output
@@ -44,12 +46,14 @@ def report(args: Namespace) -> Outcome:
         "classes": names,
     }
     with found.naming_lines():
-        result = _for_the_shell(torchcal.report(found.scores, found.labels, **options, **contract, **running))
+        result = _for_the_shell(
+            torchcal.report(found.scores, found.labels, **options, **contract, **running), args.argv
+        )
     fields, text = result.to_dict(), str(result)
     if calibrator is not None:
         rows, after_contract = _calibrated(calibrator, found, args, contract)
         unweighted: dict[str, Any] = running | {"weights": None}  # The calibrated rows bring their own.
-        after = _for_the_shell(torchcal.report(rows, **options, **after_contract, **unweighted))
+        after = _for_the_shell(torchcal.report(rows, **options, **after_contract, **unweighted), None)
         fields["after"], text = after.to_dict(), f"before\n{text}\n\nafter {args.calibrator}\n{after}"
     if axes is not None:
         drawing = {"n_bins": args.bins, "device": args.device, "progress": args.progress}
@@ -141,12 +145,14 @@ def _read_as_fitted(args: Namespace, calibrator: Calibrator) -> Predictions:
     return found
 
 
-def _for_the_shell(found: "torchcal.Report") -> "torchcal.Report":
-    """With commands where it names calls."""
+def _for_the_shell(found: "torchcal.Report", argv: list[str] | None) -> "torchcal.Report":
+    """With commands where it names calls. No command fits one segment, or what a calibrator has left."""
 
     def command(finding: Finding) -> str:
-        rows = " on that segment's rows" * (finding.kind == "segment")
-        return f"torchcal fit FILE --method {finding.method or 'auto'} -o calibrator.safetensors{rows}"
+        if argv is None or not finding.repair or finding.kind == "segment":
+            return ""
+        flags = ["--method", str(finding.method), "-o", "repair.safetensors"]
+        return shlex.join(["torchcal", "fit", *reading_flags(argv), *flags])
 
     findings = tuple(finding._replace(repair=command(finding)) for finding in found.findings)
     return replace(found, findings=findings)

@@ -1,5 +1,6 @@
 """Picks scores, labels and weights out of a table."""
 
+import math
 import re
 from argparse import Namespace
 from collections import Counter
@@ -23,11 +24,12 @@ from torchcal._cli.labels import (
 )
 from torchcal._cli.predictions import Predictions, is_table
 from torchcal._core.errors import first_few
-from torchcal._core.issues import warn
+from torchcal._core.issues import warn, warn_of
 from torchcal._storage.cells import as_text, decimal_mark, is_list, is_missing, number_in, read_numbers, spellings
 from torchcal._storage.shards import LABEL_KEYS, open_column
 from torchcal._storage.table import Table, listed, tidied
 from torchcal._storage.table_reader import read_table
+from torchcal._workflows.segments import MOST_LEVELS, looks_like_a_quantity
 
 _TRUE_NAMES = ("true_label", "y_true", *LABEL_KEYS)
 _PREDICTED_NAMES = ("pred_label", "predicted_label")
@@ -128,7 +130,9 @@ def labelled_table(args: Namespace) -> Predictions:
             np.where(blank, np.nan_to_num(as_read, nan=0.5), scores),
             np.where(blank, args.ignore_index, labels),
         )
-    groups, segments = (_ids(table, ids[role], role)[kept] if role in ids else None for role in ("groups", "by"))
+    groups, segments = (
+        _ids(table, ids[role], role, decimal)[kept] if role in ids else None for role in ("groups", "by")
+    )
     rows = slice(None) if kept.all() else kept
     return Predictions(
         args.file,
@@ -145,9 +149,14 @@ def labelled_table(args: Namespace) -> Predictions:
     )
 
 
-def _ids(table: Table, column: int, role: str) -> Any:
+def _ids(table: Table, column: int, role: str, decimal: str) -> Any:
     texts, codes = spellings(as_text(table, column))
     if role == "by":
+        numbers = [math.nan if is_missing(text) else number_in(text, decimal) for text in texts]
+        if len(texts) > MOST_LEVELS and None not in numbers:
+            if (np.array(numbers) % 1 > 0).any():  # The report cuts a quantity into bins.
+                return np.array(numbers)[codes]
+            warn_of(*looks_like_a_quantity(np.array(numbers)))
         return np.array(tidied(texts), dtype=object)[codes]
     # A row with no id shares it with no other.
     return np.where(np.array([is_missing(text, True) for text in texts])[codes], -1 - np.arange(len(codes)), codes)

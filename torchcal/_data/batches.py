@@ -1,13 +1,19 @@
 """Gets outputs and labels out of one batch of a user's loader, running the model if there is one."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
+from torchcal._core.issues import argument
 from torchcal._data.model import batch_on, device_of
 from torchcal._data.outputs import Output, form_of, labels_for, logits_of, named_logits
 from torchcal._data.reader import Batch
+from torchcal._data.spec import Spec
 from torchcal._storage.arrays import masks_as_weights, to_tensor
 from torchcal._storage.shards import LABEL_KEYS, SCORE_KEYS
 
@@ -43,8 +49,8 @@ def causal_lm_step(model: Callable[..., Any], batch: Any) -> tuple[Tensor, Tenso
     """A `step=` for causal language models: pairs each position's logits with the next token.
 
     The batch is token ids, a pair of ids and unshifted labels, or a dict with `input_ids` and optionally
-    `attention_mask`, and unshifted `labels` or `shift_labels`. Padding is skipped, and rows come back flat, as
-    (tokens, vocabulary).
+    `attention_mask`, and unshifted `labels` or `shift_labels`. Padding on either side is skipped, and rows come
+    back flat, as (tokens, vocabulary).
 
     Returns:
         (tokens, vocabulary) logits and (tokens,) labels.
@@ -61,6 +67,7 @@ def causal_lm_step(model: Callable[..., Any], batch: Any) -> tuple[Tensor, Tenso
         inputs = dict(zip(("input_ids", "labels"), [batch] if isinstance(batch, Tensor) else batch, strict=False))
     else:
         raise ValueError(f"A tuple batch must be (token ids,) or (token ids, labels), but is {form_of(batch)}.")
+    inputs = _padded_on_the_right(inputs)
     labels, shifted, mask = inputs.pop("labels", None), inputs.pop("shift_labels", None), inputs.get("attention_mask")
     logits = logits_of(model(**inputs) if isinstance(batch, Mapping) else model(inputs["input_ids"]))
     if shifted is not None:  # They say which positions count, the last included.
@@ -72,6 +79,41 @@ def causal_lm_step(model: Callable[..., Any], batch: Any) -> tuple[Tensor, Tenso
     if isinstance(mask, Tensor) and mask.ndim == 2:
         counted &= (mask[:, 1:] != 0) & (mask[:, :-1] != 0)
     return _Tokens.of(logits[:, :-1], labels[:, 1:], counted)
+
+
+def _padded_on_the_right(inputs: dict[str, Any]) -> dict[str, Any]:
+    """A model counts positions from the start of the row, padding included, while `generate` leaves that out."""
+    mask = inputs.get("attention_mask")
+    if not isinstance(mask, Tensor) or mask.ndim != 2 or "position_ids" in inputs or mask[:, 0].all():
+        return inputs
+    n_rows, length = mask.shape
+    places = (torch.arange(length, device=mask.device) + (mask != 0).byte().argmax(1, keepdim=True)) % length
+    rows = torch.arange(n_rows, device=mask.device)[:, None]
+    by_token = {
+        name: part for name, part in inputs.items() if isinstance(part, Tensor) and part.shape[:2] == mask.shape
+    }
+    return inputs | {name: part[rows, places] for name, part in by_token.items()}
+
+
+def with_options_padded(outputs: Any, spec: Spec) -> Any:
+    """Rows of different lengths, as questions with more or fewer options give, filled up with -inf."""
+    is_column = getattr(outputs, "dtype", None) == np.dtype(object) and np.ndim(outputs) == 1
+    if not (isinstance(outputs, list | tuple) or is_column) or not hasattr(next(iter(outputs), 0), "__len__"):
+        return outputs
+    try:
+        if len(set(map(len, outputs))) == 1:
+            return outputs
+    except TypeError:  # They are no rows, which the reader will say.
+        return outputs
+    if spec.inputs == "probs" or spec.task not in (None, "multiclass"):
+        raise ValueError(
+            "The rows differ in length, which only the logits of a multiclass task may. For probabilities of options, "
+            f"pass their logarithms, and {argument('inputs', 'logits')}."
+        )
+    rows = [to_tensor("The outputs", row) for row in outputs]
+    if any(row.ndim != 1 for row in rows):
+        raise ValueError("The outputs differ in length, and are not rows. Pass each with its labels, as a batch.")
+    return pad_sequence([row.double() for row in rows], batch_first=True, padding_value=-math.inf)
 
 
 def refuse_unshifted(token_ids: Any, labels: Any, logits: Tensor, remedy: str) -> None:

@@ -17,7 +17,7 @@ from torchcal._core.errors import NoRowsError, check_integer
 from torchcal._core.memory import parse_bytes
 from torchcal._core.precision import to_float64
 from torchcal._core.sums import Sums, added
-from torchcal._data.batches import Step, unpack
+from torchcal._data.batches import Step, unpack, with_options_padded
 from torchcal._data.class_names import IGNORED, ClassNames
 from torchcal._data.grouping import keeps_order
 from torchcal._data.model import save_random_state
@@ -164,6 +164,7 @@ class Feed:
         if self.names is not None and labels is not None and not isinstance(labels, str | os.PathLike | Array):
             labels, self._unread_names = self._indices(labels), None
         if self._model is None:
+            data = data if labels is None else with_options_padded(data, self.reader.spec)
             data, labels, weights = masks_as_weights(data, labels, weights)
         else:
             _, labels, weights = masks_as_weights(None, labels, weights)

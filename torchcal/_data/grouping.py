@@ -22,23 +22,36 @@ _BUCKET_CELLS = 2**22
 """32 MB of float64 sums."""
 
 
+def factorised(argument: str, values: Any) -> tuple[list[Any], Any]:
+    """The sorted, distinct values, as numbers or else as text; and each value's index into them."""
+    values = values.detach().cpu() if isinstance(values, Tensor) else values
+    # NumPy would give every text the room of the longest.
+    has_text = isinstance(values, list | tuple) and any(isinstance(value, str) for value in values)
+    array = np.asarray(values, dtype=object if has_text else None)
+    if array.ndim == 0:
+        raise TypeError(f"{argument} must be an array with an id for each sample, but is {values!r}.")
+    if array.dtype != object:
+        distinct, codes = np.unique(array if array.dtype.kind in "biuf" else array.astype(str), return_inverse=True)
+        return distinct.tolist(), codes.reshape(array.shape)
+    texts = list(map(str, array.flat))
+    places = {name: place for place, name in enumerate(sorted(set(texts)))}
+    return list(places), np.fromiter(map(places.get, texts), np.int64).reshape(array.shape)
+
+
 class Ids:
     """A user's id for each sample, or for each row, as codes that index the sorted `names`."""
 
     def __init__(self, argument: str, values: Any, data: Any) -> None:
-        array = np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
-        if array.ndim == 0:
-            raise TypeError(f"{argument} must be an array with an id for each sample, but is {values!r}.")
+        names, array = factorised(argument, values)
         if isinstance(data, DataLoader) and not keeps_order(data):
             raise ValueError(
                 "groups and by are matched to samples in order, but this loader has a sampler of its own, or "
                 "shuffles. Use one with shuffle=False."
             )
-        names, codes = np.unique(array if array.dtype.kind in "biuf" else array.astype(str), return_inverse=True)
-        self.names = [name if name == name else "nan" for name in names.tolist()]
+        self.names = [name if name == name else "nan" for name in names]
         n_samples = data.shape[0] if getattr(data, "shape", ()) else len(array)
         self._per_row = array.size > min(n_samples, len(array))
-        self._argument, self._shape, self._codes = argument, array.shape, torch.from_numpy(codes.ravel())
+        self._argument, self._shape, self._codes = argument, array.shape, torch.from_numpy(array.ravel())
 
     def share(self, ranks: Ranks) -> None:
         """Give an id the same code on every rank."""
@@ -86,8 +99,8 @@ class Grouping:
         return self.n_samples if self.groups is None else len(self.groups.names)
 
     @property
-    def segment_names(self) -> list[Any]:
-        return [] if self.segments is None else self.segments.names
+    def n_segments(self) -> int:
+        return 0 if self.segments is None else len(self.segments.names)
 
     def n_buckets(self, layout: Layout, n_cells: int) -> int:
         """As many as memory allows, when each holds `n_cells` sums; 0 if no two labels may depend on each other."""

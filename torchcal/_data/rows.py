@@ -12,7 +12,7 @@ from torch import Tensor
 from torchcal._core.block import Block, join
 from torchcal._core.buffer import BatchBuffer
 from torchcal._core.issues import rows_named
-from torchcal._core.precision import HOST
+from torchcal._core.precision import HOST, upcast
 from torchcal._core.ranks import Ranks
 from torchcal._core.sums import S, Sums, added
 from torchcal._data.label_counts import LabelCounts, Weighting, label_sums
@@ -115,6 +115,13 @@ class Rows:
             stride += 1
         share, held = self.held_share / stride, list(every_nth_row(self.held, stride))
         return replace(self, held=held, mode="resident", reread=None, share=share, held_share=share)
+
+    def as_block(self) -> Block:
+        """One block of this rank's rows that count."""
+        blocks = list(self.blocks(is_pass=False))
+        if len({(block.scores.dtype, block.soft) for block in blocks}) > 1:
+            blocks = [replace(block, scores=upcast(block.scores), labels=block.targets()) for block in blocks]
+        return (join(blocks) if blocks[1:] else blocks[0]).without_ignored_rows()
 
     def map(self, change: Callable[[Block], Block], *, same_counts: bool = False) -> "Rows":
         """The same rows, changed afresh on every pass, so that no copy is kept."""

@@ -41,6 +41,8 @@ _FIXED_PENALTY_TOLERANCE = 1e-11
 _MOST_ITERATIONS = 2000
 _SEPARATED_NLL = 1e-6
 _OFFSET_DEVIANCE = 10
+_LONE_RIDGE = 1 / 3**2
+"""A prior of 3 logits, which hardly shrinks a bias that is beyond doubt."""
 
 _SEPARATED = Issue(
     "separable",
@@ -126,14 +128,18 @@ def _fit_automatic(objective: AffineObjective) -> _State:
     width = objective.width
     # Without this floor, noise in K^2 gradients passes for evidence when rows are few.
     lowest = {"mixing": width * (width - 1) / 4}
-    groups, ridges = _zeros(objective, ["scale"]), {"scale": 0.0}
+    fixed = {"scale": 0.0}
+    groups, ridges = _zeros(objective, ["scale"]), dict(fixed)
     for round_number in range(_ROUNDS):
         # Mixing waits a round, so that it is not credited with what a bias explains.
-        names = [name for name in objective.curvature if name != "mixing" or round_number > 0]
+        names = [name for name in objective.scatter if name != "mixing" or round_number > 0]
         groups = _zeros(objective, names) | groups
         _, _, gradients = objective(groups)
-        previous, ridges = ridges, {"scale": 0.0}
-        for name in names[1:]:
+        if round_number == 0 and objective.add_lone_biases(gradients["bias"]):
+            groups |= _zeros(objective, ["lone bias"])
+            fixed["lone bias"] = _LONE_RIDGE * objective.rows.counts.row_weight
+        previous, ridges = ridges, dict(fixed)
+        for name in names:
             free, curvature = objective.free[name], objective.curvature[name]
             pull = curvature * groups[name] - gradients[name]
             reach = float(curvature.mean() / objective.curvature["bias"].mean().clamp(min=1e-300)) ** 0.5
@@ -144,7 +150,7 @@ def _fit_automatic(objective: AffineObjective) -> _State:
             if ridge < math.inf:
                 ridges[name] = ridge
         groups = {name: groups[name] for name in ridges}
-        settled = ridges == previous and len(names) == len(objective.curvature)
+        settled = ridges == previous and len(names) == len(objective.scatter)
         if settled or round_number == _ROUNDS - 1:
             break
         groups = _solve(objective, groups, ridges, _ROUGH_TOLERANCE).groups
@@ -176,7 +182,13 @@ def _solve(
         nll_at[point.value] = nll / weight
         return point
 
-    units = {"scale": 0.0, "bias": 1.0, "diagonal": objective.base_scale**2, "mixing": objective.base_scale**2}
+    units = {
+        "scale": 0.0,
+        "bias": 1.0,
+        "lone bias": 1.0,
+        "diagonal": objective.base_scale**2,
+        "mixing": objective.base_scale**2,
+    }
     curvature = pack(objective.curvature) + ridge + plain_ridge * filled(units)
     inverse_curvature = weight / (curvature + 1e-6 * weight / objective.width)
     history = 10 if len(ridge) > 20_000 else 40

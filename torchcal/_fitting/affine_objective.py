@@ -13,6 +13,7 @@ from torch import Tensor
 from torchcal._core.block import Block
 from torchcal._core.precision import HOST, moved
 from torchcal._data.rows import Rows
+from torchcal._fitting.score_tests import lone_biases
 from torchcal._kernels.backends import backend_for
 from torchcal._kernels.torch_ops.linear import curvature_sums, linear_sums
 
@@ -70,6 +71,14 @@ class AffineObjective:
         centres = centres if self.rows.layout.sigmoid else centres - centres.median()
         return centres / self.base_scale if (centres * self.present).square().max() > _FAR**2 * variance else None
 
+    def add_lone_biases(self, gradient: Tensor) -> bool:
+        """Give a few classes a second bias, if they need it: the ridge of the many others would hold them at 0."""
+        effect = self.design_effect["bias"] * self.rows.counts.dependence
+        if self.width < 100 or not (chosen := lone_biases(gradient, self.curvature["bias"], effect)).any():
+            return False
+        self.curvature["lone bias"], self.free["lone bias"] = self.curvature["bias"], chosen
+        return True
+
     def _about_centres(self, moments: dict[str, Moments]) -> Groups:
         squares = {"bias": moments["diagonal"][0]}
         for name, (mass, first, second) in moments.items():
@@ -95,7 +104,7 @@ class AffineObjective:
         """The weight, bias and mixing matrix that act on u. Groups that are left out count as 0."""
         zeros = torch.zeros_like(self.curvature["bias"])
         diagonal = groups.get("diagonal", zeros)
-        bias = groups.get("bias", zeros) - diagonal * self._centres["diagonal"]
+        bias = groups.get("bias", zeros) + groups.get("lone bias", zeros) - diagonal * self._centres["diagonal"]
         mixing = groups.get("mixing")
         if mixing is not None:
             bias -= (mixing * self._centres["mixing"]).sum(1)
@@ -139,6 +148,8 @@ class AffineObjective:
             "bias": by_bias,
             "diagonal": self.base_scale * by_weight - by_bias * self._centres["diagonal"],
         }
+        if "lone bias" in self.free:
+            gradients["lone bias"] = by_bias
         if mixing is not None:
             gradients["mixing"] = self.base_scale * self._fair(by_mixing) - by_bias[:, None] * self._centres["mixing"]
         gradients = {name: gradient * self.free[name] for name, gradient in gradients.items()}

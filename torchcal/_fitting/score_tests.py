@@ -178,6 +178,17 @@ def score_tests(
     return ScoreTests(score, variance, effect, deviance / effect)
 
 
+def lone_biases(score: Tensor, variance: Tensor, effect: Tensor | float) -> Tensor:
+    """Which of many classes have a bias that is beyond chance by itself, if at most one in a hundred do.
+
+    A tenth of a row is added to each variance, so that it takes five wrong labels or more to pass.
+    """
+    padded = variance / effect + 0.1
+    ratio = score.abs() / effect / padded
+    is_lone = 2 * padded * ((1 + ratio) * ratio.log1p() - ratio) > 2 * math.log(20 * len(score))
+    return is_lone & (100 * is_lone.sum() <= len(score))
+
+
 def temperature_effect(sums: Residuals, counts: LabelCounts, is_grouped: bool) -> float:
     """The design effect of the one slope that all classes or labels share."""
     slopes, pooled = slice(len(counts.positives), None), sums.pooled()

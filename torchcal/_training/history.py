@@ -1,19 +1,19 @@
 """What the callback remembers: every fit and the weights that it was made on, stored as plain values."""
 
 import copy
-import hashlib
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.loading import restored
 from torchcal._calibrators.temperature import TemperatureScaler
 from torchcal._core.issues import warn
+from torchcal._core.precision import HOST
 from torchcal._core.ranks import Ranks
 from torchcal._core.zero_floor import Floor
 from torchcal._data.outputs import Output
@@ -22,6 +22,7 @@ from torchcal._fitting.solution import FitResult
 from torchcal._training.capture.logit_source import LogitSource
 from torchcal._training.capture.module_outputs import Shapes
 from torchcal._training.epochs import WORST_SCORES, Epoch, Scored
+from torchcal._training.weights import are_same, plain_name
 
 FORMAT = "torchcal.CalibrationCallback"
 _VERSION = 2
@@ -32,7 +33,7 @@ class Fit:
     entry: dict[str, Any]
     """As in `CalibrationCallback.history`."""
     weights: str | None
-    """The fingerprint of the parameters; None where they are sharded over ranks."""
+    """The `weights_key` of the model; None where they are sharded over ranks."""
     scored: bool
     """If not, the entry only carries the previous T along."""
     method: str = "temperature"
@@ -68,6 +69,12 @@ class Subject:
     example: Shapes | None = None
     head: str | None = None
 
+    @staticmethod
+    def stored(fields: Mapping[str, Any]) -> "Subject":
+        """Older states name a module with its wrappers."""
+        names = {key: plain_name(fields[key]) for key in ("module", "head") if fields.get(key)}
+        return Subject(**{**fields, **names, "layout": Layout(**fields["layout"])})
+
 
 @dataclass
 class FitLog:
@@ -80,6 +87,8 @@ class FitLog:
     """The description and tensors of the last calibrator that was no temperature, and the fit that it belongs to."""
     output: Output = None
     """Where the user said that the logits lie."""
+    tallies: Sequence[str] = ()
+    """The buffers that a validation step changes."""
 
     def record(
         self,
@@ -174,7 +183,7 @@ class FitLog:
 
     def fit_on(self, weights: str | None) -> Fit | None:
         """The latest fit on these weights, scored if any is. Unknown weights are taken to be the latest."""
-        matches = [fit for fit in self.fits() if fit.weights == weights or None in (weights, fit.weights)]
+        matches = [fit for fit in self.fits() if are_same(fit.weights, weights)]
         return next((fit for fit in matches if fit.scored), next(iter(matches), None))
 
     def entry_for(self, temperature: float | None, training: bool) -> dict[str, float]:
@@ -189,7 +198,17 @@ class FitLog:
         return {"temperature": temperature, "drift": temperature - known[-1], "drift_total": temperature - known[0]}
 
     def to_state(self) -> dict[str, Any]:
-        return {"format": FORMAT, "version": _VERSION, **asdict(self)}
+        return {"format": FORMAT, "version": _VERSION, **asdict(self), "tallies": list(self.tallies)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_state(), default=Tensor.tolist)
+
+    @staticmethod
+    def from_json(text: str) -> "FitLog":
+        found = FitLog.from_state(json.loads(text))
+        for name, values in found.map["tensors"].items() if found.map else ():
+            found.map["tensors"][name] = torch.tensor(values, dtype=torch.float64, device=HOST)  # type: ignore[index]
+        return found
 
     @staticmethod
     def from_state(state: Mapping[str, Any]) -> "FitLog":
@@ -205,18 +224,10 @@ class FitLog:
             return Fit(**{**stored, "entry": dict(stored["entry"])})
 
         try:
-            subject = state["subject"] and Subject(
-                **{**state["subject"], "layout": Layout(**state["subject"]["layout"])}
-            )
+            subject = state["subject"] and Subject.stored(state["subject"])
             latest = state["latest"] and fit(state["latest"])
-            return FitLog(
-                state["prefix"],
-                list(map(fit, state["history"])),
-                latest,
-                subject,
-                state.get("map"),
-                state.get("output"),
-            )
+            history, tallies = list(map(fit, state["history"])), tuple(state.get("tallies", ()))
+            return FitLog(state["prefix"], history, latest, subject, state.get("map"), state.get("output"), tallies)
         except (KeyError, TypeError) as error:
             raise ValueError(f"The callback's state is damaged: {error!r}.") from error
 
@@ -253,19 +264,3 @@ class BiasNotice:
         if self._last is not None and not self.is_said:
             self.is_said = True
             warn("class_bias", f"{self._last} To fit that calibrator at each validation, pass it as calibrator=.")
-
-
-_VALUES_PER_TENSOR = 64
-
-
-def fingerprint(parameters: Iterable[Tensor]) -> str:
-    """A hash of evenly spaced values of each tensor, as float32, so that device and widening do not change it.
-
-    Checkpoints store it, so its definition is part of their format.
-    """
-    flat = (values.detach().reshape(-1) for values in parameters if not is_lazy(values) and not values.is_meta)
-    samples = [values[:: (len(values) // _VALUES_PER_TENSOR) | 1].real.float() for values in flat]
-    if not samples:
-        return ""
-    joined = torch.cat([sample.to(samples[0].device) for sample in samples]).nan_to_num()
-    return hashlib.sha256(joined.cpu().numpy().astype("<f4").tobytes()).hexdigest()[:16]

@@ -38,7 +38,7 @@ def module_to_wrap(root: nn.Module, subject: Subject) -> tuple[nn.Module, Output
                 f"which a plain call of {forward} does not run.",
             )
         return root, subject.output
-    validated = root.get_submodule(name)
+    validated = root.get_submodule(name)  # Wrappers pass on the names of their children.
     if type(root).forward.__qualname__ == "LightningModule.forward":
         return validated, subject.output
     fitted_on = f"The calibrator was fitted on the output of {name!r}"

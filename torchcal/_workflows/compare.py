@@ -14,12 +14,12 @@ from torchcal._calibrators import registry
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.temperature import TemperatureScaler
 from torchcal._core.bins import check_bins
-from torchcal._core.block import Block, join
+from torchcal._core.block import Block
 from torchcal._core.design_effect import effective_count
 from torchcal._core.errors import check_choice, check_integer
 from torchcal._core.issues import argument, quietly, warn, warn_of
 from torchcal._core.memory import default_budget, format_bytes, parse_bytes
-from torchcal._core.precision import HOST, to_float64, upcast, work_dtype
+from torchcal._core.precision import HOST, to_float64, work_dtype
 from torchcal._data.collector import read_rows
 from torchcal._data.label_counts import Weighting
 from torchcal._data.progress import Progress
@@ -279,10 +279,7 @@ def _all_rows(rows: Rows, max_memory: int | str | None) -> Block:
             f"may be used. Raise {argument('max_memory')}, or compare on a sample and fit the chosen "
             "method on all rows."
         )
-    blocks = list(rows.blocks())
-    if len({(block.scores.dtype, block.soft) for block in blocks}) > 1:
-        blocks = [replace(block, scores=upcast(block.scores), labels=block.targets()) for block in blocks]
-    return (join(blocks) if blocks[1:] else blocks[0]).without_ignored_rows()
+    return rows.as_block()
 
 
 def _build(layout: Layout, inputs: Inputs, n_bins: int, smooth: bool, name: str) -> Calibrator:

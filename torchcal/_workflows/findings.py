@@ -2,34 +2,43 @@
 
 The temperature, the classes or labels, the curve and the segments are tested on the model as it is, and share the 5%
 equally. Once one rejects, the others are tested again at the fitted temperature, so that one fault is named once.
+Segments are tested again after the last repair of all rows. Each finding names the stage that it speaks of.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchcal._calibrators.registry import METHODS
-from torchcal._core.precision import HOST
+from torchcal._calibrators.base import Calibrator
+from torchcal._calibrators.temperature import TemperatureScaler
 from torchcal._data.rows import Rows
-from torchcal._fitting.affine import fit_affine
-from torchcal._fitting.finite_masks import without_finite_masks
-from torchcal._fitting.score_tests import ScoreTests, measure_dependence, p_value_of, score_tests, temperature_effect
-from torchcal._fitting.screening import CLOSE_LOOK
-from torchcal._fitting.temperature import WORSE_THAN_CHANCE, TemperatureFit, fit_temperature
+from torchcal._fitting.score_tests import (
+    ScoreTests,
+    lone_biases,
+    p_value_of,
+    score_tests,
+    temperature_effect,
+)
+from torchcal._fitting.temperature import WORSE_THAN_CHANCE, TemperatureFit
 from torchcal._measures.binned import BinSums, error_of
 from torchcal._measures.uncertainty import ErrorInterval
-from torchcal._workflows.report_sums import AtScale
+from torchcal._workflows.repairs import Calls, Trials
+from torchcal._workflows.report_sums import AtScale, segments_after
 
 OVERCONFIDENT = "overconfident"
 UNDERCONFIDENT = "underconfident"
 BEYOND_TEMPERATURE = "miscalibrated in a way that a temperature cannot mend"
 NO_EVIDENCE = "no evidence of miscalibration"
 
+
 _ALPHA = 0.05
+_SURE, _SURE_OF_ONE, _LEAST_NATS = 1e-3, 1e-5, 10.0
+"""A repair is given only below this corrected p-value; a temperature below the second; and any other if it gains so
+many nats on all rows. Nearer the 5%, a fit often learns the noise that raised the alarm: see benchmarks/repairs.py."""
 _NEGLIGIBLE = 1e-3
 """Of the NLL."""
 _NAMED = 3
@@ -43,22 +52,24 @@ class Finding(NamedTuple):
     where: tuple[Any, ...]
     """The classes, labels or segment, worst first."""
     message: str
+    """It says so if it, the p-value and the gain are of the outputs after a repair, and not of the raw ones."""
     p_value: float
     """Corrected for the number of classes, labels or segments."""
     gain: float
-    """About how much the repair would lower the NLL: of a segment's own rows, or beyond the temperature's gain."""
+    """About how much the repair would lower the NLL: of a segment's own rows, or beyond the earlier stage."""
     negligible: bool
     method: str | None
-    """The name of the calibrator that repairs it, as in `compare`; None if that should choose."""
+    """The name of the calibrator that repairs it, as in `compare`; None for outliers."""
     repair: str
-    """The call."""
+    """A call that fits it to the raw outputs, in place of earlier findings' repairs. Empty unless sure to help."""
 
     def __str__(self) -> str:
         gain = f"a negligible gain ({self.gain:.1g})" if self.negligible else f"would gain about {self.gain:.2g}"
         if self.kind == "outliers":
             return self.message
         p_value = "p < 1e-15" if self.p_value < 1e-15 else f"p = {self.p_value:.2g}"
-        return f"{self.message}\n  repair: {self.repair}\n  {gain} in NLL; {p_value}"
+        repair = f"repair: {self.repair}" if self.repair else "no repair is offered that is sure to help on new rows"
+        return f"{self.message}\n  {repair}\n  {gain} in NLL; {p_value}"
 
 
 class ClassRow(NamedTuple):
@@ -69,7 +80,7 @@ class ClassRow(NamedTuple):
     observed: float
     """Its share of the rows."""
     p_value: float
-    """Of a bias, or of a label's own slope, corrected for their number. At the fitted T, if that is a finding."""
+    """Of a bias, or of a label's own slope, corrected for their number. All four are of the raw outputs."""
 
 
 class SegmentRow(NamedTuple):
@@ -80,13 +91,22 @@ class SegmentRow(NamedTuple):
     """The accuracy, or the positive rate."""
     ece: float
     p_value: float
-    """Of a bias or a slope in this segment, corrected for the number of tests in all segments."""
+    """Of a bias or a slope in this segment, corrected for the number of tests. All are of the raw outputs."""
 
 
 def error_remains(before: ErrorInterval, after: ErrorInterval, alpha: float = 0.025) -> bool:
     """Whether the ECE is still significant after a map, with over half of its excess above the noise floor."""
     excess_before, excess_after = (found.estimate - found.noise_floor for found in (before, after))
     return after.p_value < alpha and excess_after > excess_before / 2
+
+
+class _Stage(NamedTuple):
+    """The segments, raw or after a calibrator of all rows."""
+
+    name: str
+    calibrator: Calibrator | None
+    tests: ScoreTests
+    table: BinSums
 
 
 @dataclass
@@ -98,11 +118,11 @@ class Diagnosis:
     before: ErrorInterval
     after: ErrorInterval
     segment_table: BinSums | None
+    segment_names: Sequence[Any]
     class_names: Sequence[Any]
     top_label: bool
     outliers: str | None
-    call: Callable[[str | None, str], str]
-    """The text of a repair, from a method's name and an index into the rows."""
+    calls: Calls
 
     def __post_init__(self) -> None:
         layout, counts = self.rows.layout, self.rows.counts
@@ -112,6 +132,7 @@ class Diagnosis:
         self._step = math.log(self.fit.scale / self.scaled.scale)
         self._overall = score_tests(self.stated.residuals.pooled(), counts, self._is_grouped)
         self._by_segment = score_tests(self.stated.residuals, counts, self._is_grouped)
+        self._trials = Trials(self.rows)
         self._class_p = self._class_p_values(self._overall)
         self._segment_p = self._segment_p_values(self._by_segment)
         self.verdict, self.findings = self._conclude()
@@ -124,7 +145,7 @@ class Diagnosis:
         return dict(zip(self.class_names, map(ClassRow._make, rows), strict=True))
 
     def segments(self) -> dict[Any, SegmentRow]:
-        table, names = self.segment_table, self.rows.reader.grouping.segment_names
+        table, names = self.segment_table, self.segment_names
         if table is None:
             return {}
         weight = table.weight.sum(1)
@@ -133,7 +154,7 @@ class Diagnosis:
         return {name: SegmentRow(*row) for name, row in zip(names, rows, strict=True) if row[0] > 0}
 
     def _conclude(self) -> tuple[str, tuple[Finding, ...]]:
-        """The verdict and the findings. The tables' p-values become those of what the earlier findings leave."""
+        """The verdict and the findings."""
         fit, counts = self.fit, self.rows.counts
         effect = temperature_effect(self.stated.residuals, counts, self._is_grouped)
         p_temperature = p_value_of(2 * counts.weight * (fit.nll_before - fit.nll_after) / effect)
@@ -144,34 +165,30 @@ class Diagnosis:
 
         if self.outliers is not None:  # They decide every test, so nothing else can be told.
             message = f"{self.outliers} Report again without them."
-            return BEYOND_TEMPERATURE, (
-                self._finding("outliers", (), message, p_temperature, 0.0, None)._replace(negligible=False),
-            )
+            return BEYOND_TEMPERATURE, (Finding("outliers", (), message, p_temperature, 0.0, False, None, ""),)
         if self._is_multilabel and not has_segment and (shared := self._shared_bias(effect, has_bias)) is not None:
             return BEYOND_TEMPERATURE, (shared,)
 
         remains, found = error_remains(self.before, self.after, self._alpha), []
         only_the_curve = not (has_bias or has_segment or remains)
-        is_scaled = (p_temperature < self._alpha or only_the_curve) and not (
-            has_bias and self._bias_is_likelier(effect)
-        )
+        is_scaled = p_temperature < self._alpha or only_the_curve
+        if has_bias and self._bias_is_likelier(effect):
+            is_scaled = False
+        tests = self._overall
         if is_scaled:
-            found.append(
-                self._temperature(min(p_temperature, self.before.p_value) if only_the_curve else p_temperature)
-            )
-        tests = self._at_temperature(pooled=True) if is_scaled else self._overall
-        self._class_p = self._class_p_values(tests)
-        if float(self._class_p.min()) < self._alpha:
+            found.append(self._temperature(p_temperature, self.before.p_value if only_the_curve else 1.0))
+            tests = score_tests(self.scaled.residuals.pooled(), counts, self._is_grouped, self._step)
+        if float(self._class_p_values(tests).min()) < self._alpha:
             found.append(self._bias(tests, is_scaled))
         elif self.after.p_value < self._alpha and (is_scaled or self.before.p_value < self._alpha):
             found.append(self._curve())
-        if has_segment:
-            segments = self._segments(apart_from_all=bool(found))
-            if segments and self._other_segments_are_sound():
-                self._class_p = self._class_p_values(self._overall)
-                return BEYOND_TEMPERATURE, tuple(segments)
-            found += segments
-
+        if has_segment and self.segment_table is not None:
+            raw = _Stage("before any repair", None, self._by_segment, self.segment_table)
+            stage = self._stage_after(found[-1].method or "temperature") if found else raw
+            p_values = self._segment_p.maximum(self._segment_p_values(stage.tests))
+            if (p_values < self._alpha).any() and self._are_sound(p_values >= self._alpha):
+                return BEYOND_TEMPERATURE, tuple(self._segments(raw, p_values < self._alpha, self._segment_p))
+            found += self._segments(stage, p_values < self._alpha, p_values)
         if not is_scaled or fit.problem == WORSE_THAN_CHANCE or remains:
             return BEYOND_TEMPERATURE, tuple(found)
         shares = {name: row.weight / counts.weight for name, row in self.segments().items()}
@@ -179,9 +196,15 @@ class Diagnosis:
         by_temperature = OVERCONFIDENT if fit.temperature > 1 else UNDERCONFIDENT
         return BEYOND_TEMPERATURE if left > found[0].gain else by_temperature, tuple(found)
 
-    def _at_temperature(self, pooled: bool) -> ScoreTests:
-        sums = self.scaled.residuals.pooled() if pooled else self.scaled.residuals
-        return score_tests(sums, self.rows.counts, self._is_grouped, self._step, apart_from_all=not pooled)
+    def _stage_after(self, method: str) -> _Stage:
+        """Only what sets a segment apart from the rest is tested, since the calibrator has an error of its own."""
+        calibrator: Calibrator = TemperatureScaler(temperature=self.fit.temperature)
+        if method != "temperature" and self._trials.can_tell:
+            calibrator = self._trials.fitted(method)
+        n_bins, n_buckets = self.stated.card.table.weight.shape[1], len(self.stated.residuals.totals)
+        residuals, table = segments_after(calibrator, self.rows, n_bins, n_buckets)
+        tests = score_tests(residuals, self.rows.counts, self._is_grouped, apart_from_all=True)
+        return _Stage(f"after {type(calibrator).__name__}", calibrator, tests, table)
 
     def _class_p_values(self, tests: ScoreTests) -> Tensor:
         p_values = tests.p_values()[0]
@@ -223,51 +246,59 @@ class Diagnosis:
             f"The model {'overstates' if score < 0 else 'understates'} positives across its labels, by "
             f"{100 * abs(score) / counts.weight:.2g} points. A temperature cannot fix that."
         )
-        return self._finding("label", (), message, p_value_of(deviance), _vector_gain(self.rows, False), "vector")
+        return self._finding("label", (), message, p_value_of(deviance), self._trials.gain("vector", False), "vector")
 
-    def _other_segments_are_sound(self) -> bool:
-        """Then what seemed wrong overall comes from the segments that were named."""
-        tests, others = self._by_segment, self._segment_p >= self._alpha
+    def _are_sound(self, others: Tensor) -> bool:
+        """If these segments are, what seemed wrong overall comes from the rest."""
+        tests = self._by_segment
         if 2 * tests.variance[others].sum() < tests.variance.sum():
             return False
         deviance = tests.score[others].sum(0).square() / (tests.variance * tests.effect)[others].sum(0)
         return p_value_of(float(deviance.max())) * len(deviance) >= self._alpha
 
-    def _finding(
-        self, kind: str, where: Sequence[Any], message: str, p: float, gain: float, method: str | None, index: str = ""
-    ) -> Finding:
-        negligible = gain < _NEGLIGIBLE * self.fit.nll_before
-        return Finding(kind, tuple(where), message, p, max(gain, 0.0), negligible, method, self.call(method, index))
+    def _finding(self, kind: str, where: Sequence[Any], message: str, p: float, gain: float, method: str) -> Finding:
+        """With the repair of all rows, if that is sure to help."""
+        counts, negligible = self.rows.counts, gain < _NEGLIGIBLE * self.fit.nll_before
+        if method == "temperature":
+            helps = p < _SURE_OF_ONE
+        else:
+            helps = p < _SURE and gain * counts.weight / counts.row_weight > _LEAST_NATS
+        repair = self.calls.text(method) if helps else ""
+        return Finding(kind, tuple(where), message, p, max(gain, 0.0), negligible, method, repair)
 
-    def _temperature(self, p_value: float) -> Finding:
+    def _temperature(self, p_value: float, p_of_curve: float) -> Finding:
         fit = self.fit
-        message = (
-            f"The model is {OVERCONFIDENT if fit.temperature > 1 else UNDERCONFIDENT}: T is {fit.temperature:.4g}."
-        )
+        word = OVERCONFIDENT if fit.temperature > 1 else UNDERCONFIDENT
+        message = f"The model is {word}: T is {fit.temperature:.4g}."
         if fit.problem == WORSE_THAN_CHANCE:
             message = "The outputs are no better than chance. Check that the labels belong to them."
-        return self._finding("temperature", (), message, p_value, fit.nll_before - fit.nll_after, "temperature")
+        found = self._finding("temperature", (), message, p_value, fit.nll_before - fit.nll_after, "temperature")
+        return found._replace(p_value=min(p_value, p_of_curve), repair="" if fit.problem else found.repair)
 
     def _bias(self, tests: ScoreTests, is_scaled: bool) -> Finding:
-        p_values, width = self._class_p, self._width
+        p_values, width, counts = self._class_p_values(tests), self._width, self.rows.counts
         worst = tests.deviance[0].view(2, -1).amax(0) if self._is_multilabel else tests.deviance[0, :width]
         order = [k for k in worst.argsort(descending=True, stable=True).tolist() if p_values[k] < self._alpha]
         columns = [k + width * (self._is_multilabel and bool(tests.deviance[0, k] < worst[k])) for k in order[:_NAMED]]
         faults = [self._fault(tests, 0, column, self._weight_of(column)) for column in columns]
         more = f", and {len(order) - _NAMED} more" * (len(order) > _NAMED)
-        message = f"{'At that T it still' if is_scaled else 'The model'} {', '.join(faults)}{more}."
+        subject = "After TemperatureScaler it still" if is_scaled else "Before any repair, the model"
+        message = f"{subject} {', '.join(faults)}{more}."
         if not self.top_label:
             message += " A temperature cannot fix that."
-        if not self.top_label and not self._is_multilabel:
+        is_present = ~counts.absent(self.rows.layout.sigmoid)
+        if not self.top_label and not self._is_multilabel and is_present.all():
             message += " If classes were resampled or have drifted, PriorShift fixes it without labels."
-
-        gain = _vector_gain(self.rows, is_scaled)
-        if self.rows.held_share < 1 or self.rows.n_scores >= 2 * CLOSE_LOOK:
-            # A sample hides what is small, or spread over many classes.
-            share = 1 if self.rows.layout.sigmoid else 1 - 1 / width
-            gain = max(gain, share * float(tests.gains()[0, :width].sum()) / self.rows.counts.weight)
+        method = "platt" if width == 1 else "vector"
+        gain = self._trials.gain(method, is_scaled)
+        if not self._trials.is_whole:  # A sample hides what is small, spread over many classes, or in a rare one.
+            gains = tests.gains()[0, :width] * (1 if self.rows.layout.sigmoid else 1 - 1 / width)
+            lone = lone_biases(*(part[0, :width] for part in tests[:3])) & is_present
+            gain = max(
+                gain, float(gains.sum() if is_present.all() and not lone.any() else gains[lone].sum()) / counts.weight
+            )
         where, kind = [self.class_names[k] for k in order], "label" if self._is_multilabel else "class_bias"
-        return self._finding(kind, where, message, float(p_values.min()), gain, "platt" if width == 1 else "vector")
+        return self._finding(kind, where, message, float(p_values.min()), gain, method)
 
     def _weight_of(self, column: int) -> float:
         return float(self.rows.counts.by_class[:2, column % self._width].sum())
@@ -288,54 +319,50 @@ class Diagnosis:
         gains = table.weight * divergence - effect / 2 * (table.weight > 0)
         worst = int((gains / effect).argmax())
         message = (
-            f"The reliability curve has a shape that no temperature fixes: even at the best T, forecasts of "
-            f"{stated[worst]:.1%} come true {observed[worst]:.1%} of the time."
+            f"The reliability curve has a shape that no temperature fixes: after TemperatureScaler, forecasts of "
+            f"{stated[worst]:.1%} come true {observed[worst]:.1%} of the time. torchcal.compare tries every method."
         )
-        return self._finding("curve", (), message, self.after.p_value, float(gains.sum() / table.weight.sum()), None)
+        gain = float(gains.sum() / table.weight.sum())
+        if self._trials.is_whole:
+            gain = self._trials.gain("spline", over_temperature=True)
+        return self._finding("curve", (), message, self.after.p_value, gain, "spline")
 
-    def _segments(self, apart_from_all: bool) -> list[Finding]:
-        """After another finding, only what sets a segment apart from the rest."""
-        tests = self._at_temperature(pooled=False) if apart_from_all else self._by_segment
-        self._segment_p = p_values = self._segment_p.maximum(self._segment_p_values(tests))
-        rows, found = self.segments(), []
-        for segment in (p_values < self._alpha).nonzero()[:, 0].tolist():
-            name, stated = self.rows.reader.grouping.segment_names[segment], self._by_segment
-            column, row = int(tests.deviance[segment].argmax()), rows[name]
-            fault = self._fault(stated, segment, column, row.weight / (self._width if self._is_multilabel else 1))
-            stated_as, seen_as = ("stated", "observed") if self.rows.layout.sigmoid else ("confident", "accurate")
-            message = (
-                f"In segment {name!r} the model {fault}: {row.stated:.1%} {stated_as}, {row.observed:.1%} {seen_as}."
-            )
-            method = "temperature" if column >= self._width else "platt" if self._width == 1 else "vector"
-            method = "vector" if self._is_multilabel else method
-            gain, p_value = float(stated.gains()[segment, column]) / row.weight, float(p_values[segment])
-            found.append(self._finding("segment", [name], message, p_value, gain, method, f"[by == {name!r}]"))
+    def _segments(self, stage: _Stage, flagged: Tensor, p_values: Tensor) -> list[Finding]:
+        found = [self._segment(stage, k, float(p_values[k])) for k in flagged.nonzero()[:, 0].tolist()]
+        rows = self.segments()
         return sorted(found, key=lambda finding: -finding.gain * rows[finding.where[0]].weight)
 
+    def _segment(self, stage: _Stage, segment: int, p_value: float) -> Finding:
+        weight, stated, observed = (float(part[segment].sum()) for part in stage.table[:3])
+        name, tests, width = self.segment_names[segment], stage.tests, self._width
+        column = self._column_to_name(tests, segment, observed - stated)
+        if width == 1 and column == 0:  # The same figure as the two that follow it.
+            tests = tests._replace(score=tests.score.index_fill(0, torch.tensor(segment), observed - stated))
+        fault = self._fault(tests, segment, column, weight / (width if self._is_multilabel else 1))
+        is_positive = self.rows.layout.task != "multiclass"
+        stated_as, seen_as = ("stated", "observed") if is_positive else ("confident", "accurate")
+        message = (
+            f"In segment {shortened(name)!r}, {stage.name}, the model {fault}: "
+            f"{stated / weight:.1%} {stated_as}, {observed / weight:.1%} {seen_as}."
+        )
+        method = "platt" if width == 1 else "vector"
+        gain = max(float(stage.tests.gains()[segment].max()) / weight, 0.0)
+        repair = self.calls.text(method, segment) if p_value < _SURE else ""
+        if repair and not self._trials.helps_segment(method, segment, stage.calibrator):
+            repair = ""
+        negligible = gain < _NEGLIGIBLE * self.fit.nll_before
+        return Finding("segment", (name,), message, p_value, gain, negligible, method, repair)
 
-def _vector_gain(rows: Rows, is_scaled: bool) -> float:
-    """Try vector scaling on a sample, and give the NLL that it gains over the model, or over its temperature."""
-    sample = rows.sample(CLOSE_LOOK // rows.layout.n_classes)
-    sample.device = HOST
-    sample.convert(lambda block: block.as_logits().on_host())
-    if sample.counts.weighting == "sampling":
-        sample.normalise_weights()
-    sample = without_finite_masks(sample)[0]
-    measure_dependence(sample)
-    found = fit_affine(sample, None, not rows.layout.sigmoid, False)
-    return (fit_temperature(sample).nll_after if is_scaled else found.nll_before) - found.nll_after
+    def _column_to_name(self, tests: ScoreTests, segment: int, gap: float) -> int:
+        """The worst test. A slope gives way to a bias where its word would belie `gap`, observed less stated."""
+        column, bias = int(tests.deviance[segment].argmax()), int(tests.deviance[segment, : self._width].argmax())
+        if column < self._width:
+            return column
+        if self.rows.layout.task == "multiclass":
+            return bias if float(tests.score[segment, column]) * gap < 0 else column
+        # Among rare positives, overstating them is also a slope that says "underconfident".
+        return bias if float(tests.p_values()[segment, bias]) < _SURE else column
 
 
-def repair_call(method: str | None, index: str, arguments: dict[str, Any], fitting: dict[str, Any]) -> str:
-    """`arguments` are a constructor's, and `fitting` those of its fit. `index` picks the rows."""
-    settings = [
-        f'{name}="{value}"' if isinstance(value, str) else f"{name}={value}" for name, value in arguments.items()
-    ]
-    texts = {"weights": f"weights{index}", "weighting": f'"{fitting["weighting"]}"', "groups": f"groups{index}"}
-    given = [
-        name for name, value in fitting.items() if value is not None and (name, value is False) != ("groups", True)
-    ]
-    data = [f"preds{index}", f"target{index}", *(f"{name}={texts.get(name, name)}" for name in given)]
-    if method is None:
-        return f"torchcal.compare({', '.join(data + settings)}).best"
-    return f"torchcal.{METHODS[method].class_name}({', '.join(settings)}).fit({', '.join(data)})"
+def shortened(name: Any) -> Any:
+    return f"{name[:40]}..." if isinstance(name, str) and len(name) > 43 else name

@@ -1,8 +1,9 @@
 """Folds a scaler into a network's last layer, so that calibration costs nothing at inference."""
 
+import contextlib
 import copy
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -46,12 +47,17 @@ def fold_into_linear(calibrator: Calibrator, example: Any = None, *, model: nn.M
         >>> torch.equal(folded[2].weight, net[2].weight / 2)
         True
     """
-    scaler = _checked_scaler(calibrator)
+    scaler = checked_scaler(calibrator)
     model = scaler.model if model is None else model
     if not isinstance(model, nn.Module):
         raise TypeError("There is no network to fold into. Pass it as model=, or wrap it in the calibrator.")
+    return fold(scaler, model, example, copy.deepcopy)
+
+
+def fold(scaler: _Scaler, model: nn.Module, example: Any, copied: Callable[[nn.Module], nn.Module]) -> nn.Module:
+    """Fold into `copied(model)`, which may be the model itself."""
     # Outside inference mode tensors count their in-place changes, and the copy can be trained or traced.
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), _without_mixed_precision(model):
         for name, layer in model.named_modules():
             if isinstance(layer, _LAYERS) and isinstance(layer.weight, nn.UninitializedParameter):
                 raise ValueError(f"The layer {name!r} has no weights yet. Run the model once first.")
@@ -59,14 +65,30 @@ def fold_into_linear(calibrator: Calibrator, example: Any = None, *, model: nn.M
         name, logits = (_last_in_sequence(model), None) if example is None else _traced_layer(model, example, output)
         _check_layer(model, name)
         _check_classes(scaler, model.get_submodule(name), logits)
-        folded = copy.deepcopy(model)
+        folded = copied(model)
         _rewrite(folded.get_submodule(name), scaler)
         if logits is not None:
-            _check_agreement(_run(folded, example, output), scaler.calibrate(logits), logits)
+            _check_agreement(logits_on(folded, example, output), scaler.calibrate(logits), logits)
     return folded
 
 
-def _checked_scaler(calibrator: Calibrator) -> _Scaler:
+@contextlib.contextmanager
+def _without_mixed_precision(model: nn.Module) -> Iterator[None]:
+    """Accelerate leaves a model's forward wrapped in autocast, and bound to that model even in a copy."""
+    names = ("forward", "_original_forward") if "_original_forward" in vars(model) else ()
+    wrappers = {name: vars(model).pop(name) for name in names if name in vars(model)}
+    try:
+        yield
+    finally:
+        vars(model).update(wrappers)
+
+
+def plain_copy(model: nn.Module) -> Any:
+    with torch.inference_mode(False), _without_mixed_precision(model):
+        return copy.deepcopy(model)
+
+
+def checked_scaler(calibrator: Calibrator) -> _Scaler:
     if not isinstance(calibrator, _Scaler):
         raise TypeError(
             "calibrator must be a TemperatureScaler, VectorScaler or MatrixScaler to be folded, but is a "
@@ -81,7 +103,7 @@ def _checked_scaler(calibrator: Calibrator) -> _Scaler:
     return calibrator
 
 
-def _run(model: nn.Module, example: Any, output: Output) -> Tensor:
+def logits_on(model: nn.Module, example: Any, output: Output) -> Tensor:
     # Copied, since a model may work in place on its input.
     example = example.detach().clone() if isinstance(example, Tensor) else copy.deepcopy(example)
     example = batch_on(example, device_of(model))
@@ -120,7 +142,7 @@ def _traced_layer(model: nn.Module, example: Any, which: Output) -> tuple[str, T
 
     handles = [layer.register_forward_hook(record) for layer in names]
     try:
-        logits = _run(model, example, which)
+        logits = logits_on(model, example, which)
     finally:
         for handle in handles:
             handle.remove()

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,12 +18,13 @@ from torchcal._data.batches import Step
 from torchcal._data.collector import read_rows
 from torchcal._data.label_counts import Weighting
 from torchcal._data.model import mode_issues, spec_for
+from torchcal._data.pages import is_stored
 from torchcal._data.rows import Rows
 from torchcal._data.spec import Inputs, Spec, Task
 from torchcal._fitting.screening import screen_temperature
 from torchcal._fitting.temperature import fit_temperature
 from torchcal._measures.bin_noise import units_of, warn_of_little_evidence
-from torchcal._measures.binned import BinSums
+from torchcal._measures.binned import BinSums, error_of
 from torchcal._measures.decomposition import BrierParts, binned_parts, isotonic_parts
 from torchcal._measures.forecasts import forecasts, kind_for
 from torchcal._measures.scores import brier_kind
@@ -39,9 +39,11 @@ from torchcal._workflows.findings import (
     Diagnosis,
     Finding,
     SegmentRow,
-    repair_call,
+    shortened,
 )
+from torchcal._workflows.repairs import Calls
 from torchcal._workflows.report_sums import OnePassSummary, ReportKernel, stages_of
+from torchcal._workflows.segments import Segments
 
 _LEVEL = 0.95
 _ISOTONIC_BYTES, _ISOTONIC_MEMORY = 50, 10**9
@@ -71,11 +73,12 @@ class Report:
         verdict: "no evidence of miscalibration", "overconfident", "underconfident", or "miscalibrated in a way that a
             temperature cannot mend".
         findings: What is wrong and where, what a repair would gain, and the call that makes it.
-        per_class: A row for each class or label.
-        segments: A row for each value of `by`.
+        per_class: A row for each class or label, on the raw outputs.
+        segments: A row for each value of `by`, on the raw outputs.
         n_units: The independent rows or groups that were counted. `units` says what those are.
         weighting: How the weights were read; None if there were none.
         notes: Limits on what the data can show.
+        positive_ece: For two classes whose `kind` is "top_label": the ECE of the second's probability.
     """
 
     n_samples: int
@@ -109,6 +112,7 @@ class Report:
     units: str = "rows"
     weighting: Weighting | None = None
     notes: tuple[str, ...] = ()
+    positive_ece: float | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Older pickles have no tables."""
@@ -139,25 +143,23 @@ class Report:
 
     def _figures(self) -> list[tuple[str, str, str]]:
         ece_notes = f"{self.kind}, {self.n_bins} bins; 95% interval {self.ece_low:.4f} to {self.ece_high:.4f}"
-        rates = [
-            ("positive rate", self.positive_rate, ""),
-            ("mean probability", self.mean_probability, "of a positive"),
-        ]
         rows = [
             ("accuracy", self.accuracy, ""),
             ("mean confidence", self.mean_confidence, "in the predicted class"),
-            *(row for row in rates if row[1] is not None),
+            ("positive rate", self.positive_rate, ""),
+            ("mean probability", self.mean_probability, "of a positive"),
             ("NLL", self.nll, ""),
             ("Brier score", self.brier, f"{self.decomposition} split:"),
             *((f"  {name}", getattr(self, name), "") for name in BrierParts._fields),
             ("ECE", self.ece, ece_notes),
             ("  noise floor", self.noise_floor, f"p = {self.p_value:.4f}"),
+            ("ECE of class 1", self.positive_ece, "its probability alone, which a threshold sees"),
             ("optimal T", self.temperature, "fitted on these rows" if self.temperature_converged else "no optimum"),
             ("  NLL at that T", self.nll_after, ""),
             ("  ECE at that T", self.ece_after, "compare tries other methods" * (self.verdict == BEYOND_TEMPERATURE)),
         ]
         counts = [("samples", f"{self.n_samples:,}", ""), ("independent", f"{self.n_units:,.0f}", self.units)]
-        return [*counts, *((name, f"{value:.6f}", note) for name, value, note in rows)]
+        return [*counts, *((name, f"{value:.6f}", note) for name, value, note in rows if value is not None)]
 
     def _tables(self) -> list[tuple[str, list[list[str]], str]]:
         """The title, the worst few rows, and a remark if there are more."""
@@ -166,19 +168,26 @@ class Report:
             "segment": self.segments,
         }
         return [
-            (title, _worst(rows), f"the worst {_SHOWN} of {len(rows):,}" * (len(rows) > _SHOWN))
+            (title, _worst(rows), "raw outputs" + f", the worst {_SHOWN} of {len(rows):,}" * (len(rows) > _SHOWN))
             for title, rows in tables.items()
             if rows
         ]
 
     def _findings(self) -> list[str]:
         n_more = len(self.findings) - _SHOWN
-        return [*map(str, self.findings[:_SHOWN]), *[f"and {n_more} more findings"] * (n_more > 0)]
+        texts = [str(finding) for finding in self.findings[:_SHOWN]]
+        if n_more > 0:
+            texts.append(f"and {n_more} more findings")
+        if sum(bool(finding.repair) for finding in self.findings) > 1:
+            texts.append(
+                "Each repair takes the raw outputs. Use the last that covers a row, in place of those above it."
+            )
+        return texts
 
 
 def _worst(rows: Mapping[Any, ClassRow | SegmentRow]) -> list[list[str]]:
     """The cells of the few rows with the lowest p-values."""
-    counted = [(str(name), row) for name, row in rows.items() if row.stated == row.stated]
+    counted = [(shortened(str(name)), row) for name, row in rows.items() if row.stated == row.stated]
     worst = sorted(counted, key=lambda item: (item[1].p_value, -abs(item[1].stated - item[1].observed)))[:_SHOWN]
     return [
         [
@@ -221,7 +230,8 @@ def report(
     Args:
         preds: (N,) or (N, K) outputs, or more axes for pixels or tokens; or batches, or a path.
         target: Class indices, or soft labels.
-        by: A segment for each sample, in order, such as its country. Each segment is tested too.
+        by: A segment for each sample, in order, such as its country. Each segment is tested too. Fractions of over
+            20 different values are cut into tenths.
         model: Run it on `preds`, which then holds its inputs. `report(model, loader)` does the same.
         top_label: `preds` holds only each prediction's confidence, and `target` whether it was right.
 
@@ -239,13 +249,23 @@ def report(
     """
     n_bins = check_bins(n_bins)
     check_level(_LEVEL, seed)
+    data = ["preds"] if target is None else ["preds", "target"]
     if model is None and isinstance(preds, nn.Module) and target is not None:
-        model, preds, target = preds, target, None
+        model, preds, target, data = preds, target, None, ["loader"]
+    segments = Segments([], None, None, []) if by is None else Segments.of(by)
     spec, one_pass = Spec.checked(task, inputs, class_dim, ignore_index), OnePassSummary(n_bins)
     meaning = {"weights": weights, "weighting": weighting, "groups": groups, "classes": classes, "positive": positive}
     running: dict[str, Any] = {"step": step, "batch_size": batch_size, "device": device, "progress": progress}
     with read_rows(
-        preds, target, spec, model=model, by=by, max_memory=max_memory, summary=one_pass, **meaning, **running
+        preds,
+        target,
+        spec,
+        model=model,
+        by=segments.codes,
+        max_memory=max_memory,
+        summary=one_pass,
+        **meaning,
+        **running,
     ) as rows:
         layout = rows.layout
         if top_label and layout.n_classes != 1:
@@ -261,16 +281,20 @@ def report(
         parts = _split_brier(rows, None if is_isotonic else BinSums(*sums["brier"]))
         interval, after = (interval_of(at.card.table, at.noise, _LEVEL, seed) for at in (stated, scaled))
         caveats = screen_temperature(rows, fit, check_bias=False)
+        settings, conditions = spec_for(model, spec).arguments(only_changed=True), segments.conditions
+        if not is_stored(preds, target):
+            conditions = None  # Batches take no weights= to pick a segment with.
         diagnosis = Diagnosis(
             *(rows, fit, stated, scaled, interval, after),
             segment_table=BinSums(*sums["segments"]) if "segments" in sums else None,
+            segment_names=segments.names,
             class_names=_class_names(layout.n_classes, classes, positive),
             top_label=top_label,
             outliers=next((issue.text for issue in caveats if issue.code == "outliers"), None),
-            call=partial(repair_call, arguments=spec_for(model, spec).arguments(only_changed=True), fitting=meaning),
+            calls=Calls(data, settings, meaning | {"step": step}, model is not None, conditions),
         )
     verdict, units = diagnosis.verdict, units_of(rows, stated.residuals.bucket_weights)
-    warn_of(*_issues_of(rows), fit.problem, *caveats, *([] if model is None else mode_issues(model)))
+    warn_of(*segments.issues, *_issues_of(rows), fit.problem, *caveats, *([] if model is None else mode_issues(model)))
     if verdict == NO_EVIDENCE or not units.are_too_few:
         warn_of_little_evidence(stated.card.table, units)
 
@@ -313,6 +337,7 @@ def report(
         units=str(units),
         weighting=units.weighting,
         notes=units.notes(),
+        positive_ece=float(error_of(BinSums(*sums["positive"]))) if "positive" in sums else None,
     )
 
 

@@ -6,16 +6,17 @@ from typing import NamedTuple
 
 import torch
 
+from torchcal._calibrators.base import Calibrator
 from torchcal._core.bins import width_edges
 from torchcal._core.block import Block, join
 from torchcal._core.errors import NLLOverflowError
-from torchcal._core.sums import Sums, added, on_host
+from torchcal._core.sums import Sums, added, on_host, summed
 from torchcal._data.reader import Reader
 from torchcal._data.rows import Rows
 from torchcal._fitting.score_tests import Residuals, residual_sums
 from torchcal._fitting.temperature import TemperatureFit, fit_summary
 from torchcal._measures.bin_noise import BinNoise, bin_noise, cell_sums, with_squared_weights
-from torchcal._measures.binned import bin_sums
+from torchcal._measures.binned import BinSums, bin_sums
 from torchcal._measures.forecasts import forecasts, kind_for
 from torchcal._measures.scorecard import Scorecard, interpolated_scorecard, scorecard_summary, scorecard_sums
 from torchcal._measures.tallies import DecompositionTally
@@ -43,7 +44,7 @@ class ReportKernel:
 
     def __post_init__(self) -> None:
         layout, grouping = self.reader.layout, self.reader.grouping
-        self._n_segments = len(grouping.segment_names)
+        self._n_segments = grouping.n_segments
         if self._n_segments * max(layout.n_classes, self.n_bins) > _MOST_CELLS:
             raise ValueError(
                 f"by has {self._n_segments:,} different values, too many for a table of {layout.n_classes:,} classes "
@@ -68,11 +69,25 @@ class ReportKernel:
             sums |= {(name, stage): part for name, part in own.items()}
         if kind != "top_label":
             sums["top"] = bin_sums(forecasts(block, "top_label"), width_edges(1, block.scores.device))
+        elif layout.n_classes == 2:
+            sums["positive"] = bin_sums(forecasts(block, "positive"), width_edges(n_bins, block.scores.device))
         if self._n_segments:
             sums["segments"] = cell_sums(block, kind, "segment", self._n_segments, n_bins)
         if self.binned_brier:
             sums["brier"] = DecompositionTally(None, n_bins)(block, layout)
         return sums
+
+
+def segments_after(calibrator: Calibrator, rows: Rows, n_bins: int, n_buckets: int) -> tuple[Residuals, BinSums]:
+    """Each segment's residuals and bins, after a calibrator of logits. Of rows that came once, their sample's."""
+    kind, n_segments = kind_for(rows.layout, None), rows.reader.grouping.n_segments
+
+    def tile_sums(tile: Block) -> Sums:
+        bins = cell_sums(tile, kind, "segment", n_segments, n_bins)
+        return residual_sums(tile, 1.0, n_buckets, n_segments) | {"bins": bins}
+
+    sums = rows.sum(lambda block: summed(tile_sums, calibrator._calibrated(block.as_logits())))
+    return Residuals.of(sums), BinSums(*sums["bins"])
 
 
 class OnePassSummary:

@@ -121,7 +121,7 @@ class OutputWatch:
             for encoder in fused:
                 if isinstance(encoder, nn.TransformerEncoder):
                     stack.enter_context(wrapped(encoder, "forward", partial(as_if_compiled, encoder)))
-            for name, module in plain.items():
+            for module, name in plain.items():
                 stack.enter_context(module.register_forward_hook(partial(self._record, name), with_kwargs=True))
             if self._losses is not None:
                 self._losses.before_copying = self._match

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchcal._training.weights import plain_name
+
 FUSED = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 """A function mode, or a hook within, sends these down a slow path that treats padding differently."""
 
@@ -37,14 +39,14 @@ def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[N
                 attributes[name] = before
 
 
-def outside_fused(root: nn.Module) -> tuple[dict[str, nn.Module], list[nn.Module]]:
-    """By name, the modules that may be hooked; and the outermost fused ones."""
-    plain, fused, hidden = dict[str, nn.Module](), list[nn.Module](), set[nn.Module]()
+def outside_fused(root: nn.Module) -> tuple[dict[nn.Module, str], list[nn.Module]]:
+    """The modules that may be hooked, with their names; and the outermost fused ones."""
+    plain, fused, hidden = dict[nn.Module, str](), list[nn.Module](), set[nn.Module]()
     for name, module in root.named_modules():
         if module in hidden or isinstance(module, torch.jit.ScriptModule):
             continue
         if not isinstance(module, FUSED):
-            plain[name] = module
+            plain[module] = plain_name(name) or name
             continue
         fused.append(module)
         # A subclass may hold a head of its own.

@@ -1,17 +1,16 @@
 """The callback's figures, as a Trainer's `compute_metrics`."""
 
-import weakref
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
-from torch.nn.functional import pad
 
 from torchcal._calibrators.base import Calibrator
 from torchcal._core.bins import check_bins
 from torchcal._core.errors import NotFittedError, check_choice
-from torchcal._core.issues import warn_of
+from torchcal._core.issues import warn, warn_of
 from torchcal._core.memory import parse_bytes
 from torchcal._core.ranks import Ranks
 from torchcal._core.released import HoldsSpec
@@ -22,25 +21,26 @@ from torchcal._data.spec import Spec, Task
 from torchcal._storage.arrays import to_tensor
 from torchcal._training.capture.logit_source import LogitSource
 from torchcal._training.epochs import WORST_SCORES, Epoch, FittingEpoch
-from torchcal._training.history import BiasNotice, Fit, FitLog, fingerprint, split_template
-from torchcal._training.huggingface.compat import Caller, calling_trainer, shifts_labels
+from torchcal._training.history import BiasNotice, Fit, FitLog, split_template
+from torchcal._training.huggingface.alignment import IGNORED, aligned, loss_shifts, usually_shifts
+from torchcal._training.huggingface.trainers import Loop, TrainerLink, calling_trainer, matching_weights
 
 _REFIT = "Run trainer.evaluate() on these weights first."
 _BATCH_MEMORY = 2**26
-_IGNORED = -100
+_UNFITTED: dict[str, Any] = {"temperature": 1.0, "drift": 0.0, "drift_total": 0.0, "converged": False}
 
 
 class CalibrationMetrics(HoldsSpec):
     """`Trainer(compute_metrics=...)` that fits a temperature at every evaluation, and logs the callback's keys.
 
-    It fits on the Trainer's `eval_dataset`, or with none on the first set that it sees. Any other is scored with
+    It fits on the Trainer's `eval_dataset`, or with none on the first set given to `evaluate`. Any other is scored with
     that fit. The model shows the task: sequence, multilabel or token classification, or a causal language model.
 
     Args:
         compute_metrics: Your own, whose results are logged beside these.
         calibrator: Fit a copy of this bare calibrator too. With an index as its `output`, that of several outputs.
         prefix: The Trainer logs `eval_cal_nll_after` and so on.
-        causal_lm: Whether position t predicts label t + 1. By default, if the model is a decoder that generates.
+        causal_lm: Whether position t predicts label t + 1. By default, as the model's own loss has it.
         max_memory: The most that an evaluation keeps. With `batch_eval_metrics=True` and a temperature the default
             is 64 MiB, past which only sums are kept.
 
@@ -53,6 +53,14 @@ class CalibrationMetrics(HoldsSpec):
         >>> round(CalibrationMetrics()(outputs)["cal_temperature"], 3)
         3.641
     """
+
+    # Here, since older pickles lack them.
+    _link: TrainerLink | None = None
+    _loop: Loop | None = None
+    _shifts: bool | None = None
+    _seen_state: Any = None
+    _n_earlier = 0
+    """The fits of other Trainers, whose steps say nothing of this one's model."""
 
     def __init__(
         self,
@@ -74,16 +82,11 @@ class CalibrationMetrics(HoldsSpec):
         check_choice("causal_lm", causal_lm, (True, False, None))
         spec = Spec.checked(task, "logits", class_dim, ignore_index)
         self._template, self._spec, self._output = split_template(calibrator, spec)
-        self._others, self._prefix, self._causal_lm, self._n_bins = (
-            compute_metrics,
-            prefix,
-            causal_lm,
-            check_bins(n_bins),
-        )
+        self._others, self._prefix, self._causal_lm = compute_metrics, prefix, causal_lm
+        self._n_bins = check_bins(n_bins)
         self._max_memory = None if max_memory is None else parse_bytes("max_memory", max_memory)
         self._fit_log, self._bias = FitLog(prefix), BiasNotice()
         self._fitted_set: Any = None
-        self._model: Callable[[], Any] | None = None
         self._epoch: Epoch | None = None
         self._applied: Fit | None = None
         self._n_batches = 0
@@ -102,72 +105,140 @@ class CalibrationMetrics(HoldsSpec):
         """A dict for each evaluation that was fitted: `epoch`, `step` and the logged keys without their prefix."""
         return [dict(fit.entry) for fit in self._fit_log.history]
 
+    def attach(self, trainer: Any) -> Self:
+        """Serve this Trainer, and learn of its loops through its public methods.
+
+        It becomes the Trainer's `compute_metrics`, unless there is one, which must then call it. Without this call,
+        the first evaluation attaches the Trainer that it finds among its callers.
+        """
+        trainer.compute_metrics = trainer.compute_metrics or self
+        self._begin_loop(trainer, None)
+        return self
+
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_model": None, "_epoch": None, "_fitted_set": None}
+        return vars(self) | dict.fromkeys(("_link", "_loop", "_epoch", "_fitted_set", "_seen_state"))
 
     def __call__(self, eval_pred: Any, compute_result: bool = True) -> dict[str, Any]:
-        caller = calling_trainer()
-        in_batches = caller.in_batches or not compute_result or (caller.model is None and self._epoch is not None)
+        link = self._serving()
+        in_batches = link.args.batch_eval_metrics if link and self._loop else self._epoch is not None
+        in_batches = in_batches or not compute_result
         try:
-            logits, labels, logit_source = self._read(eval_pred, caller.model)
-            if self._epoch is None or caller.is_first_batch:
-                self._epoch, self._n_batches = self._begin(caller, in_batches), 0
+            logits, labels, logit_source = self._read(eval_pred, link)
+            if self._epoch is None:
+                self._epoch, self._n_batches = self._begin(link, in_batches), 0
             self._epoch.add(logits, labels, logit_source, f"batch {self._n_batches}" * in_batches, lent=not in_batches)
             if self._n_batches == 0 and isinstance(self._epoch, FittingEpoch) and not self._fit_log.history:
-                self._epoch.require_room(caller.n_batches if in_batches else 1)
+                self._epoch.require_room((link.n_batches() if link else math.inf) if in_batches else 1)
             self._n_batches += 1
-            own = self._finish(self._epoch, logit_source, caller) if compute_result else {}
+            own = self._finish(self._epoch, logit_source, link) if compute_result else {}
         except BaseException:
-            self._epoch = None
+            self._epoch = self._loop = None
             raise
         if self._others is None:
             return own
         others = self._others(eval_pred, compute_result=compute_result) if in_batches else self._others(eval_pred)
         return {**(others or {}), **own}
 
+    def _begin_loop(self, trainer: Any, loop: Loop | None) -> None:
+        if self._link is None or self._link.trainer is not trainer:
+            self._link, self._shifts = TrainerLink(trainer, self._begin_loop), None
+            self._n_earlier = len(self._fit_log.history)
+        self._link.prefer_lower(self._prefix)
+        self._loop, self._epoch = loop, None
+
+    def _serving(self) -> TrainerLink | None:
+        """The Trainer whose predictions these are, if any."""
+        if self._loop is None and self._epoch is None:
+            trainer, loop = calling_trainer()
+            if trainer is not None:
+                self._begin_loop(trainer, loop)
+        return self._link if self._link is not None and self._link.trainer is not None else None
+
     def _present_fit(self) -> Fit:
-        if (fit := self._fit_log.fit_to_apply(_weights_of(self._model and self._model()), _REFIT)) is None:
+        if (fit := self._fit_to_apply()) is None:
             raise NotFittedError("No evaluation has been scored. Run trainer.evaluate() first.")
         return fit
 
-    def _begin(self, caller: Caller, in_batches: bool) -> Epoch:
-        self._model = None if caller.model is None else weakref.ref(caller.model)
-        if caller.is_own_set or caller.dataset is self._fitted_set or self._fit_log.last_scored() is None:
-            self._applied = None
-        else:
-            self._applied = self._fit_log.fit_to_apply(_weights_of(caller.model), _REFIT)
-        if self._applied is not None:
-            return self._fit_log.test_epoch(self._applied, Ranks(), self._n_bins)
-        self._fitted_set = caller.dataset
+    def _fit_to_apply(self) -> Fit | None:
+        if self._link is None:
+            return self._fit_log.fit_to_apply(None, _REFIT)
+        self._resume(self._link)
+        keys = [fit.weights or "" for fit in self._fit_log.history]
+        weights = matching_weights(self._link.weights(), keys[self._n_earlier :], keys[: self._n_earlier])
+        return self._fit_log.fit_to_apply(weights, _REFIT)
+
+    def _resume(self, link: TrainerLink) -> None:
+        """Each call of `train` makes a new state, which holds our fits if it came from a checkpoint."""
+        state, self._seen_state, seen = link.state, link.state, self._seen_state
+        if state is not seen and (stored := state.stateful_callbacks.get(self._state_key)) is not None:
+            self._fit_log, self._n_earlier = FitLog.from_json(stored), 0
+
+    @property
+    def _state_key(self) -> str:
+        return f"torchcal.hf.CalibrationMetrics({self._prefix})"
+
+    def _is_for_fitting(self, link: TrainerLink | None) -> bool:
+        if link is None:
+            return True
+        loop = self._loop or Loop(is_known=False)
+        if link.is_own_set(loop) or not loop.is_known:
+            return loop.is_known
+        if link.trainer.eval_dataset is None and self._fitted_set is None and not loop.is_prediction:
+            self._fitted_set = loop.dataset
+        return self._fitted_set is not None and loop.dataset is self._fitted_set
+
+    def _begin(self, link: TrainerLink | None, in_batches: bool) -> Epoch:
+        if link is not None:
+            self._resume(link)
+        if not self._is_for_fitting(link):
+            if (applied := self._fit_to_apply()) is None:
+                warn(
+                    "not_fitted",
+                    'No temperature has been fitted, and these rows are not the eval_dataset, so their "after" '
+                    f"figures are those of T = 1. {_REFIT}",
+                )
+            self._applied = applied
+            return self._fit_log.test_epoch(applied, Ranks(), self._n_bins)
         budget = self._max_memory or (_BATCH_MEMORY if in_batches and self._template is None else None)
+        start = self._fit_log.entry_for(None, True)["temperature"]
         # The Trainer has gathered the rows of all ranks already.
-        epoch = FittingEpoch(
-            Ranks(), self._n_bins, self._fit_log.entry_for(None, True)["temperature"], budget, self._template
-        )
+        epoch = FittingEpoch(Ranks(), self._n_bins, start, budget, self._template)
         epoch.checks_bias = not self._bias.is_said
         return epoch
 
-    def _finish(self, epoch: Epoch, logit_source: LogitSource, caller: Caller) -> dict[str, float]:
-        scored, self._epoch = epoch.finish(), None
-        if self._applied is not None:
-            entry = self._applied.entry | (WORST_SCORES if scored is None else scored.scores())
+    def _finish(self, epoch: Epoch, logit_source: LogitSource, link: TrainerLink | None) -> dict[str, float]:
+        scored, self._epoch, self._loop = epoch.finish(), None, None
+        if not isinstance(epoch, FittingEpoch):
+            entry = _UNFITTED if self._applied is None else self._applied.entry
+            entry = entry | (WORST_SCORES if scored is None else scored.scores())
+        elif link is None:
+            when = dict.fromkeys(("epoch", "step"), len(self._fit_log.history))
+            entry = self._fit_log.record(scored, logit_source, None, when, training=True)
+            self._bias.note(scored, is_final=True)
         else:
-            count = len(self._fit_log.history)
-            when = {
-                "epoch": count if caller.epoch is None else caller.epoch,
-                "step": count if caller.step is None else caller.step,
-            }
-            entry = self._fit_log.record(scored, logit_source, _weights_of(caller.model), when, training=True)
-            self._bias.note(scored, is_final=not caller.is_early)
+            state = link.state
+            when = {"epoch": state.epoch or 0, "step": state.global_step}
+            entry = self._fit_log.record(scored, logit_source, link.weights(), when, training=True)
+            state.stateful_callbacks[self._state_key] = self._fit_log.to_json()
+            self._bias.note(scored, is_final=not link.is_training or state.global_step >= 0.75 * state.max_steps)
         warn_of(*epoch.issues)
         return {f"{self._prefix}_{key}": float(value) for key, value in entry.items() if key not in ("epoch", "step")}
 
-    def _read(self, eval_pred: Any, model: Any) -> tuple[Tensor, Tensor, LogitSource]:
-        predictions, label_ids = (
-            (eval_pred.predictions, eval_pred.label_ids) if hasattr(eval_pred, "label_ids") else eval_pred
-        )
+    def _tensors(self, predictions: Any, label_ids: Any) -> tuple[Tensor, Tensor]:
         logits = to_tensor("The logits", self._chosen(predictions, "predictions", first_by_default=True))
-        labels = to_tensor("labels", self._chosen(label_ids, "labels", first_by_default=False))
+        return logits, to_tensor("labels", self._chosen(label_ids, "labels", first_by_default=False))
+
+    def _shifts_labels(self, link: TrainerLink | None) -> bool:
+        if self._causal_lm is not None or link is None:
+            return bool(self._causal_lm)
+        if self._shifts is None:
+            found = loss_shifts(link.trainer, self._tensors)
+            self._shifts = usually_shifts(link.model) if found is None else found
+        return self._shifts
+
+    def _read(self, eval_pred: Any, link: TrainerLink | None) -> tuple[Tensor, Tensor, LogitSource]:
+        parts = (eval_pred.predictions, eval_pred.label_ids) if hasattr(eval_pred, "label_ids") else eval_pred
+        (logits, labels), model = self._tensors(*parts), None if link is None else link.model
         if not logits.is_floating_point():
             raise TypeError(
                 "The predictions are whole numbers, not logits. Turn off predict_with_generate and any argmax in "
@@ -180,25 +251,30 @@ class CalibrationMetrics(HoldsSpec):
             )
         if spec.task is None and model is None and labels.shape == logits.shape and logits.ndim == 2:
             spec = replace(spec, task="multilabel")  # As a Hugging Face model reads such labels.
+        if logits.ndim == 3 and labels.ndim == 2 and spec.class_dim in (None, -1, 2) and (link or self._causal_lm):
+            labels = aligned(labels, logits, self._shifts_labels(link))
         if spec.class_dim is None and logits.ndim == 3 and labels.shape == logits.shape[:2]:
             spec = replace(spec, class_dim=-1)
-        if logits.ndim == 3 and shifts_labels(model) if self._causal_lm is None else self._causal_lm:
-            labels = pad(labels[:, 1:], (0, 1), value=_IGNORED)
-        elif self._causal_lm is None:
+        if self._causal_lm is None and not self._shifts:
             inputs = getattr(eval_pred, "inputs", None)
             tokens = inputs.get("input_ids") if isinstance(inputs, Mapping) else inputs
             refuse_unshifted(
                 None if tokens is None else to_tensor("inputs", tokens), labels, logits, "Pass causal_lm=True."
             )
-        if spec.ignore_index not in (None, _IGNORED):  # The Trainer pads with -100 whatever the model ignores.
-            labels = labels.long().masked_fill(labels == spec.ignore_index, _IGNORED)
-            spec = replace(spec, ignore_index=_IGNORED)
+        if spec.ignore_index not in (None, IGNORED):  # The Trainer pads with -100 whatever the model ignores.
+            labels = labels.long().masked_fill(labels == spec.ignore_index, IGNORED)
+            spec = replace(spec, ignore_index=IGNORED)
         return logits, labels, LogitSource("compute_metrics", spec)
 
     def _chosen(self, parts: Any, name: str, first_by_default: bool) -> Any:
         """A model's logits come first, before its hidden states and the like."""
         if not isinstance(parts, tuple | list | Mapping):
             return parts
+        if len(parts) == 0:
+            raise ValueError(
+                "The model returned a loss and no logits, so there is nothing to calibrate. Have its forward return "
+                "them too; with a fused loss, such as Liger's, turn that off for evaluation."
+            )
         output = self._output
         if output is None and first_by_default and not isinstance(parts, Mapping):  # An auxiliary loss may come first.
             parts = [part for part in parts if getattr(part, "ndim", 0) > 1] or parts
@@ -209,10 +285,3 @@ class CalibrationMetrics(HoldsSpec):
                 "calibrator=TemperatureScaler(output=0) for the start of an answer."
             )
         return found
-
-
-def _weights_of(model: Any) -> str | None:
-    """None if there is no model, or no rank holds all of it."""
-    if model is None or any(hasattr(values, "placements") for values in model.parameters()):
-        return None
-    return fingerprint(model.parameters())

@@ -1,14 +1,19 @@
 """Writes a Hugging Face model that is calibrated by itself."""
 
+import json
+import tempfile
 from typing import Any
 
+import torch
 from torch import nn
 
 from torchcal import __version__
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.temperature import TemperatureScaler
+from torchcal._data.outputs import Output
 from torchcal._storage.atomic import PathLike
-from torchcal._workflows.fold import fold_into_linear
+from torchcal._training.weights import fingerprint
+from torchcal._workflows.fold import checked_scaler, fold, logits_on, plain_copy
 
 _MULTILABEL = "multi_label_classification"
 
@@ -18,7 +23,8 @@ def save_pretrained(
 ) -> None:
     """Fold a scaler into a copy of the model's last layer, and save that for `from_pretrained` and `pipeline`.
 
-    The config gains `calibration`, a list with the description of each map that was folded in.
+    The copy is in float32, with any LoRA adapter merged, and a tied head untied. Its config gains `calibration`, a list
+    with the description of each map that was folded in. One that is listed there already is not folded again.
 
     Args:
         net: A fitted `TemperatureScaler`, `VectorScaler` or `MatrixScaler`.
@@ -37,21 +43,69 @@ def save_pretrained(
     model = getattr(net, "model", None) if model is None else model
     if not hasattr(model, "save_pretrained") or model is None:
         raise TypeError("There is no Hugging Face model to save. Wrap it in the calibrator, or pass it as model=.")
-    if hasattr(model, "peft_config"):
-        raise ValueError("An adapter is saved without its base model's layers. Fit on model.merge_and_unload().")
-    folded: Any = fold_into_linear(net, example, model=model)
-    if added := folded.state_dict().keys() - model.state_dict().keys():
-        raise ValueError(
-            f"{type(net).__name__} needs a bias, {min(added)!r}, which {type(model).__name__} lacks and "
-            "from_pretrained would drop. Use TemperatureScaler, or keep the wrapper and save it with net.save."
-        )
-    record = {"library": f"torchcal {__version__}", **net._description()}
+    scaler, folded = checked_scaler(net), _merged(plain_copy(model)).float()
+    record = json.loads(json.dumps(net._description())) | {"values": fingerprint(net._fitted_values().values())}
     if isinstance(net, TemperatureScaler):
         record["temperature"] = net.temperature
-    folded.config.calibration = [*getattr(folded.config, "calibration", ()), record]
+    earlier, keys = getattr(folded.config, "calibration", []), set(folded.state_dict())
+    if not any(_is_same_map(record, other) for other in earlier):
+        was_tied = _untie(folded)
+        fold(scaler, folded, example, copied=lambda own: own)
+        if added := folded.state_dict().keys() - keys:
+            raise ValueError(
+                f"{type(net).__name__} needs a bias, {min(added)!r}, which {type(model).__name__} lacks and "
+                "from_pretrained would drop. Use TemperatureScaler, or keep the wrapper and save it with net.save."
+            )
+        folded.config.calibration = [*earlier, {"library": f"torchcal {__version__}", **record}]
+        if was_tied:
+            _check_reloading(folded, example, net.output)
     # Otherwise a pipeline would apply a softmax, or for one logit nothing.
     if net._spec.task == "multilabel" or (net._spec.layout is not None and net._spec.layout.sigmoid):
         folded.config.problem_type = _MULTILABEL
     folded.save_pretrained(folder)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
+
+
+def _merged(model: Any) -> Any:
+    if not hasattr(model, "peft_config"):
+        return model
+    if not hasattr(model, "merge_and_unload"):
+        raise ValueError(
+            "This adapter cannot be merged into the model's layers, so no map can be folded in. Save it as it is, with "
+            "net.save beside it, and serve torchcal.load(path, model); or pass generate(temperature=T)."
+        )
+    return model.float().merge_and_unload()
+
+
+def _is_same_map(record: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Older records lack the fingerprint of the values."""
+    return all(
+        other.get(key, record.get(key)) == record.get(key) for key in ("kind", "values", "temperature", "result")
+    )
+
+
+def _untie(model: Any) -> bool:
+    """Give a head that shares the embedding's weights its own, and say if it did."""
+    head = model.get_output_embeddings()
+    if head is None or head.weight is not model.get_input_embeddings().weight:
+        return False
+    head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
+    for config in (model.config, model.config.get_text_config()):
+        config.tie_word_embeddings = False
+    return True
+
+
+def _check_reloading(model: Any, example: Any, output: Output) -> None:
+    """Some architectures compute otherwise once they are told that they are untied, or tie again regardless."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        found, expected = (
+            logits_on(each, example, output).cpu() for each in (type(model).from_pretrained(folder), model)
+        )
+    if not torch.allclose(found, expected, rtol=1e-3, atol=1e-3):
+        raise ValueError(
+            f"The head of {type(model).__name__} is tied to its embedding, and does not load again once it is untied. "
+            "Save the model as it is, with net.save beside it, and serve torchcal.load(path, model); or pass "
+            "generate(temperature=T)."
+        )

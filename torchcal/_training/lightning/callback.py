@@ -28,6 +28,7 @@ from torchcal._training.lightning import compat, trainers
 from torchcal._training.lightning.namespaces import Callback
 from torchcal._training.padding import UNKNOWN_ROWS, Padding, find_padding, real_rows
 from torchcal._training.predictions import CalibratedStep
+from torchcal._training.weights import BufferWatch, are_same, weights_key
 
 _IN_PROGRESS_BAR = ("temperature", "ece_before", "ece_after")
 _REFIT = "Run trainer.validate on these weights first."
@@ -44,6 +45,7 @@ class _Run:
     resumed: bool
     n_batches: int = 0
     weights: str | None = None
+    buffers: BufferWatch | None = None
 
 
 class CalibrationCallback(Callback):
@@ -185,7 +187,14 @@ class CalibrationCallback(Callback):
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._bias.say()
         latest = self._fit_log.latest
-        if latest and latest.entry["step"] == trainer.global_step and latest.weights != trainers.weights_of(trainer):
+        if latest is None and trainers.reloads_loaders(trainer) and trainer.enable_validation:
+            text = f"Validation loader {self._dataloader_idx} never ran, so nothing was logged under {self._prefix!r}."
+            warn("trainer_settings", text)
+        if (
+            latest
+            and latest.entry["step"] == trainer.global_step
+            and not are_same(latest.weights, self._weights(trainer))
+        ):
             warn(
                 "stale",
                 "The weights were replaced after the last validation, as StochasticWeightAveraging does, so the "
@@ -210,7 +219,9 @@ class CalibrationCallback(Callback):
     def on_validation_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._serves(dataloader_idx) and self._tap is not None:
+        if (run := self._run) is not None and self._serves(dataloader_idx) and self._tap is not None:
+            if run.n_batches == 0 and not (trainer.testing or self._fit_log.history or trainers.is_sharded(trainer)):
+                run.buffers = BufferWatch(pl_module)
             self._tap.before_step(pl_module, batch)
 
     def on_validation_batch_end(
@@ -234,8 +245,10 @@ class CalibrationCallback(Callback):
                 raise
             run.epoch.error = error
         if run.n_batches == 0 and not trainer.testing:
+            if run.buffers is not None:
+                self._fit_log.tallies = tuple(sorted({*self._fit_log.tallies, *run.buffers.changed()}))
             # Only now are averaged weights swapped in and lazy ones made, whatever the order of the callbacks.
-            run.weights = trainers.weights_of(trainer)
+            run.weights = self._weights(trainer)
         run.n_batches += 1
 
     on_test_batch_start = on_validation_batch_start
@@ -249,7 +262,7 @@ class CalibrationCallback(Callback):
             run.epoch.check()
             return
         ranks, training = run.epoch.ranks, trainers.is_training(trainer)
-        weights = ranks.from_first(run.weights if run.n_batches else trainers.weights_of(trainer))
+        weights = ranks.from_first(run.weights if run.n_batches else self._weights(trainer))
         if run.resumed and run.n_batches < trainers.batch_counts(trainer)[self._dataloader_idx]:
             run.epoch.skip_reason = "It was resumed half-way, so Lightning ran only some of its batches."
         scored, issues = self._finish(run, f"The validation at step {trainer.global_step}")
@@ -267,7 +280,10 @@ class CalibrationCallback(Callback):
             self._report(trainer, f"{self._prefix}_test", scored, issues)
 
     def _begin(self, trainer: pl.Trainer, epoch: Epoch) -> None:
-        n_loaders = len(trainers.batch_counts(trainer))
+        counts = trainers.batch_counts(trainer)
+        n_loaders, may_return = len(counts), trainers.is_training(trainer) and trainers.reloads_loaders(trainer)
+        if may_return and not any(counts[self._dataloader_idx : self._dataloader_idx + 1]):
+            return  # The loader runs only on some epochs.
         if self._dataloader_idx >= n_loaders:
             message = f"dataloader_idx must be below the number of loaders, {n_loaders}, but is {self._dataloader_idx}."
             if trainers.is_training(trainer):
@@ -322,9 +338,13 @@ class CalibrationCallback(Callback):
             )
         return fit
 
+    def _weights(self, trainer: pl.Trainer) -> str | None:
+        """None if no rank holds all of the model."""
+        return None if trainers.is_sharded(trainer) else weights_key(trainer.lightning_module, self._fit_log.tallies)
+
     def _fit_to_apply(self, trainer: pl.Trainer) -> Fit | None:
         """That of the loaded weights, which a weights-only checkpoint does not restore."""
-        return self._fit_log.fit_to_apply(trainers.ranks_of(trainer).from_first(trainers.weights_of(trainer)), _REFIT)
+        return self._fit_log.fit_to_apply(trainers.ranks_of(trainer).from_first(self._weights(trainer)), _REFIT)
 
     def _log(self, pl_module: pl.LightningModule, prefix: str, entry: Mapping[str, Any]) -> None:
         for key, value in entry.items():

@@ -1,10 +1,13 @@
 """Opens a Lightning checkpoint as a calibrated model."""
 
+import contextlib
+import copy
 import inspect
 import os
 import pickle
+import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.fabric.utilities.cloud_io import get_filesystem
@@ -16,8 +19,9 @@ from torchcal._core.issues import warn
 from torchcal._data.outputs import Output
 from torchcal._data.reader import Reader
 from torchcal._storage.atomic import PathLike
-from torchcal._training.history import FORMAT, Fit, FitLog, fingerprint
+from torchcal._training.history import FORMAT, Fit, FitLog
 from torchcal._training.serving import module_to_wrap
+from torchcal._training.weights import plain_name, weights_key
 
 _REFIT = "Load the model, and fit a TemperatureScaler on the validation data."
 
@@ -76,8 +80,7 @@ def load_calibrated(
     with torch.inference_mode(False):
         module = _loaded(module_or_class, checkpoint, path, weights_only, kwargs)
     # The stored values, since the module may have rounded them.
-    stored = checkpoint["state_dict"]
-    weights = fingerprint(stored.get(name, values) for name, values in module.named_parameters())
+    weights = weights_key(module, fit_log.tallies, checkpoint["state_dict"])
     fit = _fit_for(fit_log, weights, checkpoint.get("global_step"), path)
 
     scaler = fit_log.calibrator_of(fit)
@@ -118,17 +121,25 @@ def _fit_log_in(checkpoint: Mapping[str, Any], path: str, prefix: str | None) ->
 def _loaded(
     target: Any, checkpoint: dict[str, Any], path: str, weights_only: bool, kwargs: dict[str, Any]
 ) -> nn.Module:
-    if isinstance(target, nn.Module):
-        module: Any = getattr(target, "_orig_mod", target)
-        if hasattr(module, "on_load_checkpoint"):
-            module.on_load_checkpoint(checkpoint)
-        module.load_state_dict(checkpoint["state_dict"], strict=getattr(module, "strict_loading", True))
-    else:
-        if "weights_only" in inspect.signature(target.load_from_checkpoint).parameters:  # Since Lightning 2.6.
+    module: Any = getattr(target, "_orig_mod", target)
+    if isinstance(target, type):
+        if "weights_only" in inspect.signature(module.load_from_checkpoint).parameters:  # Since Lightning 2.6.
             kwargs = {**kwargs, "weights_only": weights_only}
-        module = target.load_from_checkpoint(path, **kwargs)
-    assert isinstance(module, nn.Module)
-    return module
+        with contextlib.suppress(RuntimeError):
+            return cast(nn.Module, module.load_from_checkpoint(path, **kwargs))
+        # The names may differ by a wrapper. If not, the error comes again below.
+        with warnings.catch_warnings(action="ignore"):
+            module = module.load_from_checkpoint(path, **kwargs | {"strict": False})
+    elif hasattr(module, "configure_model"):
+        module.configure_model()
+    if hasattr(module, "on_load_checkpoint"):
+        module.on_load_checkpoint(checkpoint)
+    own = {plain_name(name): name for name in module.state_dict()}
+    state = copy.copy(checkpoint["state_dict"])  # With its metadata.
+    state.clear()
+    state.update({own.get(plain_name(name), name): values for name, values in checkpoint["state_dict"].items()})
+    module.load_state_dict(state, strict=getattr(module, "strict_loading", True))
+    return cast(nn.Module, module)
 
 
 def _fit_for(fit_log: FitLog, weights: str, step: int | None, path: str) -> Fit:

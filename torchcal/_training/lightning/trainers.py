@@ -1,13 +1,13 @@
 """What the callback needs to know of a Trainer."""
 
 import math
+from typing import Any
 
 import lightning.pytorch as pl
 import torch.distributed as dist
 
 from torchcal._core.issues import warn
 from torchcal._core.ranks import Ranks
-from torchcal._training.history import fingerprint
 from torchcal._training.lightning import compat
 
 _SHARDING = ("FSDP", "DeepSpeed", "ModelParallel")
@@ -44,11 +44,12 @@ def validation_rows(trainer: pl.Trainer, dataloader_idx: int) -> float:
     return max(counts[dataloader_idx] - 1, 0) * (getattr(loader, "batch_size", None) or 1)
 
 
-def weights_of(trainer: pl.Trainer) -> str | None:
-    """The fingerprint of the model; None if no rank holds all of it."""
-    if any(word in kind.__name__ for kind in type(trainer.strategy).__mro__ for word in _SHARDING):
-        return None
-    return fingerprint(trainer.lightning_module.parameters())
+def reloads_loaders(trainer: Any) -> bool:
+    return bool(trainer.reload_dataloaders_every_n_epochs)
+
+
+def is_sharded(trainer: pl.Trainer) -> bool:
+    return any(word in kind.__name__ for kind in type(trainer.strategy).__mro__ for word in _SHARDING)
 
 
 def warn_of_settings(trainer: pl.Trainer) -> None:

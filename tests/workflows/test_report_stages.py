@@ -1,0 +1,173 @@
+"""A report speaks of one stage at a time, and its repairs run as pasted and help."""
+
+import re
+import shlex
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+
+import torchcal
+from benchmarks import repairs
+from tests.cli_support import result
+from tests.support import reference_temperature, simulated, simulated_binary
+from torchcal import CalibrationWarning, report
+from torchcal import functional as F
+from torchcal.decisions import PredictionSets
+
+
+def pasted(finding, **names):
+    assert f"repair: {finding.repair}\n" in str(finding)
+    return eval(finding.repair, {"torchcal": torchcal, **names})
+
+
+def overstating(shift, seed=0, n=30_000):
+    """Every segment overstates rare positives, and "c" by `shift` more."""
+    rng = np.random.default_rng(seed)
+    truth, by = torch.from_numpy(rng.normal(-3, 1, n)), rng.choice(list("abcde"), n)
+    return (
+        truth + 1.2 + shift * torch.from_numpy(by == "c"),
+        (truth > torch.from_numpy(rng.logistic(size=n))).long(),
+        by,
+    )
+
+
+@pytest.mark.parametrize(("shift", "word"), [(1.0, "overstates"), (-0.7, "understates")])
+def test_a_segment_is_described_after_the_named_repair_and_its_own_beats_that(shift, word):
+    preds, target, by = overstating(shift)
+    found = report(preds, target, by=by)
+    overall, segment = found.findings[0], next(each for each in found.findings if each.where == ("c",))
+    platt, own = (pasted(each, preds=preds, target=target, by=by) for each in (overall, segment))
+    stated, observed = platt.predict_proba(preds[by == "c"]).mean(), target[by == "c"].double().mean()
+    assert segment.message.startswith(f"In segment 'c', after PlattScaler, the model {word} positives")
+    assert segment.message.endswith(f"{stated:.1%} stated, {observed:.1%} observed.")
+    assert found.segments["c"].stated == pytest.approx(float(preds[by == "c"].sigmoid().mean()))
+    assert "confident" not in "".join(each.message for each in found.findings)
+    preds, target, by = overstating(shift, seed=1)
+    assert F.nll(own(preds[by == "c"]), target[by == "c"]) < F.nll(platt(preds[by == "c"]), target[by == "c"])
+
+
+@pytest.mark.parametrize("k", [2, 4])
+def test_the_class_table_is_of_the_raw_outputs_throughout(k):
+    truth = torch.randn(4000, k) + 2 * torch.eye(k)[0]
+    found = report(truth / 2, torch.distributions.Categorical(logits=truth).sample())
+    row = found.per_class[0]
+    assert (found.findings[0].kind, row.observed - row.stated > 0.1, row.p_value < 1e-9) == ("temperature", True, True)
+    assert re.search(r"class .* p  raw outputs", str(found))
+
+
+@pytest.mark.parametrize("shift", [-3.0, 3.0], ids=["understated", "overstated"])
+def test_one_wrong_token_of_a_vocabulary(shift):
+    def text(n, seed):
+        generator = torch.Generator().manual_seed(seed)
+        truth = 1.5 * torch.randn(n, 8000, generator=generator) - torch.arange(1, 8001).log()
+        labels = torch.multinomial(truth.softmax(1), 1, generator=generator)[:, 0]
+        truth[:, 3] += shift
+        return truth, labels
+
+    (preds, target), new = text(1100, 0), text(1000, 1)
+    (finding,) = [each for each in report(preds, target).findings if each.kind == "class_bias"]
+    gain = float(F.nll(*new) - F.nll(pasted(finding, preds=preds, target=target)(new[0]), new[1]))
+    best = float(F.nll(*new) - F.nll(new[0] - shift * torch.eye(1, 8000).roll(3), new[1]))
+    assert (finding.where[0], finding.negligible, "PriorShift" in finding.message) == (3, False, False)
+    assert gain > 0.8 * best
+    assert best / 3 < finding.gain < 3 * best
+
+
+@pytest.mark.parametrize("inputs", ["probs", "logits"])
+def test_two_columns_show_the_positive_class_too(inputs):
+    preds, target, _ = overstating(0)
+    probs = torch.stack([1 - preds.sigmoid(), preds.sigmoid()], 1)
+    found = report(probs if inputs == "probs" else probs.log(), target, inputs=inputs)
+    assert found.positive_ece == pytest.approx(float(F.calibration_error(preds, target)))
+    assert f"{found.positive_ece:.6f}" in str(found)
+    assert report(preds, target).positive_ece is None
+
+
+@pytest.mark.parametrize("form", [np.array, list, torch.tensor, pd.Series])
+def test_a_quantity_is_cut_into_tenths(form):
+    (preds, target), distance = simulated_binary(6000, temperature=1), np.random.default_rng(0).lognormal(5, 1, 6000)
+    is_far = distance > np.quantile(distance, 0.9, method="lower")
+    preds, by = preds + 2 * torch.from_numpy(is_far), form(distance)
+    found = report(preds, target, by=by)
+    assert [row.weight for row in found.segments.values()] == [600] * 10
+    assert found.findings[0].where[0].startswith("over ")
+    assert pasted(found.findings[0], preds=preds, target=target, by=by).result.n_samples == 600
+
+
+def test_many_scattered_whole_numbers_draw_a_warning_and_codes_none():
+    (preds, target), codes = simulated_binary(2000, temperature=1), np.arange(2000) % 200
+    assert len(report(preds, target, by=codes).segments) == len(
+        report(preds, target, by=(codes**2).astype(str)).segments
+    )
+    with pytest.warns(CalibrationWarning, match="Each of the 200 numbers.*bins"):
+        report(preds, target, by=codes**2)
+
+
+def test_segments_that_are_spelt_alike_are_named(tmp_path):
+    (preds, target), city = simulated_binary(600, temperature=1), ["Paris", " Paris", "PARIS", "Rome"] * 150
+    frame = pd.DataFrame({"z": preds, "y": target, "city": city, "km": np.linspace(0, 1, 600)})
+    frame.to_csv(path := tmp_path / "t.csv", index=False)
+    (message,) = result("report", path, "--scores", "z", "--by", "city")["warnings"]
+    assert all(word in message for word in ("--by", "'Paris'", "' Paris'", "'PARIS'"))
+    assert len(result("report", path, "--scores", "z", "--by", "km")["segments"]) == 10
+    with pytest.warns(CalibrationWarning, match="'New  York' and 'new york'"):
+        report(preds, target, by=["New  York", "new york"] * 300)
+
+
+@pytest.mark.parametrize(("alpha", "needed"), [(1 - 0.9, 9), (1 - 0.95, 19), (1 - 0.8, 4)])
+def test_the_rows_that_a_set_needs_survive_rounding(alpha, needed):
+    with pytest.warns(CalibrationWarning, match=f"needs {needed} rows"):
+        PredictionSets(alpha).fit(*simulated(needed - 1))
+    assert PredictionSets(alpha).fit(*simulated(needed)).thresholds > 0
+
+
+def test_repairs_run_for_a_model_batches_names_and_weights():
+    preds, target = simulated(1500)
+    loader, model, expected = [(preds, target)], nn.Identity(), reference_temperature(preds, target)
+    classes = list("abcde")
+    named = {"preds": preds.tolist(), "target": [classes[k] for k in target], "classes": classes}
+    for found, names in (
+        (report(model, loader), {"model": model, "loader": loader}),
+        (report(loader, groups=False), {"preds": loader}),
+        (report(**named), named),
+        (report(**(stepped := {"preds": [0], "model": model, "step": lambda *_: (preds, target)})), stepped),
+    ):
+        assert pasted(found.findings[0], **names).temperature == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_doubtful_repair_is_not_printed():
+    (finding,) = report(*simulated(2000, temperature=1.08)).findings
+    assert (1e-5 < finding.p_value < 0.02, finding.repair, "repair: " in str(finding)) == (True, "", False)
+
+
+def test_the_command_lines_repair_runs_as_pasted(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    preds, target, by = overstating(0, n=3000)
+    pd.DataFrame({"p late": preds.sigmoid(), "it": np.array(["no", "it's"])[target], "by": by}).to_csv("my rows.csv")
+    flags = ("--scores", "p late", "--inputs=probs", "--label", "it", "--positive", "it's", "--by", "by")
+    (finding,) = result("report", "my rows.csv", *flags)["findings"]
+    fields = result(*shlex.split(finding["repair"])[1:])
+    assert fields["nll_before"] - fields["nll_after"] == pytest.approx(finding["gain"], rel=0.01)
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sweep
+def test_printed_repairs_help(seed):
+    """`make studies` runs 400 such models."""
+    assert [found for found in repairs.outcomes(seed) if found.repair and not found.gain > 0] == []
+
+
+@pytest.mark.parametrize("form", [list, lambda rows: [torch.tensor(row) for row in rows], pd.Series])
+def test_questions_with_different_numbers_of_options(form):
+    padded, _ = simulated(900)
+    padded[::2, 3:] = padded[::3, 4:] = -torch.inf
+    labels = torch.distributions.Categorical(logits=padded / 2).sample()
+    ragged, expected = form([row[row.isfinite()].tolist() for row in padded]), reference_temperature(padded, labels)
+    scaler = torchcal.TemperatureScaler().fit(ragged, labels)
+    assert (scaler.temperature, report(ragged, labels).temperature) == pytest.approx((expected, expected), rel=1e-5)
+    torch.testing.assert_close(scaler.predict_proba(ragged).float(), (padded / expected).softmax(1))
+    with pytest.raises(ValueError, match="pass their logarithms"):
+        report([[0.5, 0.5], [0.2, 0.3, 0.5]], [0, 1], inputs="probs")
