@@ -14,6 +14,7 @@ SUITES = (
     "binary",
     "callback",
     "scale",
+    "hidden_states",
     "verdicts",
     "repairs",
     "quality",

@@ -188,6 +188,10 @@ def shards(case):
     return torchcal.write_shards(None, case.batches(), "shards", step=step, shard_size=5000)
 
 
+def linear(case):
+    return torchcal.LinearLogits(case.preds, torch.eye(case.preds.shape[1], dtype=case.preds.dtype))
+
+
 def any_input(case):
     return True
 
@@ -219,6 +223,10 @@ DOORS = {
     "CalibrationMetrics, one pass": (unweighted, lambda c: trainer_metrics(c, c.batches(), max_memory=TINY)),
     "OptimalTemperature": (any_input, metric),
     "the monitor's repair": (many_classes, monitor),  # With few classes it is a vector scaling.
+    "LinearLogits": (
+        lambda c: not c.spec and c.preds.ndim == 2 and c.preds.min() > -1e5,
+        lambda c: scaler(c, linear(c), c.labels, **c.options),
+    ),
     "torchcal fit": (any_input, lambda c: command(c, "fit", "-o", "fitted.safetensors")),
     "torchcal report": (any_input, lambda c: command(c, "report")),
 }
@@ -234,6 +242,11 @@ def epoch(case, max_memory):
 
 DOORS_ON_RANKS = {
     "scaler": (any_input, lambda c: scaler(c, c.preds, c.labels, process_group=dist.group.WORLD, **c.options)),
+    "report": (any_input, lambda c: report(c, c.preds, c.labels, process_group=dist.group.WORLD, **c.options)),
+    "report, one pass": (
+        any_input,
+        lambda c: report(c, iter(c.batches()), max_memory=TINY, process_group=dist.group.WORLD),
+    ),
     "scaler, streamed": (
         any_input,
         lambda c: scaler(c, c.batches(), mode="streamed", max_memory=TINY, process_group=dist.group.WORLD),

@@ -207,3 +207,11 @@ def test_a_search_tunes_the_calibrators_arguments(calibrator, name, values):
     ours = CalibratedClassifier(LinearSVC(class_weight={"cat": 20}), calibrator, cv=2)
     search = GridSearchCV(ours, {f"calibrator__{name}": values}, scoring="neg_log_loss", cv=2, error_score="raise")
     assert getattr(search.fit(X, y).best_estimator_.calibrator_, name) == values[1] != getattr(calibrator, name)
+
+
+def test_the_defaults_of_scikit_learn_work_with_routing_too():
+    X, y = data()
+    with config_context(enable_metadata_routing=True):
+        search = GridSearchCV(CalibratedClassifier(), {"cv": [2]}, cv=GroupKFold(2), error_score="raise")
+        assert search.fit(X, y, groups=GROUPS).score(X, y) > 0.7
+    assert CalibratedClassifier().fit(X, y, sample_weight=2.0).score(X, y) > 0.7

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import numbers
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ try:
     from sklearn.model_selection import StratifiedGroupKFold, check_cv
     from sklearn.multiclass import OneVsOneClassifier, OneVsRestClassifier
     from sklearn.pipeline import Pipeline
+    from sklearn.svm import LinearSVC
     from sklearn.utils import _safe_indexing, check_array, get_tags, indexable
     from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, get_routing_for_object, process_routing
     from sklearn.utils.multiclass import check_classification_targets
@@ -38,6 +39,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 
     Args:
         estimator: Any classifier or pipeline. One in a `FrozenEstimator` is not refitted, and all rows calibrate it.
+            By default a `LinearSVC`, as in scikit-learn.
         calibrator: An unfitted, bare calibrator. By default `PlattScaler` for two classes, else `TemperatureScaler`.
             It is given `decision_function`, or `predict_proba` if there is none or it has `inputs="probs"`.
             A search can tune its arguments, as `calibrator__penalty`.
@@ -56,8 +58,10 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         ['malignant']
     """
 
+    __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": True}
+
     def __init__(
-        self, estimator: Any, calibrator: Calibrator | None = None, cv: Any = 5, n_jobs: int | None = None
+        self, estimator: Any = None, calibrator: Calibrator | None = None, cv: Any = 5, n_jobs: int | None = None
     ) -> None:
         self.estimator, self.calibrator, self.cv, self.n_jobs = estimator, calibrator, cv, n_jobs
 
@@ -70,6 +74,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             raise ValueError("CalibratedClassifier requires y to be passed, but the target y is None.")
         X, y = indexable(X, column_or_1d(y, warn=True))
         check_classification_targets(y)
+        sample_weight = np.full(y.shape, sample_weight) if isinstance(sample_weight, numbers.Real) else sample_weight
         weights = None if sample_weight is None else check_array(sample_weight, ensure_2d=False, dtype=np.float64)
         if weights is not None and weights.shape != y.shape:
             raise ValueError(f"sample_weight must have the shape of y, {y.shape}, but has {weights.shape}.")
@@ -81,16 +86,16 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
                 ids = routed.splitter.split.get("groups", groups)
                 return self._fit(X, y, weights, ids, {} if self._is_frozen() else routed.estimator.fit)
         for name, value in () if self._is_frozen() else given.items():
-            if (argument := _argument_for(self.estimator, name)) is not None:
+            if (argument := _argument_for(self._base, name)) is not None:
                 params[argument] = value
             elif name == "sample_weight":
-                text = f"{type(self.estimator).__name__} takes no sample_weight, so only the calibrator uses them."
+                text = f"{type(self._base).__name__} takes no sample_weight, so only the calibrator uses them."
                 warn("unused_weights", text)
         with config_context(enable_metadata_routing=False):
             return self._fit(X, y, weights, groups, params)
 
     def _fit(self, X: Any, y: Any, weights: Any, groups: Any, params: dict[str, Any]) -> Self:
-        estimator = self.estimator if self._is_frozen() else clone(self.estimator).fit(X, y, **params)
+        estimator = self._base if self._is_frozen() else clone(self._base).fit(X, y, **params)
         check_is_fitted(estimator)
         classes = np.asarray(estimator.classes_)
         if len(classes) < 2:
@@ -130,13 +135,13 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags = get_tags(self.estimator).input_tags
+        tags.input_tags = get_tags(self._base).input_tags
         return tags
 
     def get_metadata_routing(self) -> Any:
         router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
         router.add(splitter=self.cv, method_mapping=MethodMapping().add(caller="fit", callee="split"))
-        estimator = None if self._is_frozen() else self.estimator
+        estimator = None if self._is_frozen() else self._base
         return router.add(estimator=estimator, method_mapping=MethodMapping().add(caller="fit", callee="fit"))
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -154,8 +159,12 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             self.calibrator = type(self.calibrator)(**_arguments_of(self.calibrator) | own)
         return self
 
+    @property
+    def _base(self) -> Any:
+        return LinearSVC(random_state=0) if self.estimator is None else self.estimator
+
     def _is_frozen(self) -> bool:
-        return isinstance(self.estimator, FrozenEstimator) or (isinstance(self.cv, str) and self.cv == "prefit")
+        return isinstance(self._base, FrozenEstimator) or (isinstance(self.cv, str) and self.cv == "prefit")
 
     def _out_of_fold(
         self, X: Any, y: Any, groups: Any, params: dict[str, Any], method: str, classes: Any
@@ -179,7 +188,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
                     raise ValueError(f"{cause}, and no other fold tests it. Drop or merge it.")
             fate = "were left out" if method == "decision_function" else "give it a probability of 0"
             warn("missing_classes", f"{cause}. They {fate}.")
-        jobs = (delayed(_tested)(clone(self.estimator), X, y, params, *fold, method, classes) for fold in folds)
+        jobs = (delayed(_tested)(clone(self._base), X, y, params, *fold, method, classes) for fold in folds)
         return np.concatenate([test for _, test in folds]), torch.cat(Parallel(self.n_jobs)(jobs))
 
     def _unfitted(self, estimator: Any, n_classes: int) -> tuple[Calibrator, str]:
@@ -257,4 +266,6 @@ def _argument_for(estimator: Any, name: str) -> str | None:
     if hasattr(estimator, "named_estimators"):  # A vote or a stack hands them to every member.
         members = [member for _, member in estimator.estimators if member != "drop"]
         return name if all(_argument_for(member, name) == name for member in members) else None
-    return name if has_fit_parameter(estimator, name) else None
+    requests = getattr(getattr(get_routing_for_object(estimator), "fit", None), "requests", {})
+    is_declined = get_config()["enable_metadata_routing"] and requests.get(name) not in (None, True)
+    return name if has_fit_parameter(estimator, name) and not is_declined else None

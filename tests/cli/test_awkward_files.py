@@ -126,11 +126,12 @@ def test_a_tensor_column(halving, tmp_path):
 
 @pytest.mark.parametrize("name", ["folder", "rows.parquet"])
 def test_a_parquet_folder(name, halving, tmp_path):
-    frame = pd.DataFrame({"z": S, "y": B, "day": np.arange(200) // 50})
+    frame = pd.DataFrame({"z": S, "y": B, "day": np.arange(200) // 16})
     frame.to_parquet(folder := tmp_path / name, partition_cols=["day"], index=False)
-    (folder / "_SUCCESS").touch()
+    (folder / "README.md").touch()
+    assert result("report", next(folder.glob("day=0/*")), "--scores", "z")["n_samples"] == 16
     fields = result("report", folder, "--scores", "z", "--by", "day")
-    assert (fields["nll"], len(fields["segments"])) == (BINARY_NLL, 4)
+    assert (fields["nll"], len(fields["segments"])) == (BINARY_NLL, 13)
     result("apply", halving, folder, "--scores", "z", "--write", "logits", "-o", tmp_path / "out.parquet")
     np.testing.assert_allclose(pd.read_parquet(tmp_path / "out.parquet").calibrated_z, S / 2)
 

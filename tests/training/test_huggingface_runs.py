@@ -129,14 +129,36 @@ def test_labels_are_aligned_as_the_loss_has_them(make, in_batches, tmp_path):
     assert found["eval_cal_nll_before"] == pytest.approx(found["eval_loss"], rel=1e-4)
 
 
-@pytest.mark.parametrize("in_batches", [False, True])
-def test_a_model_with_no_logits_is_told_so(in_batches, tmp_path):
-    class LossOnly(Own):
+@pytest.mark.filterwarnings("ignore:.*(favours|are missing)")
+def test_a_loss_that_matches_neither_way_is_settled_by_the_nll_or_named(tmp_path):
+    class Summed(Own):
         def forward(self, input_ids, labels):
-            return {"loss": super().forward(input_ids, labels)["loss"]}
+            output = super().forward(input_ids, labels)
+            return output | {"loss": 7 * output["loss"]}
 
-    with pytest.raises(ValueError, match="a loss and no logits"):
-        trainer(LossOnly(gpt()), IDS, CalibrationMetrics(), tmp_path, batch_eval_metrics=in_batches).evaluate()
+    model = gpt()
+    ids = model.generate(IDS[:, :1], max_new_tokens=8, min_new_tokens=8, do_sample=True, top_k=0)
+    labels = torch.where(torch.arange(400)[:, None] < 6, -100, ids)
+    found = trainer(Summed(model), labels, CalibrationMetrics(), tmp_path, ids).evaluate()
+    assert found["eval_cal_temperature"] == pytest.approx(1, abs=0.1)
+    model.lm_head.weight.data *= 1e-3
+    with pytest.warns(CalibrationWarning) as heard:
+        trainer(Summed(model), labels, CalibrationMetrics(), tmp_path, ids).evaluate()
+    assert "causal_lm=True" in str(heard[0].message)
+
+
+def test_another_trainers_test_set_is_not_fitted_on(tmp_path):
+    model, metrics = bert(), CalibrationMetrics()
+    expected = trainer(model, drawn(logits_of(model)), metrics, tmp_path).evaluate()["eval_cal_temperature"]
+    run = trainer(model, drawn(logits_of(model) / 3), metrics, tmp_path)
+    tested, run.eval_dataset = run.eval_dataset, None
+    assert run.evaluate(tested)["eval_cal_temperature"] == metrics.temperature == expected
+
+
+def test_the_step_skips_a_tuned_prompt():
+    model = with_prompt(gpt()).eval()
+    logits, _ = torchcal.causal_lm_step(model, {"input_ids": IDS})
+    torch.testing.assert_close(logits.detach(), logits_of(model)[:, 3:-1].flatten(0, 1))
 
 
 @pytest.mark.parametrize("calibrator", [None, torchcal.VectorScaler()])
@@ -168,9 +190,14 @@ def llama():
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, **sizes, tie_word_embeddings=True)).eval()
 
 
-@pytest.mark.parametrize("form", ["bf16", "adapter", "tied", "tied llama", "bf16 weights"])
+@pytest.mark.parametrize("form", ["bf16", "adapter", "tied", "tied llama", "masked", "bf16 weights"])
 def test_a_temperature_ships_once(form, tmp_path):
-    model = {"adapter": lambda: with_lora(bert()), "tied": gpt, "tied llama": llama}.get(form, bert)()
+    model = {
+        "adapter": lambda: with_lora(bert()),
+        "tied": gpt,
+        "tied llama": llama,
+        "masked": lambda: bert("MaskedLM"),
+    }.get(form, bert)()
     if form == "bf16 weights":
         model.bfloat16().float()
     expected, net = logits_of(model) / 2, TemperatureScaler(temperature=2)
@@ -188,3 +215,9 @@ def test_a_temperature_ships_once(form, tmp_path):
 def test_an_adapter_that_cannot_be_merged_is_given_another_route(tmp_path):
     with pytest.raises(ValueError, match=r"cannot be merged.*net.save"):
         save_pretrained(TemperatureScaler(with_prompt(gpt()), temperature=2), tmp_path / "out", IDS[:2])
+
+
+def test_with_no_trainer_labels_that_add_up_to_one_are_soft_labels():
+    logits = torch.randn(500, 5, generator=torch.Generator().manual_seed(0))
+    rows = transformers.EvalPrediction((2 * logits).numpy(), logits.softmax(1).numpy())
+    assert CalibrationMetrics()(rows)["cal_temperature"] == pytest.approx(2, rel=1e-4)

@@ -34,6 +34,10 @@ class Stripped(Compiled):
         checkpoint["state_dict"] = {name.replace("_orig_mod.", ""): values for name, values in state.items()}
 
 
+class Lenient(Compiled):
+    strict_loading = False
+
+
 class Checkpointed(Learner):
     def setup(self, stage):
         self.net = checkpoint_wrapper(self.net)
@@ -54,7 +58,8 @@ def saved(module, folder, callback=None):
     return run
 
 
-@pytest.mark.parametrize("kind", [Late, Compiled, Stripped, Checkpointed, LateAndCompiled])
+@pytest.mark.filterwarnings("ignore:Found keys")
+@pytest.mark.parametrize("kind", [Late, Compiled, Lenient, Stripped, Checkpointed, LateAndCompiled])
 def test_a_module_loads_however_it_was_built_or_wrapped(kind, tmp_path):
     saved(module := kind(), tmp_path)
     logits = module.eval()(X).detach()
@@ -74,20 +79,22 @@ class Normed(Learner):
         super().__init__()
         self.net.insert(0, nn.BatchNorm1d(4))
         self.register_buffer("shift", torch.zeros(3))
-        self.register_buffer("confusion", torch.zeros(3, 3))
-        self.register_buffer("epochs_seen", torch.zeros(()))
+        self.net.register_buffer("confusion", torch.zeros(3, 3))
+        self.register_buffer("epochs_seen", torch.zeros(1))
+        self.loss = nn.CrossEntropyLoss(torch.ones(3))
 
     def forward(self, x):
         return self.net(x) + self.shift
 
     def validation_step(self, batch, batch_idx):
-        self.confusion += 1
+        self.net.confusion += 1
         super().validation_step(batch, batch_idx)
 
     test_step = validation_step
 
     def on_train_epoch_end(self):
         self.epochs_seen += 1
+        self.loss.weight += 1
 
 
 @pytest.mark.parametrize("change", ["update_bn", "shift"])

@@ -171,3 +171,78 @@ def test_questions_with_different_numbers_of_options(form):
     torch.testing.assert_close(scaler.predict_proba(ragged).float(), (padded / expected).softmax(1))
     with pytest.raises(ValueError, match="pass their logarithms"):
         report([[0.5, 0.5], [0.2, 0.3, 0.5]], [0, 1], inputs="probs")
+
+
+def four_segments(fault):
+    truth = 2 * torch.randn(3000, generator=torch.Generator().manual_seed(0))
+    target, by = torch.bernoulli(truth.sigmoid(), generator=torch.Generator().manual_seed(1)), np.arange(3000) % 4
+    return torch.where(torch.from_numpy(by == 3), fault(truth), truth), target, by
+
+
+CODES = np.arange(3000) % 4
+
+
+@pytest.mark.parametrize(
+    ("by", "weights", "is_written"),
+    [
+        (torch.tensor([1, 2, 3, np.nan])[CODES], None, True),
+        (torch.from_numpy(CODES).bfloat16(), torch.ones(3000).bfloat16(), True),
+        (pd.Series(list("abcd"), dtype="category")[CODES], pd.Series(np.ones(3000)), True),
+        (pd.Series([None, 1, 2, 3], dtype="Int64")[CODES], None, False),
+        (pd.Series(pd.date_range("2020", periods=4), dtype="category")[CODES], None, False),
+        ([b"abcd"[k : k + 1] for k in CODES], None, False),
+        (CODES, pd.DataFrame(np.ones(3000)), False),
+    ],
+)
+def test_a_segments_repair_runs_on_the_users_own_objects_or_is_not_written(by, weights, is_written):
+    preds, target, _ = four_segments(lambda truth: truth + 2)
+    (finding,) = report(preds, target, by=by, weights=weights).findings
+    assert bool(finding.repair) == is_written
+    if is_written:
+        assert pasted(finding, preds=preds, target=target, by=by, weights=weights).result.n_samples == 750
+
+
+def test_no_repair_is_written_for_a_spent_iterator():
+    assert [finding.repair for finding in report(iter([simulated(3000, 4)])).findings] == [""]
+
+
+@pytest.mark.filterwarnings("ignore:Higher scores are not more often")
+@pytest.mark.parametrize("fault", [lambda truth: 4 * truth + 1.5, lambda truth: 0.6 - truth])
+def test_a_segment_with_a_wrong_slope_is_called_overconfident_and_its_gain_is_the_repairs(fault):
+    preds, target, by = four_segments(fault)
+    (finding,) = (each for each in report(preds, target, by=by).findings if each.where == (3,))
+    result = pasted(finding, preds=preds, target=target, by=by).result
+    assert "is overconfident" in finding.message
+    assert finding.gain == pytest.approx(result.nll_before - result.nll_after, rel=0.05)
+
+
+def test_a_segments_words_are_of_the_class_that_its_figures_are():
+    preds, target, by = four_segments(lambda truth: truth + 2)
+    (finding,) = report(torch.stack([0 * preds, preds], 1), target.long(), by=by, task="binary").findings
+    assert "overstates class 1" in finding.message
+    logits, labels = simulated(3000, 4, temperature=1.0)
+    logits[by == 3, 1] += 2
+    (finding,) = report(logits, labels, by=by).findings
+    assert re.search(r"overstates class 1 by \d+ points.$", finding.message)
+
+
+def test_a_quantity_that_became_text_draws_a_warning():
+    preds, target, _ = four_segments(lambda truth: truth)
+    with pytest.warns(CalibrationWarning, match="3,000 different texts"):
+        report(preds, target, by=[None, *np.linspace(0, 1, 2999)])
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [(torch.float32, 1e9), (torch.bfloat16, 2000), (torch.float16, 1e4)])
+def test_weights_that_their_dtype_made_whole_are_not_counts(dtype, factor):
+    preds, target, _ = four_segments(lambda truth: truth)
+    weights = torch.linspace(0.1, 1.1, 3000)
+    found, plain = (report(preds, target, weights=each) for each in ((weights * factor).to(dtype), weights))
+    assert (found.verdict, found.n_units) == (plain.verdict, pytest.approx(plain.n_units, rel=1e-3))
+
+
+@pytest.mark.parametrize("key", ["sample_weight", "sample_weights"])
+def test_weights_are_read_under_scikit_learns_name(key, tmp_path):
+    (logits, labels), weights = simulated(300, 4), torch.arange(300) % 3
+    np.savez(tmp_path / "a.npz", logits=logits.numpy(), labels=labels.numpy(), **{key: weights.numpy()})
+    for data in (tmp_path, [{"logits": logits, "labels": labels, key: weights}]):
+        assert torchcal.TemperatureScaler().fit(data).result.n_samples == 200

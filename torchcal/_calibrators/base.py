@@ -14,6 +14,7 @@ from torchcal._calibrators.state import FittedMap
 from torchcal._core.block import Block
 from torchcal._core.errors import first_few
 from torchcal._core.issues import Issue, argument, warn, warn_of, warnings_enabled
+from torchcal._core.linear_logits import LinearLogits
 from torchcal._core.precision import finite_masks, is_free_to_read, work_dtype
 from torchcal._core.ranks import Ranks
 from torchcal._data.batches import Step, with_options_padded
@@ -171,7 +172,7 @@ class Calibrator(FittedMap):
         """Calibrated probabilities, in the shape of the model's outputs. The model runs in eval mode, as in a fit."""
         with in_eval_mode(self.model):
             _, logits = self._run_model(args, kwargs)
-        return self._as_one_row(lambda rows: self._probabilities(self.calibrate(rows)), logits)
+        return self._as_one_row(lambda rows: self._probabilities(self.calibrate(self._as_outputs(rows))), logits)
 
     def calibrate(self, logits: Tensor) -> Tensor:
         """Apply the map to the model's outputs (probabilities, with `inputs="probs"`), and return logits."""
@@ -272,12 +273,12 @@ class Calibrator(FittedMap):
             )
         return layout, layout.axis_in(shape, self._any_width)
 
-    def _run_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Tensor]:
+    def _run_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """What the model returns, and the logits in it."""
         if self.model is None:
             if len(args) != 1 or kwargs:
                 raise TypeError("A calibrator with no model takes one argument, the model's outputs.")
-            if isinstance(args[0], Tensor):
+            if isinstance(args[0], (Tensor, LinearLogits)):
                 return args[0], args[0]
             if isinstance(args[0], Mapping) or isinstance(named_logits(args[0], self.output), Tensor):
                 return args[0], logits_of(args[0], self.output)

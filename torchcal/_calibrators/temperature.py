@@ -1,6 +1,6 @@
 """Temperature scaling."""
 
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchcal._calibrators.base import Calibrator, Parameters, cast_like
 from torchcal._core.errors import check_number
 from torchcal._core.issues import warnings_enabled
+from torchcal._core.linear_logits import LinearLogits
 from torchcal._core.precision import HOST, is_free_to_read
 from torchcal._data.outputs import Output
 from torchcal._data.rows import Rows
@@ -68,6 +69,13 @@ class TemperatureScaler(Calibrator):
     def extra_repr(self) -> str:
         shown = [f"temperature={self.temperature:.6g}"] if self.is_fitted and not self.divisor.is_meta else []
         return ", ".join(filter(None, [*shown, super().extra_repr()]))
+
+    def calibrate(self, logits: Any) -> Any:
+        """Divide the logits by T. `LinearLogits` come back as `LinearLogits`, and are still not computed."""
+        if not isinstance(logits, LinearLogits) or self._spec.inputs == "probs":
+            return super().calibrate(logits)
+        softcap = logits.softcap and logits.softcap / self.temperature
+        return logits._with(scale=logits.scale / self.temperature, softcap=softcap)
 
     def _calibrate(self, outputs: Tensor) -> Tensor:
         if outputs.ndim > 2 and self._spec.inputs == "logits" and (self._spec.layout or self._spec).class_dim is None:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from torchcal._core.linear_logits import LinearRows
 from torchcal._core.precision import (
     HOST,
     constant,
@@ -56,7 +57,7 @@ class Block:
     """
 
     scores: Tensor
-    """(n, K), in the stored dtype and with any strides. Never written to."""
+    """(n, K), in the stored dtype and with any strides. Never written to. No kernel sees a `LinearRows` here."""
     labels: Tensor
     """(n,) class indices, or (n, K) target probabilities."""
     weights: Tensor | None
@@ -103,11 +104,25 @@ class Block:
     def nbytes(self) -> int:
         parts = [self.scores, self.labels, self.weights, self.true_scores]
         parts += [column.places for column in self.columns.values()]  # type: ignore[misc]
-        return sum(part.nbytes for part in parts if isinstance(part, Tensor))
+        return sum(part.nbytes for part in parts if isinstance(part, Tensor | LinearRows))
 
     def form(self) -> tuple[object, ...]:
         """What blocks must share to be joined."""
-        return self.scores.dtype, self.scores.device, self.labels.ndim, self.scores.shape[1], self.probs
+        head = self.scores.head() if isinstance(self.scores, LinearRows) else None
+        return self.scores.dtype, self.scores.device, self.labels.ndim, self.scores.shape[1], self.probs, head
+
+    @property
+    def is_linear(self) -> bool:
+        """Its scores are still to be computed from hidden states."""
+        return isinstance(self.scores, LinearRows)
+
+    def computed(self) -> Iterator[Self]:
+        """The block itself, or pieces with their logits computed. Copy a piece to keep it past the next."""
+        if not isinstance(self.scores, LinearRows):
+            yield self
+            return
+        for rows, logits in self.scores.products():
+            yield replace(self[rows], scores=logits)
 
     def column(self, name: str) -> Tensor:
         return self.columns[name].values()
@@ -222,7 +237,11 @@ def join(blocks: Sequence[Block]) -> Block:
     weighted = any(block.weights is not None for block in blocks)
     true_scores = [block.true_scores for block in blocks if block.true_scores is not None]
     with without_autocast(blocks[0].scores.device):  # A CPU's refuses to join the other half precision.
-        scores = torch.cat([block.scores for block in blocks]) if blocks[1:] else blocks[0].scores.clone()
+        parts: list[Any] = [block.scores for block in blocks]
+        if blocks[0].is_linear:
+            scores: Any = LinearRows.joined(parts)
+        else:
+            scores = torch.cat(parts) if parts[1:] else parts[0].clone()
     return replace(
         blocks[0],
         scores=scores,

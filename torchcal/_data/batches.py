@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from torchcal._core.issues import argument
+from torchcal._core.linear_logits import LinearLogits
+from torchcal._data.heads import HeadlessModel
 from torchcal._data.model import batch_on, device_of
 from torchcal._data.outputs import Output, form_of, labels_for, logits_of, named_logits
 from torchcal._data.reader import Batch
 from torchcal._data.spec import Spec
-from torchcal._storage.arrays import masks_as_weights, to_tensor
-from torchcal._storage.shards import LABEL_KEYS, SCORE_KEYS
+from torchcal._storage.arrays import masks_as_weights, to_outputs, to_tensor
+from torchcal._storage.shards import LABEL_KEYS, SCORE_KEYS, WEIGHT_KEYS
 
 Step = Callable[[Any, Any], tuple[Any, ...]]
 
@@ -52,6 +54,8 @@ def causal_lm_step(model: Callable[..., Any], batch: Any) -> tuple[Tensor, Tenso
     `attention_mask`, and unshifted `labels` or `shift_labels`. Padding on either side is skipped, and rows come
     back flat, as (tokens, vocabulary).
 
+    Given to a fit or a report, it keeps hidden states and no logits, if it can check the model's head against those.
+
     Returns:
         (tokens, vocabulary) logits and (tokens,) labels.
 
@@ -70,6 +74,8 @@ def causal_lm_step(model: Callable[..., Any], batch: Any) -> tuple[Tensor, Tenso
     inputs = _padded_on_the_right(inputs)
     labels, shifted, mask = inputs.pop("labels", None), inputs.pop("shift_labels", None), inputs.get("attention_mask")
     logits = logits_of(model(**inputs) if isinstance(batch, Mapping) else model(inputs["input_ids"]))
+    if isinstance(tokens := inputs.get("input_ids"), Tensor) and "pixel_values" not in inputs:
+        logits = logits[:, -tokens.shape[1] :]  # A tuned prompt's positions come first.
     if shifted is not None:  # They say which positions count, the last included.
         return _Tokens.of(logits, shifted, shifted != -100)
     if labels is None and mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
@@ -79,6 +85,14 @@ def causal_lm_step(model: Callable[..., Any], batch: Any) -> tuple[Tensor, Tenso
     if isinstance(mask, Tensor) and mask.ndim == 2:
         counted &= (mask[:, 1:] != 0) & (mask[:, :-1] != 0)
     return _Tokens.of(logits[:, :-1], labels[:, 1:], counted)
+
+
+def without_logits(step: Step | None, model: nn.Module | None) -> Step | None:
+    """`causal_lm_step` as it runs on `LinearLogits`. Any other step stays as it is."""
+    if step is not causal_lm_step or model is None:
+        return step
+    headless = HeadlessModel(model)
+    return lambda _, batch: causal_lm_step(headless, batch)
 
 
 def _padded_on_the_right(inputs: dict[str, Any]) -> dict[str, Any]:
@@ -116,7 +130,7 @@ def with_options_padded(outputs: Any, spec: Spec) -> Any:
     return pad_sequence([row.double() for row in rows], batch_first=True, padding_value=-math.inf)
 
 
-def refuse_unshifted(token_ids: Any, labels: Any, logits: Tensor, remedy: str) -> None:
+def refuse_unshifted(token_ids: Any, labels: Any, logits: Tensor | LinearLogits, remedy: str) -> None:
     """Labels that repeat the input tokens belong to a causal model that shifts them inside its loss."""
     if not (isinstance(token_ids, Tensor) and isinstance(labels, Tensor)) or token_ids.is_floating_point():
         return
@@ -148,7 +162,7 @@ def unpack(
             raise TypeError(
                 f"step must return (logits, labels) or (logits, labels, weights), but returned {form_of(parts)}."
             )
-        if isinstance(raw, Mapping) and isinstance(parts[0], Tensor):
+        if isinstance(raw, Mapping) and isinstance(parts[0], Tensor | LinearLogits):
             refuse_unshifted(raw.get("input_ids"), parts[1], parts[0], _SHIFT_HINT)
     else:
         parts = _stored_parts(raw) if model is None else _run(model, raw, needs_labels, output)
@@ -162,7 +176,7 @@ def unpack(
     labels = indices(labels_for(labels, output))
     outputs, labels, weights = masks_as_weights(outputs if found is None else found, labels, weights)
     return Batch(
-        to_tensor("The outputs", outputs),
+        to_outputs("The outputs", outputs),
         None if labels is None else to_tensor("labels", labels),
         None if weights is None else to_tensor("weights", weights),
         name,
@@ -175,7 +189,7 @@ def _stored_parts(raw: Any) -> tuple[Any, ...]:
         if (key := only_key(raw, SCORE_KEYS)) is None:
             raise ValueError(f"With no model, a dict batch needs a 'logits' key, but is {form_of(raw)}.")
         labels: Any = raw.get(only_key(raw, LABEL_KEYS))
-        weights, mask = raw.get("weights"), raw.get("attention_mask")
+        weights, mask = next((raw[name] for name in WEIGHT_KEYS if name in raw), None), raw.get("attention_mask")
         if mask is not None and getattr(labels, "ndim", 0) == 2 and mask.shape == labels.shape == raw[key].shape[:2]:
             counted = to_tensor("attention_mask", mask) != 0
             weights = counted if weights is None else to_tensor("weights", weights).reshape(len(counted), -1) * counted

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchcal._core.block import Block, true_scores_of
 from torchcal._core.issues import argument, rows_named
+from torchcal._core.linear_logits import LinearLogits, LinearRows
 from torchcal._core.precision import is_masked, widest_dtype, work_dtype
 from torchcal._data.spec import Spec
 
@@ -122,6 +123,8 @@ def checked_block(
     elif ignored is not None:
         weights = (~ignored).to(widest_dtype(ignored.device))
 
+    if isinstance(scores, LinearRows):
+        return Block(scores, labels, weights, False, False, _check_linear(checks, scores.logits, labels, weights))
     if spec.inputs == "probs":
         return Block(
             _probabilities(checks, scores, weights, sigmoid), labels, weights, sigmoid, True, False, floor=spec.floor
@@ -191,7 +194,11 @@ def _soft_labels(
 
 
 def _checked_weights(checks: Checks, weights: Tensor, ignored: Tensor | None) -> Tensor:
-    weights = weights.to(widest_dtype(weights.device))
+    given, weights = weights.dtype, weights.to(widest_dtype(weights.device))
+    if given.is_floating_point and given != weights.dtype:
+        # Past 1 / eps a float is whole whatever it stood for. One step down keeps it from being read as a count.
+        is_coarse = (weights >= 1 / torch.finfo(given).eps) & weights.isfinite()
+        weights = torch.where(is_coarse, weights.nextafter(torch.zeros_like(weights)), weights)
     if ignored is not None:
         weights = weights.masked_fill(ignored, 0)
     rule = Rule("weights must be finite and non-negative", "A weight of 0 skips a row.")
@@ -236,6 +243,24 @@ def _check_labelled_logits(checks: Checks, logits: Tensor, labels: Tensor, weigh
         top, true = top.masked_fill(ignored, 0), true.masked_fill(ignored, 0)
     checks.require(top < math.inf, top, _FINITE_LOGITS)
     checks.require(~is_masked(true), true, _possible_labels())
+
+
+def _check_linear(checks: Checks, logits: LinearLogits, labels: Tensor, weights: Tensor | None) -> bool:
+    """Check all rows of the logits without computing them, and say whether the bias may mask a class."""
+    low, high = (part.flatten() for part in logits.hidden.aminmax(dim=-1))
+    size = torch.maximum(high, -low) if weights is None else torch.maximum(high, -low).masked_fill(weights == 0, 0)
+    remedy = "Check the model for divergence or overflow."
+    checks.require(size < math.inf, size, Rule("Hidden states must be finite", remedy, NotFiniteError))
+    low, high = logits.weight.aminmax()
+    size = torch.maximum(torch.maximum(high, -low), high if logits.bias is None else logits.bias.max()).expand(
+        len(labels)
+    )
+    checks.require(size < math.inf, size, Rule("The head's weight and bias must be finite", remedy, NotFiniteError))
+    if logits.bias is None or logits.softcap is not None or not checks.any(is_masked(logits.bias)):
+        return False
+    true = logits.bias[labels] if weights is None else logits.bias[labels].masked_fill(weights == 0, 0)
+    checks.require(~is_masked(true), true, _possible_labels())
+    return True
 
 
 def _unusual_logits(

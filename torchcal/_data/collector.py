@@ -1,24 +1,28 @@
 """`read_rows`, the one door from anything that a user brings to `Rows`, and the collector behind it."""
 
 import contextlib
+import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchcal._core.block import Block, join
+from torchcal._core.block import Block, Column, join
 from torchcal._core.buffer import BatchBuffer
 from torchcal._core.errors import NoRowsError as NoRowsError  # Released pickles name it here.
 from torchcal._core.errors import check_choice
 from torchcal._core.issues import argument
+from torchcal._core.linear_logits import CPU_PRODUCT, LinearRows
 from torchcal._core.memory import default_budget, format_bytes
 from torchcal._core.precision import work_dtype
 from torchcal._core.ranks import Ranks
 from torchcal._core.sums import Sums, added
 from torchcal._core.zero_floor import Floor
-from torchcal._data.feed import Feed
+from torchcal._data.feed import Feed, checksums_of
 from torchcal._data.grouping import Grouping
 from torchcal._data.label_counts import LabelCounts, Weighting, label_sums
 from torchcal._data.model import preserving_state, spec_for
@@ -40,6 +44,8 @@ _HOST_BLOCK, _DEVICE_BLOCK = 2**18, 2**25
 """Scores in a block that is worth its dispatches."""
 _LEAST_SAMPLE, _MOST_SAMPLE, _MOST_SAMPLE_ROWS = 2**18, 2**21, 2**15
 """Of rows that are not kept, 1 to 8 MB stay as a sample."""
+_TELLING_ROWS = 64
+"""Ranks that agree in so many rows, and in the counts of all their labels, have the same rows."""
 
 
 @contextlib.contextmanager
@@ -80,6 +86,7 @@ def read_rows(
         if weighting is not None:
             check_choice("weighting", weighting, ("frequency", "sampling", None))
         reader = spec if isinstance(spec, Reader) else Reader(spec_for(model, spec))
+        reader.has_ranks = ranks.group is not None
         if numbered:
             reader.grouping = Grouping(groups, by, data)
         feed, bar = Feed(reader, data, labels, model=model, **reading), Progress(progress, ranks)
@@ -138,9 +145,13 @@ def _collected(
         admit(rows.layout, feed.max_memory, ranks, rows.n_scores // rows.layout.n_classes)
     rows.progress = progress
     progress.passes = float(rows.mode == "one_pass")
-    if collector.overflowed and feed.can_restart:
+    if collector.overflowed and feed.can_restart and not collector.is_repeat:
         rows.reread = feed.blocks
     return rows
+
+
+def _numbered_after(n_samples: int, block: Block) -> Block:
+    return replace(block, columns={**block.columns, "group": Column(block.column("group") + n_samples)})
 
 
 class Collector:
@@ -154,6 +165,8 @@ class Collector:
     ) -> None:
         self.budget, self.summary = max_memory, summary
         self.overflowed = False
+        self.is_repeat = False
+        """Its rows are those of another rank, as under tensor parallelism, and so are not counted."""
         self.n_bytes = 0
         self.device: torch.device | None = None
         self._reader, self._as_logits = reader, as_logits
@@ -164,11 +177,19 @@ class Collector:
         self._counts: Sums = {}
         self._summed: Sums = {}
         self._least: Tensor | None = None
+        self._first: Block | None = None
+        self._head: object = None
 
     def add(self, batch: Batch, blocks: list[Block]) -> None:
         if not blocks:
             return
         self.device = blocks[0].scores.device
+        if self._first is None and self._reader.has_ranks:
+            self._first = join([blocks[0][:: max(1, len(blocks[0]) // _TELLING_ROWS)][:_TELLING_ROWS]])
+        if isinstance(scores := blocks[0].scores, LinearRows):
+            if self._head not in (None, head := scores.head()):  # Keeping the rows keeps one more head alive.
+                self.n_bytes += scores.logits.weight.nbytes
+            self._head = head
         if batch.memory == "whole":  # These are views, and nothing comes after them.
             self._kept = blocks
             return
@@ -200,8 +221,10 @@ class Collector:
         if self.overflowed:
             mode = "streamed" if self.summary is None else "one_pass"
         stride = 1 if self._reservoir is None else self._reservoir.stride
+        is_linear, n_before = self._head is not None, 0
         if ranks.group is not None:
-            mode, stride = self._agree(ranks, mode, stride, error)
+            n_before = self._drop_repeats(ranks, error)
+            mode, stride, is_linear = self._agree(ranks, mode, stride, is_linear)
         if not self._counts:
             raise NoRowsError
         if self._least is not None:
@@ -212,19 +235,40 @@ class Collector:
         counts = LabelCounts.from_sums(self._counts, weighting)
         if counts.n_samples == 0:
             raise NoRowsError
-        rows = Rows(reader, held, mode, device=self.device, ranks=ranks, held_share=1 / stride)
+        rows = Rows(reader, held, mode, device=self.device, ranks=ranks, held_share=1 / stride, is_linear=is_linear)
         rows.counts, rows.weighting = counts, counts.weighting
+        if is_linear and mode == "resident" and rows.n_scores <= CPU_PRODUCT:
+            rows.compute()
+        if n_before and reader.grouping.is_grouped and reader.grouping.groups is None:
+            rows.changes = (partial(_numbered_after, n_before),)
         if mode == "one_pass":
             self._summarise(self._kept)  # This rank may have had room, where another had none.
             rows.summary = ranks.add(self._summed)
         self._kept = []
         return rows
 
-    def _agree(self, ranks: Ranks, mode: Mode, stride: int, error: Exception | None) -> tuple[Mode, int]:
+    def _drop_repeats(self, ranks: Ranks, error: Exception | None) -> int:
+        """Forget rows that a lower rank has too, and give the number of samples on the lower ranks.
+
+        Only if every set of rows comes equally often, so that no mean changes.
+        """
+        grouping, mark = self._reader.grouping, None
+        if error is None and self._first is not None:
+            mark = str([part.tolist() for part in (checksums_of(self._first), *self._counts.values())])
+            mark = hashlib.sha256(mark.encode()).hexdigest()
+        marks, sizes = zip(*ranks.gather((mark, grouping.n_samples), error), strict=True)
+        if len(set(Counter(filter(None, marks)).values())) == 1:
+            sizes = tuple(size if marks.index(marks[rank]) == rank else 0 for rank, size in enumerate(sizes))
+            if mark is not None and marks.index(mark) < ranks.rank:
+                self.is_repeat, self._kept, self._counts, self._summed, self._reservoir = True, [], {}, {}, None
+        grouping.n_elsewhere = sum(sizes) - grouping.n_samples
+        return int(sum(sizes[: ranks.rank]))
+
+    def _agree(self, ranks: Ranks, mode: Mode, stride: int, is_linear: bool) -> tuple[Mode, int, bool]:
         """Take on the layout, counts and floor of all ranks, and give the mode and stride of the fullest."""
         reader = self._reader
-        own = (reader.spec.layout, self._least, reader.grouping.is_grouped, mode, stride, len(self._counts))
-        layouts, leasts, grouped, modes, strides, n_widths = zip(*ranks.gather(own, error), strict=True)
+        own = (reader.spec.layout, self._least, reader.grouping.is_grouped, mode, stride, len(self._counts), is_linear)
+        layouts, leasts, grouped, modes, strides, n_widths, linear = zip(*ranks.gather(own), strict=True)
         found = list(filter(None, layouts))
         tasks, widths = {layout.task for layout in found}, {layout.n_classes for layout in found}
         if len(tasks) > 1 or (len(widths) > 1 and max(n_widths) == 1):  # Unless the batches of one rank differ too.
@@ -233,7 +277,7 @@ class Collector:
         reader.grouping.is_grouped, self._counts = any(grouped), ranks.add(self._counts)
         if known := [least for least in leasts if least is not None]:
             self._least = torch.stack(known).amin(0)
-        return max(modes, key=("resident", "streamed", "one_pass").index), max(strides)
+        return max(modes, key=("resident", "streamed", "one_pass").index), max(strides), any(linear)
 
     def _count(self, blocks: list[Block]) -> None:
         for block in blocks:
@@ -247,7 +291,8 @@ class Collector:
         # Rows that come once must do with the floor that has been learnt so far.
         floor = self._reader.spec.floor if self._least is None else Floor.learnt(self._least)
         for block in blocks:
-            self._summed = added(self._summed, self.summary(replace(block, floor=floor), self._reader))
+            for part in block.computed():
+                self._summed = added(self._summed, self.summary(replace(part, floor=floor), self._reader))
 
     def _keep(self, batch: Batch, blocks: list[Block]) -> bool:
         """Keep a batch's blocks if there is room, and say whether there was."""
@@ -276,22 +321,25 @@ class Collector:
         if needed > budget:
             return False
         for block, given in zip(kept, blocks, strict=True):
-            if len(block) == len(given) and batch.memory == "volatile":
+            if block.is_linear or (len(block) == len(given) and batch.memory == "volatile"):
                 block = join([block])
             if len(block):
-                self._kept += self._small.push(block, block.form(), block.scores.numel())
+                size = block.scores.nbytes // 64 if block.is_linear else block.scores.numel()  # A product wants more.
+                self._kept += self._small.push(block, block.form(), size)
         return True
 
     def _size(self, batch: Batch, blocks: list[Block], large: int) -> int:
         """The bytes that keeping these blocks takes. A large view of the caller's own tensor takes none."""
-        lent = batch.outputs.untyped_storage().data_ptr() if batch.memory == "lent" else None
+        lent = (
+            batch.outputs.untyped_storage().data_ptr() if batch.memory == "lent" and not blocks[0].is_linear else None
+        )
         size = 0
         for block in blocks:
             scores, itemsize = block.scores, work_dtype(block.scores.dtype).itemsize
             size += block.nbytes + (0 if block.soft else itemsize * len(block))  # A pass finds a value for each row.
             if block.probs and self._as_logits:
                 size += scores.numel() * itemsize - scores.nbytes
-            elif scores.numel() >= large and scores.untyped_storage().data_ptr() == lent:
+            elif lent is not None and scores.numel() >= large and scores.untyped_storage().data_ptr() == lent:
                 size -= scores.nbytes
         return size
 

@@ -14,10 +14,12 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchcal._core.block import Block
 from torchcal._core.errors import NoRowsError, check_integer
+from torchcal._core.linear_logits import LinearLogits, LinearRows
 from torchcal._core.memory import parse_bytes
 from torchcal._core.precision import to_float64
+from torchcal._core.sharded import is_sharded
 from torchcal._core.sums import Sums, added
-from torchcal._data.batches import Step, unpack, with_options_padded
+from torchcal._data.batches import Step, unpack, with_options_padded, without_logits
 from torchcal._data.class_names import IGNORED, ClassNames
 from torchcal._data.grouping import keeps_order
 from torchcal._data.model import save_random_state
@@ -66,12 +68,14 @@ class Feed:
         self._batch_size = check_integer("batch_size", batch_size, 1)
         # DistributedDataParallel's forward is a collective, which ranks with uneven data would not all reach.
         self._model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-        self._step, self._data, self._labels, self._weights = step, data, labels, weights
+        self._step = without_logits(step, self._model)
+        self._data, self._labels, self._weights = data, labels, weights
         self._first_checksums: Tensor | None = None
         self._replay: Callable[[], Iterable[Any]] | None = None
         self._shards: Callable[[], Iterator[Shard]] | None = None
 
         runs_code = model is not None or step is not None
+        self._is_unsliced = False
         has_options = runs_code or any((weights is not None, max_memory is not None, self.names, output is not None))
         self._is_one_batch = self._arrays = not has_options and _is_small_pair(data, labels)
         if not self._is_one_batch:
@@ -86,8 +90,13 @@ class Feed:
     def batches(self) -> Iterator[Batch]:
         if self._is_one_batch:
             batches = iter([Batch(self._data.detach(), self._labels.detach(), memory="whole")])
+        elif self._is_unsliced:
+            named = (("labels", self._labels), ("weights", self._weights))
+            labels, weights = (None if part is None else _whole(name, part) for name, part in named)
+            batches = iter([Batch(self._data, labels, weights, memory="whole")])
         else:
             batches = self._stored() if self._shards else self._unpacked()
+        batches = map(self.reader.unsharded, batches)
         return batches if self._device is None else on_device(batches, self._device)
 
     def read(self, progress: Progress | None = None) -> Iterator[tuple[Batch, list[Block]]]:
@@ -100,7 +109,7 @@ class Feed:
             if reader.fault is not None and not self.is_stored:
                 return
             for block in blocks if is_loader else ():
-                checksums = added(checksums, _checksums(block))
+                checksums = added(checksums, checksums_of(block))
             yield batch, blocks
             if progress is not None and progress.is_shown:
                 progress.advance(sum(map(len, blocks)), "reading")
@@ -131,7 +140,8 @@ class Feed:
         total: Sums = {}
         for _, blocks in self.read(progress):
             for block in blocks:
-                total = added(total, kernel(block, self.reader) | {"weight": block.total_weight()})
+                for part in block.computed():
+                    total = added(total, kernel(part, self.reader) | {"weight": part.total_weight()})
         return total
 
     def checked_sum(self, kernel: Callable[[Block, Reader], Sums], progress: Progress) -> Sums:
@@ -171,6 +181,8 @@ class Feed:
         self._data, self._labels, self._weights, self._arrays = data, labels, weights, is_stored(data, labels)
         if not self._arrays:
             _check_iterable(data, labels, weights)
+        elif not runs_code and (isinstance(data, LinearLogits) or is_sharded(data)):
+            self._is_unsliced = True
         elif not runs_code:
             self._shards = stored_shards(data, labels, weights)
 
@@ -239,6 +251,11 @@ def _is_small_pair(data: Any, labels: Any) -> bool:
     return bool(data.ndim > 0 and 0 < data.numel() <= HOST_PAGE and labels.shape[:1] == data.shape[:1])
 
 
+def _whole(role: str, values: Any) -> Tensor:
+    array = None if isinstance(values, Tensor) else column_array(role, values)
+    return values.detach() if array is None else array.read(())
+
+
 def _recheck(feed: Feed) -> None:
     """Read logits that were taken on trust with every check, which raises if a row is bad."""
     checking = copy.copy(feed)
@@ -276,9 +293,12 @@ def usable_device(device: torch.device | str | int) -> torch.device:
         raise ValueError(f"device must be one that torch can use here, but is {device!r}: {cause}") from error
 
 
-def _checksums(block: Block) -> Tensor:
+def checksums_of(block: Block) -> Tensor:
     """Sums that no order of the rows changes: their number, their weight, and one of their labels and scores."""
-    scores = block.scores[:, 0] if block.soft else block.scores.gather(1, block.labels[:, None])[:, 0]
+    if isinstance(block.scores, LinearRows):
+        scores = block.scores.hidden()[:, 0]
+    else:
+        scores = block.scores[:, 0] if block.soft else block.scores.gather(1, block.labels[:, None])[:, 0]
     labels, weights = (to_float64(part.reshape(len(block), -1)[:, 0]) for part in (block.labels, block.all_weights()))
     mixed = weights * (2 + (to_float64(scores).nan_to_num(0, 0, 0) + labels).sin())
     return torch.stack([torch.ones_like(mixed), weights, mixed]).sum(1)

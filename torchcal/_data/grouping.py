@@ -24,13 +24,14 @@ _BUCKET_CELLS = 2**22
 
 def factorised(argument: str, values: Any) -> tuple[list[Any], Any]:
     """The sorted, distinct values, as numbers or else as text; and each value's index into them."""
-    values = values.detach().cpu() if isinstance(values, Tensor) else values
+    if isinstance(values, Tensor):
+        values = values.detach().to(HOST, torch.float32 if values.dtype == torch.bfloat16 else values.dtype)
     # NumPy would give every text the room of the longest.
     has_text = isinstance(values, list | tuple) and any(isinstance(value, str) for value in values)
     array = np.asarray(values, dtype=object if has_text else None)
     if array.ndim == 0:
         raise TypeError(f"{argument} must be an array with an id for each sample, but is {values!r}.")
-    if array.dtype != object:
+    if array.dtype.kind not in "OT":
         distinct, codes = np.unique(array if array.dtype.kind in "biuf" else array.astype(str), return_inverse=True)
         return distinct.tolist(), codes.reshape(array.shape)
     texts = list(map(str, array.flat))
@@ -55,7 +56,8 @@ class Ids:
 
     def share(self, ranks: Ranks) -> None:
         """Give an id the same code on every rank."""
-        codes = {name: None for names in ranks.gather(self.names) for name in names}
+        known = {name for names in ranks.gather(self.names) for name in names}
+        codes = sorted(known, key=lambda name: (isinstance(name, str), name))
         places = {name: place for place, name in enumerate(codes)}
         recoded = torch.tensor([places[name] for name in self.names], dtype=torch.int64, device=HOST)
         self.names, self._codes = list(codes), recoded[self._codes]
@@ -93,10 +95,12 @@ class Grouping:
         self.is_grouped = self.groups is not None
         """Some rows may depend on each other."""
         self.n_rows = self.n_samples = 0
+        self.n_elsewhere = 0
+        """The samples of other ranks, less those of this one if it only repeats another."""
 
     @property
     def n_groups(self) -> int:
-        return self.n_samples if self.groups is None else len(self.groups.names)
+        return self.n_samples + self.n_elsewhere if self.groups is None else len(self.groups.names)
 
     @property
     def n_segments(self) -> int:
@@ -129,10 +133,10 @@ class Grouping:
         return columns
 
     def share(self, ranks: Ranks) -> None:
-        if len(set(ranks.gather(self.groups is None))) > 1:
-            raise ValueError("groups must be given on all ranks or on none.")
-        if self.groups is not None:
-            self.groups.share(ranks)
+        if len(set(ranks.gather((self.groups is None, self.segments is None)))) > 1:
+            raise ValueError("groups and by must each be given on all ranks or on none.")
+        for ids in filter(None, (self.groups, self.segments)):
+            ids.share(ranks)
 
 
 def keeps_order(loader: "DataLoader[Any]") -> bool:

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from torchcal._core.linear_logits import LinearLogits
+
 Output = str | int | None
 """The key, attribute or index that holds the logits. None means a bare tensor, or the name `logits`."""
 
@@ -29,8 +31,9 @@ def named_logits(structure: Any, output: Output = None) -> Any:
 
 
 def logits_of(structure: Any, output: Output = None) -> Tensor:
-    logits = structure if isinstance(structure, Tensor) and output is None else named_logits(structure, output)
-    if isinstance(logits, Tensor):
+    is_bare = isinstance(structure, (Tensor, LinearLogits)) and output is None
+    logits: Tensor = structure if is_bare else named_logits(structure, output)
+    if isinstance(logits, (Tensor, LinearLogits)):
         return logits
     if output is not None:
         raise TypeError(
@@ -54,7 +57,7 @@ def labels_for(labels: Any, output: Output) -> Any:
 
 def with_logits(structure: Any, logits: Tensor, output: Output = None) -> Any:
     """A shallow copy with other logits. Common types are rebuilt, which torch.compile can trace."""
-    if isinstance(structure, Tensor):
+    if isinstance(structure, (Tensor, LinearLogits)):
         return logits
     key: Any = "logits" if output is None else output
     if isinstance(structure, (tuple, list)):  # Older torch cannot trace a union.

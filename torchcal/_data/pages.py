@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchcal._core.issues import warn
+from torchcal._core.linear_logits import LinearLogits
 from torchcal._core.precision import HOST
 from torchcal._data.reader import Batch, Reader
 from torchcal._data.spec import Shape, mismatch
@@ -125,7 +126,7 @@ def _read_page(shard: Shard, axis: int | None, index: Index) -> Batch:
 
 def is_stored(data: Any, labels: Any) -> bool:
     """Whether `data` is arrays or files, and not an iterable of batches."""
-    if isinstance(data, str | os.PathLike | Shards | Array | torch.Tensor) or hasattr(data, "__array__"):
+    if isinstance(data, str | os.PathLike | Shards | Array | torch.Tensor | LinearLogits) or hasattr(data, "__array__"):
         return True
     if not isinstance(data, list | tuple):
         return False

@@ -2,17 +2,20 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
 from torchcal._core.issues import Issue, argument
+from torchcal._core.linear_logits import LinearLogits, LinearRows
 from torchcal._core.precision import moved
 from torchcal._core.released import with_spec
+from torchcal._core.sharded import gathered, is_sharded, rows_like
 from torchcal._core.sums import Sums, added, on_host
 from torchcal._data.checks import (
     RANGE_SLACK,
@@ -46,7 +49,7 @@ class Batch:
     from_file: bool = False
     continues: bool = False
     """Its one sample began in the batch before."""
-    lengths: list[int] | None = None
+    lengths: list[int] | int | None = None
     """Where the rows of several samples come flat, how many each has."""
 
 
@@ -70,6 +73,9 @@ class Reader:
     """Set while logits are taken on trust: see `Block.checked`. It reads them all again, and raises at a bad row."""
     n_unlabelled: Tensor | int | None = None
     """Set this to 0 to have NaN labels counted here and left out, and not refused."""
+
+    has_ranks = False
+    """Other processes read rows too, such as the rest of a DTensor's."""
 
     def __init__(
         self, spec: Spec, *, needs_labels: bool = True, any_width: bool = False, learns_floor: bool = True
@@ -117,6 +123,13 @@ class Reader:
             return replace(layout, n_classes=width)
         return layout
 
+    def unsharded(self, batch: Batch) -> Batch:
+        """With plain tensors, which `take` needs."""
+        if not (is_sharded(batch.outputs) or is_sharded(batch.labels)):
+            return batch
+        labels, weights = (rows_like(part, batch.outputs, self.has_ranks) for part in (batch.labels, batch.weights))
+        return replace(batch, outputs=gathered(batch.outputs, self.has_ranks), labels=labels, weights=weights)
+
     def read(self, batch: Batch) -> list[Block]:
         """The batch's blocks, in order. An error counts the bad rows of the whole batch."""
         blocks = self.take(batch)
@@ -128,6 +141,8 @@ class Reader:
 
     def take(self, batch: Batch, poll: bool = False) -> list[Block]:
         """The batch's blocks, or none once there is a `fault`. `poll` waits now and then, so a long job fails early."""
+        if isinstance(batch.outputs, LinearLogits):
+            batch = _as_linear_rows(batch, batch.outputs, self.spec)
         outputs = batch.outputs
         check_floating(outputs)
         if outputs.ndim > 0 and outputs.numel() == 0 and (batch.labels is None or batch.labels.numel() == 0):
@@ -168,6 +183,8 @@ class Reader:
             for index, block in enumerate(blocks):
                 own = slice(start, start := start + len(block))
                 blocks[index] = replace(block, columns={name: column[own] for name, column in columns.items()})
+        if isinstance(outputs, LinearRows):  # No product is spent on a row that is ignored.
+            return [counted for block in blocks if len(counted := block.without_ignored_rows())]
         return blocks
 
     def wait(self, alongside: Sums | None = None) -> Sums:
@@ -203,7 +220,7 @@ class Reader:
 
     def _weigh_evidence(self, block: Block) -> None:
         # One value settles most cases. Declared probabilities are suspect only as labels in the wrong place.
-        if block.probs and not block.soft:
+        if block.is_linear or (block.probs and not block.soft):
             self._could_be_probs = False
         elif not block.scores.is_cuda:
             first = block.scores.as_strided((), ()).item()
@@ -263,6 +280,24 @@ def check_floating(outputs: Tensor) -> None:
         )
 
 
+def _as_linear_rows(batch: Batch, logits: LinearLogits, spec: Spec) -> Batch:
+    """Flat, and still not computed. Labels with a value for each class are as large as the logits, so those are."""
+    shape, labels, weights = tuple(logits.shape), batch.labels, batch.weights
+    if spec.inputs == "probs" or (spec.class_dim or -1) not in (-1, len(shape) - 1):
+        raise ValueError("LinearLogits are logits with their classes last. Leave inputs and class_dim out.")
+    if len(shape) == 1 or shape[-1] == 1 or spec.task == "multilabel" or (labels is not None and labels.shape == shape):
+        return replace(batch, outputs=logits.materialize())
+    if labels is not None and labels.shape not in index_shapes(shape, len(shape) - 1):
+        raise mismatch(shape, tuple(labels.shape))
+    if weights is not None and weights.shape not in (shape[:1], *index_shapes(shape, len(shape) - 1)):
+        raise ValueError(f"weights must have the shape {shape[:1]} or {shape[:-1]}, but have {tuple(weights.shape)}.")
+    rows, length = LinearRows(logits), math.prod(shape[1:-1])
+    if weights is not None:
+        weights = weights.repeat_interleave(length) if weights.ndim == 1 else weights.flatten()
+    labels = None if labels is None else labels.flatten()
+    return replace(batch, outputs=cast(Tensor, rows), labels=labels, weights=weights, lengths=batch.lengths or length)
+
+
 def _pieces(batch: Batch, layout: Layout) -> Iterable[tuple[Tensor, Tensor, Tensor | None]]:
     """The batch as (n, K) scores with their labels and weights. Most are in that form already."""
     outputs, labels = batch.outputs, batch.labels
@@ -281,6 +316,8 @@ def _classes_last(batch: Batch, layout: Layout) -> tuple[Tensor, Tensor, Tensor 
         labels = _aligned(moved(batch.labels, outputs.device), shape, axis, layout.task == "multilabel")
         if labels is None:
             raise mismatch(shape, tuple(batch.labels.shape))
+    elif isinstance(scores, LinearRows):
+        labels = torch.zeros_like(scores.places)
     else:  # A stand-in that breaks no rule.
         labels = torch.zeros_like(scores) if layout.sigmoid else scores.argmax(-1)
     if batch.weights is None:

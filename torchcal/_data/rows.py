@@ -12,6 +12,7 @@ from torch import Tensor
 from torchcal._core.block import Block, join
 from torchcal._core.buffer import BatchBuffer
 from torchcal._core.issues import rows_named
+from torchcal._core.linear_logits import CPU_PRODUCT
 from torchcal._core.precision import HOST, upcast
 from torchcal._core.ranks import Ranks
 from torchcal._core.sums import S, Sums, added
@@ -50,6 +51,8 @@ class Rows:
     held_share: float = 1.0
     """How much of the input `held` is."""
     changes: tuple[Callable[[Block], Block], ...] = ()
+    is_linear: bool = False
+    """Some rank computes its logits anew on each pass, which costs far more than any kernel."""
 
     @property
     def layout(self) -> Layout:
@@ -73,7 +76,10 @@ class Rows:
     def blocks(self, is_pass: bool = True) -> Iterator[Block]:
         """This rank's rows. Only a read that `is_pass` counts towards `FitResult.passes`."""
         self.progress.passes += self.share * is_pass
-        for block in self.held if self.reread is None else self.reread():
+        blocks: Iterable[Block] = self.held if self.reread is None else self.reread()
+        if self.is_linear:
+            blocks = itertools.chain.from_iterable(map(Block.computed, blocks))
+        for block in blocks:
             for change in self.changes:
                 block = change(block)
             yield block
@@ -91,7 +97,7 @@ class Rows:
         """
         blocks: Iterable[Block] = self.blocks(is_pass)
         if tiled:
-            blocks = _as_tiles(blocks)
+            blocks = _as_tiles(blocks, 0 if self.is_linear else _TINY_BLOCKS)  # A computed block cannot wait.
         total: Any = None
         try:
             for block in blocks:
@@ -114,11 +120,20 @@ class Rows:
         if stride % 2 == 0:  # An odd one does not fall in step with batches or the rows of an image.
             stride += 1
         share, held = self.held_share / stride, list(every_nth_row(self.held, stride))
-        return replace(self, held=held, mode="resident", reread=None, share=share, held_share=share)
+        sample = replace(self, held=held, mode="resident", reread=None, share=share, held_share=share)
+        if self.is_linear and n_held / stride * self.layout.n_classes <= CPU_PRODUCT:
+            sample.compute()
+        return sample
+
+    def compute(self) -> None:
+        """Hold the logits in place of the hidden states, for good."""
+        self.held, self.is_linear = [join([part]) for block in self.held for part in block.computed()], False
 
     def as_block(self) -> Block:
-        """One block of this rank's rows that count."""
-        blocks = list(self.blocks(is_pass=False))
+        """One block of all ranks' rows that count."""
+        blocks = [join([block]) if self.is_linear else block for block in self.blocks(is_pass=False)]
+        if self.ranks.group is not None:
+            blocks = [block for own in self.ranks.gather([join([part]).on_host() for part in blocks]) for block in own]
         if len({(block.scores.dtype, block.soft) for block in blocks}) > 1:
             blocks = [replace(block, scores=upcast(block.scores), labels=block.targets()) for block in blocks]
         return (join(blocks) if blocks[1:] else blocks[0]).without_ignored_rows()
@@ -132,7 +147,7 @@ class Rows:
 
     def convert(self, change: Callable[[Block], Block]) -> None:
         """Change these rows for good. Each held block is replaced at once, which frees the old one."""
-        if self.reread is not None or self.changes:
+        if self.reread is not None or self.changes or self.is_linear:
             self.changes = (*self.changes, change)
             return
         for index, block in enumerate(self.held):
@@ -152,9 +167,9 @@ class Rows:
         return rows_named(numbers.tolist()) + ("" if self.ranks.group is None else ", counted within each rank")
 
 
-def _as_tiles(blocks: Iterable[Block]) -> Iterator[Block]:
+def _as_tiles(blocks: Iterable[Block], least: int) -> Iterator[Block]:
     """Large blocks are cut, and tiny ones joined, as the pieces of a sample are."""
-    tiny = BatchBuffer(join, _TINY_BLOCKS)
+    tiny = BatchBuffer(join, least)
     for block in blocks:
         for due in tiny.push(block, block.form(), block.scores.numel()):
             yield from due.small_tiles()

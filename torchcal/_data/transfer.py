@@ -3,9 +3,11 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any, cast
 
 import torch
 
+from torchcal._core.linear_logits import LinearLogits, LinearRows
 from torchcal._core.precision import moved
 from torchcal._data.reader import Batch
 
@@ -14,8 +16,14 @@ def on_device(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]
     """From the host to a GPU, each batch travels while the one before it is worked on."""
     stream = _copy_stream(device) if device.type == "cuda" else None
     in_flight: list[tuple[Batch, torch.cuda.Event]] = []
+    heads: dict[object, tuple[LinearLogits, LinearLogits]] = {}
     for batch in batches:
-        if stream is not None and batch.outputs.device.type == "cpu":
+        if isinstance(logits := batch.outputs, LinearLogits):
+            # The head travels once. Its original is kept, so that no other takes its address.
+            if (key := LinearRows(logits[:0]).head()) not in heads:
+                heads = {key: (logits[:0], logits[:0].to(device))}
+            batch = replace(batch, outputs=cast(Any, heads[key][1]._with(hidden=moved(logits.hidden, device))))
+        elif stream is not None and batch.outputs.device.type == "cpu":
             in_flight.append(_send(batch, stream))
             if len(in_flight) > 1:
                 yield _receive(*in_flight.pop(0))

@@ -26,7 +26,7 @@ from torchcal._core.precision import HOST
 from torchcal._core.sums import Sums
 from torchcal._core.zero_floor import Floor
 from torchcal._data.rows import Rows
-from torchcal._fitting.grid import SCALES, floor_correction, optimum_between
+from torchcal._fitting.grid import SCALES, floor_correction, grid_summary, optimum_between
 from torchcal._fitting.lbfgs import bisect
 from torchcal._kernels.backends import TemperatureSums, backend_for
 
@@ -92,6 +92,10 @@ def fit_temperature(rows: Rows, start: float = 1.0, *, baseline: bool = True, is
     counts = rows.counts
     if rows.mode == "one_pass":
         return fit_summary(rows.summary, counts.weight, counts.n_effective, rows.reader.spec.floor)
+    if rows.is_linear:  # One product then serves all the temperatures of the grid.
+        fit = fit_summary(rows.sum(grid_summary), counts.weight, counts.n_effective, rows.reader.spec.floor)
+        if fit.problem is None:
+            return fit
     scale, objective = _bounded(1 / start), _Objective(rows, counts.weight, counts.n_effective, baseline)
     n_rows = rows.n_scores // rows.layout.n_classes
     fewest = _LEAST_STRIDE * _ENOUGH_SAMPLE if is_near else _USUAL_STRIDE * _LEAST_SAMPLE

@@ -66,6 +66,7 @@ class TallyMetric(Metric):
 
     def update(self, preds: Tensor, target: Tensor, weights: Tensor | None = None) -> None:
         """Add a batch. If it is refused, what was added before stays."""
+        self._tally.require_room(preds)
         reader, found = self._reader or Reader(self._spec), None
         options = {"weights": weights, "progress": False}
         if self.validate_args:

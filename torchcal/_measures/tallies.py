@@ -9,6 +9,8 @@ from torch import Tensor
 from torchcal._core.bins import N_BIN_SUMS, width_edges
 from torchcal._core.block import Block
 from torchcal._core.issues import warn_of
+from torchcal._core.linear_logits import LinearLogits
+from torchcal._core.memory import default_budget, format_bytes
 from torchcal._core.sums import Sums
 from torchcal._data.collector import Summary, read_rows
 from torchcal._data.reader import Reader
@@ -21,6 +23,9 @@ from torchcal._measures.classwise import classwise_sums, is_sparse
 from torchcal._measures.decomposition import BrierParts, binned_parts, isotonic_parts
 from torchcal._measures.forecasts import Forecasts, Kind, check_kind, forecasts, is_softmax_of_logits, kind_for
 from torchcal._measures.scores import brier_kind, brier_sum, nll_sum
+
+_BYTES_PER_FORECAST = 48
+"""Three float64, and their copy when the pieces are joined."""
 
 
 class Tally:
@@ -38,12 +43,16 @@ class Tally:
     def __call__(self, block: Block, layout: Layout) -> Tensor:
         raise NotImplementedError
 
+    def require_room(self, preds: Any) -> None:
+        """Raise if it would keep more of logits that were never held than memory has room for."""
+
     def summary(self, block: Block, reader: Reader) -> Sums:
         state = self(block, reader.layout)
         return {"state": [state] if self.keeps_rows else state}
 
     def of(self, preds: Any, target: Any, **options: Any) -> tuple[Tensor, Tensor]:
         """The state and the total weight, from a public function's arguments."""
+        self.require_room(preds)
         sums = measure(
             self.summary, preds, target, on_trust=self.notices_bad_logits(options.get("task")), **options
         ).summary
@@ -93,6 +102,16 @@ class ForecastTally(Tally):
 
     def resolved_kind(self, layout: Layout) -> Kind:
         return kind_for(layout, self.kind)
+
+    def require_room(self, preds: Any) -> None:
+        if not (self.keeps_rows and isinstance(preds, LinearLogits)):
+            return
+        needed = _BYTES_PER_FORECAST * preds.numel()
+        if self.resolved_kind(Layout("multiclass", 2)) == "classwise" and needed > default_budget(preds.device):
+            raise ValueError(
+                f"This metric holds a forecast for each class of each row, {format_bytes(needed)} here. Use bins of "
+                "equal width, with n_bins, which keep only sums."
+            )
 
     def __call__(self, block: Block, layout: Layout) -> Tensor:
         kind = self.resolved_kind(layout)

@@ -9,15 +9,17 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchcal._core.issues import argument
+from torchcal._core.linear_logits import LinearLogits
 from torchcal._core.memory import format_bytes, free_memory
 from torchcal._core.precision import HOST
+from torchcal._core.sharded import gathered
 
 Index = tuple[slice, ...]
 
@@ -42,6 +44,8 @@ class Array:
 
 def to_tensor(name: str, values: Any) -> Tensor:
     """A detached tensor that shares the values' memory where it can."""
+    if isinstance(values, LinearLogits):
+        return gathered(values).materialize()  # type: ignore[no-any-return]
     if isinstance(values, Tensor):
         # A subclass, such as MONAI's or fastai's, has rules of its own for slicing and mixing. This gives a plain one.
         with torch._C.DisableTorchFunctionSubclass():
@@ -68,6 +72,11 @@ def to_tensor(name: str, values: Any) -> Tensor:
         interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
         array = np.asarray(SimpleNamespace(owner=array, __array_interface__=interface))
     return torch.from_numpy(array)
+
+
+def to_outputs(name: str, values: Any) -> Tensor:
+    """As `to_tensor`, but `LinearLogits` stay as they are. A `Reader` takes them for a tensor."""
+    return cast(Tensor, values) if isinstance(values, LinearLogits) else to_tensor(name, values)
 
 
 def masks_as_weights(outputs: Any, labels: Any, weights: Any) -> tuple[Any, Any, Any]:
@@ -98,6 +107,8 @@ def as_array(name: str, values: Any) -> Array:
         return values
     if isinstance(values, np.memmap):
         return Array(values.shape, lambda index: _read_mapped(name, values, index), on_disk=True)
+    if isinstance(values, LinearLogits):
+        return Array(tuple(values.shape), lambda index: to_tensor(name, values[index]), values.device, on_disk=True)
     tensor = to_tensor(name, values)
     return Array(tuple(tensor.shape), tensor.__getitem__, tensor.device)
 

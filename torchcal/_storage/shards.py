@@ -23,12 +23,13 @@ from torchcal._storage.arrays import (
     write_safetensors,
 )
 from torchcal._storage.atomic import PARTIAL_SUFFIX, PathLike, atomic_path
+from torchcal._storage.table import natural
 
 SCORE_KEYS = ("logits", "scores", "probs")
 LABEL_KEYS = ("labels", "label", "targets", "target", "y")
-WEIGHT_KEYS = ("weights",)
+WEIGHT_KEYS = ("weights", "sample_weights", "sample_weight")
 
-_SIBLING_NAMES = {"labels": LABEL_KEYS, "weights": ("weights", "weight", "sample_weights", "sample_weight")}
+_SIBLING_NAMES = {"labels": LABEL_KEYS, "weights": (*WEIGHT_KEYS, "weight")}
 """What stands in the name of a file of labels or weights, where its shard's name has one of `SCORE_KEYS`."""
 _MANIFEST = "manifest.json"
 _FORMAT = "torchcal-shards"
@@ -94,7 +95,7 @@ def _list_folder(folder: Path) -> list[Path]:
     files = [file for file in found if file not in siblings and (_role_of(file) is None or _has_named_scores(file))]
     if not files:
         raise ValueError(f"{folder} holds no shards: no {', '.join(ARRAY_SUFFIXES)} file of model outputs.")
-    return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))
+    return sorted(files, key=lambda file: natural(file.name))
 
 
 def _array_files(folder: Path) -> list[Path]:
@@ -140,7 +141,7 @@ def _open_shard(file: Path, with_siblings: bool) -> Shard:
     if scores is None:
         raise ValueError(f"{file} has no array named {' or '.join(SCORE_KEYS)}; it has {sorted(arrays)}.")
     labels = _pick(file, arrays, LABEL_KEYS) if len(arrays) > 1 else None
-    return Shard(str(file), scores, labels, _pick(file, arrays, WEIGHT_KEYS))
+    return Shard(str(file), scores, labels, next((arrays[key] for key in WEIGHT_KEYS if key in arrays), None))
 
 
 def _siblings(file: Path) -> dict[str, Path]:

@@ -66,7 +66,7 @@ class Table:
             if not found:
                 raise ValueError(f"{self.path} has no column {pattern!r}. {self.listing()}")
             if len({re.sub(r"\d+", "0", self.names[k]) for k in found}) == 1:  # p10 is often saved before p2.
-                found.sort(key=lambda k: re.sub(r"\d+", lambda digits: digits[0].zfill(20), self.names[k]))
+                found.sort(key=lambda k: natural(self.names[k]))
             chosen += found
         return chosen
 
@@ -78,6 +78,11 @@ class Table:
     def place(self, row: int, column: int) -> str:
         where = f"row {row + 1}" if self.lines is None else f"line {self.lines[row]}"
         return f"{self.path}, {where}, column {self.names[column]!r}"
+
+
+def natural(name: str) -> str:
+    """A key that sorts 2 before 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
 def matching(pattern: str, names: Sequence[str]) -> list[str]:

@@ -1,32 +1,31 @@
 """Reads CSV, JSON Lines and Parquet with pyarrow. Of a CSV it is ours to find the header, and the line of each row."""
 
-import array
 import contextlib
 import csv
 import functools
 import itertools
 import json
 import re
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import charset_normalizer
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-import pyarrow.dataset
 import pyarrow.parquet
 
 from torchcal._core.issues import warn
 from torchcal._storage.arrays import naming_damage
-from torchcal._storage.table import JSON_SUFFIXES, Table, kind_of, listed, matching, name_key, tidied
+from torchcal._storage.table import JSON_SUFFIXES, Table, kind_of, listed, matching, name_key, natural, tidied
 
 MOST_BYTES, LONGEST_LINE, MOST_COLUMNS = 2 * 10**9, 32 * 10**6, 300_000
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-_LINES_SEARCHED = _MOST_FIELDS = 100
+_LINES_SEARCHED = _MOST_FIELDS = _MOST_OPEN_FILES = 100
+_LINES_AT_ONCE = 1000
 _QUOTED = '"(?:[^"]|"")*"'
 _NUMBER = re.compile(r"\s*[-+]?[.,]?\d[-+.,\deE]*\s*")
 
@@ -51,57 +50,83 @@ def read_table(path: Path, sought: Sequence[str], *, encoding: str | None = None
         return _parquet(path)
     lines, encoding = _read_lines(path, encoding)
     if kind_of(path) in JSON_SUFFIXES:
-        return _json_lines(path, lines, encoding)
+        return _json_lines(path, lines, encoding, sought)
     return _delimited(path, lines, encoding, sought, has_header)
 
 
 def _parquet(path: Path) -> Table:
+    """A file, or a folder of them in natural order, whose subfolders such as day=3 are columns too."""
+    files = sorted(path.glob("**/[!._]*.parquet"), key=lambda file: natural(str(file))) if path.is_dir() else [path]
+    opened = functools.lru_cache(_MOST_OPEN_FILES)(pa.parquet.ParquetFile)
     with naming_damage(path):
-        dataset = pa.dataset.dataset(path, format="parquet", partitioning="hive")
-        n_rows, names, added = dataset.count_rows(), dataset.schema.names, {}
-        files, sizes = [part.metadata for part in dataset.get_fragments()], Counter[str]()
-    for group in (file.row_group(k) for file in files for k in range(file.num_row_groups)):
-        for part in map(group.column, range(group.num_columns)):
-            sizes[part.path_in_schema] += max(part.total_uncompressed_size, 8 * part.num_values)
-    for index in (dataset.schema.pandas_metadata or {}).get("index_columns", ()):
+        schema, counts = opened(files[0]).schema_arrow, [opened(file).metadata.num_rows for file in files]
+        if any(opened(file).schema_arrow.names != schema.names for file in files):
+            raise ValueError("its files differ in their columns")
+    added, n_read = {}, 0
+    for index in (schema.pandas_metadata or {}).get("index_columns", ()):
         # pandas stores consecutive ids as a range, and not as a column.
         ids = range(index["start"], index["stop"], index["step"]) if isinstance(index, dict) else range(0)
-        if len(ids) == n_rows > 0 and (index["name"] or ids != range(n_rows)):
-            names, added = [str(index["name"] or ""), *names], {0: ids}
-    read: list[int] = []
+        if len(ids) == sum(counts) > 0 and (index["name"] or ids != range(len(ids))):
+            added[str(index["name"] or "")] = pa.array(ids)
+    keys = [
+        dict(unquote(part).partition("=")[::2] for part in file.relative_to(path).parts[:-1] if "=" in part)
+        for file in files
+    ]
+    for name in keys[0].keys() - set(schema.names):
+        added[name] = pa.array([own.get(name) for own in keys]).take(np.repeat(np.arange(len(files)), counts))
 
     def column(place: int) -> Any:
-        if place in added:
-            return pa.chunked_array([np.asarray(added[place])])
-        name = names[place]
-        read.append(sizes.get(name) or sum(size for part, size in sizes.items() if part.startswith(f"{name}.")))
-        _limit(path, sum(read), MOST_BYTES, "bytes in the columns in use")
+        nonlocal n_read
+        if (own := place - len(added)) < 0:
+            return pa.chunked_array([list(added.values())[place]])
+        _limit(path, n_read + 8 * sum(counts), MOST_BYTES, "bytes in the columns in use")
         with naming_damage(path):
-            return dataset.to_table(columns=[name])[0]
+            found = pa.chunked_array([part for file in files for part in opened(file).reader.read_column(own).chunks])
+        n_read += found.nbytes
+        return found
 
-    return _checked(Table(path, names, functools.cache(column), n_rows, schema=dataset.schema))
+    return _checked(
+        Table(
+            path,
+            [*added, *schema.names],
+            functools.cache(column),
+            sum(counts),
+            schema=None if path.is_dir() else schema,
+        )
+    )
 
 
-def _json_lines(path: Path, lines: Any, encoding: str) -> Table:
+def _json_lines(path: Path, lines: Any, encoding: str, sought: Sequence[str]) -> Table:
     """By Python's parser: Arrow's takes text for times, rounds long ids, and gives every key of every row a column."""
-    rows, found = np.flatnonzero(pc.not_equal(pc.utf8_trim_whitespace(lines), "")), defaultdict(list)
-    places: dict[str, Any] = defaultdict(lambda: array.array("i"))
-    for place, row in enumerate(rows.tolist()):
-        try:
-            for name, value in json.loads(lines[row].as_py()).items():
-                found[name].append(value)
-                places[name].append(place)
-        except (ValueError, AttributeError, RecursionError):
-            raise ValueError(f"{path}, line {row + 1} must hold one whole JSON object, and nothing else.") from None
-    names = list(found)
+    rows = np.flatnonzero(pc.not_equal(pc.utf8_trim_whitespace(lines), ""))
+    keys, names, kept = set(map(name_key, sought)), dict[str, None](), dict[str, list[Any]]()
+
+    def parse(is_wanted: Callable[[str], bool]) -> None:
+        for start in range(0, len(rows), _LINES_AT_ONCE):
+            some = rows[start : start + _LINES_AT_ONCE]
+            records = [_record(path, *line) for line in zip(some, lines.take(some).to_pylist(), strict=True)]
+            names.update(present := dict.fromkeys(itertools.chain.from_iterable(records)))
+            for name in filter(is_wanted, present):
+                _limit(path, 8 * len(rows) * len(kept), MOST_BYTES, "bytes in the columns in use")
+                cells = kept.setdefault(name, [])
+                cells += [None] * (start - len(cells)) + [record.get(name) for record in records]
 
     def column(place: int) -> Any:
-        _limit(path, 8 * len(rows) * (len(names) - len(found)), MOST_BYTES, "bytes in the columns in use")
-        cells, taken = found.pop(names[place]), np.full(len(rows), -1)
-        taken[places[names[place]]] = np.arange(len(cells))
-        return pa.chunked_array([_json_values(cells).take(pa.array(taken, mask=taken < 0))])
+        if (name := list(names)[place]) not in kept:  # One more read, for this column and a few that may follow.
+            wanted = set(list(names)[place : place + _MOST_FIELDS]) - kept.keys()
+            parse(wanted.__contains__)
+        cells, kept[name] = kept[name], []
+        return pa.chunked_array([_json_values(cells + [None] * (len(rows) - len(cells)))])
 
-    return _checked(Table(path, names, functools.cache(column), len(rows), rows + 1, Text(lines, encoding, rows)))
+    parse(lambda name: name_key(name) in keys or any(matching(pattern, [name]) for pattern in sought))
+    return _checked(Table(path, list(names), functools.cache(column), len(rows), rows + 1, Text(lines, encoding, rows)))
+
+
+def _record(path: Path, row: int, line: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(line)}
+    except (ValueError, TypeError, RecursionError):
+        raise ValueError(f"{path}, line {row + 1} must hold one whole JSON object, and nothing else.") from None
 
 
 def _json_values(cells: list[Any]) -> Any:

@@ -33,6 +33,8 @@ from torchcal._training.capture.logit_source import LogitSource
 WORST_NLL = torch.finfo(torch.float32).max
 WORST_SCORES = {"ece_before": 1.0, "ece_after": 1.0, "nll_before": WORST_NLL, "nll_after": WORST_NLL}
 
+VOCABULARY_MEMORY = 2**26
+"""What a temperature keeps of a vocabulary's logits, unless max_memory says otherwise."""
 _ENOUGH_TO_STOP = 8
 """So many softmax outputs must look like probabilities before a run is stopped for it."""
 
@@ -76,7 +78,7 @@ class Epoch:
         self._n_bins, self._temperature, self._n_values = n_bins, temperature, 0
         self._declared_by_loss = False
         self._reader = Reader(Spec(floor=floor), any_width=calibrator is None, learns_floor=False)
-        self._reader.grouping = Grouping()
+        self._reader.grouping, self._reader.has_ranks = Grouping(), ranks.group is not None
         summary: Summary = partial(_fixed_sums, n_bins=n_bins, scale=1 / temperature, calibrator=calibrator)
         self._collector = Collector(self._reader, 0, summary)
 
@@ -92,7 +94,14 @@ class Epoch:
             batch = replace(batch, memory="ours")
         blocks, self._n_values = reader.take(batch, poll=True), self._n_values + logits.numel()
         self._handle_faults()
-        self._collector.add(batch, blocks)
+        if not (blocks and blocks[0].is_linear):
+            self._collector.add(batch, blocks)
+            return
+        # The head may change before the epoch ends, as when an average of weights is swapped out: so compute now.
+        if self._collector.budget is None and self.calibrator is None:
+            self._collector.budget = VOCABULARY_MEMORY
+        for part in blocks[0].computed():
+            self._collector.add(Batch(part.scores, part.labels), [part])
 
     def check(self) -> None:
         """A collective, after the last batch: raise what any rank has found wrong with its rows."""

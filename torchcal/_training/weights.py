@@ -1,11 +1,14 @@
 """Tells whether a model still has the weights that a temperature was fitted on."""
 
 import hashlib
+import inspect
 from collections.abc import Collection, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+
+from torchcal._core.sharded import gathered
 
 _VALUES_PER_TENSOR = 64
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -29,17 +32,23 @@ def fingerprint(tensors: Iterable[Tensor]) -> str:
 
 
 def _sample(values: Tensor) -> Tensor:
-    flat = values.detach().reshape(-1)
+    flat: Tensor = gathered(values).detach().reshape(-1)
     return flat[:: (len(flat) // _VALUES_PER_TENSOR) | 1].real.float().nan_to_num()
 
 
 def buffers_of(model: nn.Module) -> dict[str, Tensor]:
-    """Those that may decide the outputs, such as a batch norm's statistics. Scalars and integers are counters."""
+    """Those that may decide the outputs, such as a batch norm's statistics.
+
+    Scalars and integers are counters. A loss's do not count, and of the root's own only those that its forward names.
+    """
+    in_forward = getattr(getattr(inspect.unwrap(type(model).forward), "__code__", None), "co_names", ())
     return {
         plain_name(f"{prefix}.{name}".removeprefix(".")): values
         for prefix, module in model.named_modules()
         for name, values in module.named_buffers(recurse=False)
         if name not in module._non_persistent_buffers_set
+        and not type(module).__name__.endswith("Loss")
+        and (module is not model or name in in_forward)
         and not (is_lazy(values) or values.is_meta or values.is_sparse)
         and values.is_floating_point()
         and values.ndim > 0

@@ -197,11 +197,12 @@ def compare(
     spec = Spec.checked(task, inputs, class_dim, ignore_index)
     meaning = {"weights": weights, "weighting": weighting, "groups": groups, "classes": classes, "positive": positive}
     with read_rows(logits, labels, spec, device=device, max_memory=max_memory, progress=progress, **meaning) as rows:
+        _require_room(rows, max_memory)
         if (outliers := find_outliers(rows)) is not None:
             warn("outliers", f"{outliers.issue.text} compare left them out.")
             rows = outliers.others
         layout, bar = rows.layout, rows.progress
-        data, units = _folded(rows, _all_rows(rows, max_memory), weighting, n_folds, seed)
+        data, units = _folded(rows, rows.as_block(), weighting, n_folds, seed)
         build = partial(_build, layout, inputs, n_bins, smooth)
         trials, skipped, n_rarer = {}, {}, _rarer_count(rows, data)
         for name in names:
@@ -269,8 +270,7 @@ def _folded(rows: Rows, block: Block, declared: Weighting | None, n_folds: int, 
     return _Data(block, folds, groups, weighting, counts_repeats), units
 
 
-def _all_rows(rows: Rows, max_memory: int | str | None) -> Block:
-    """One block of the rows that count."""
+def _require_room(rows: Rows, max_memory: int | str | None) -> None:
     needed = rows.n_scores * _BYTES_PER_SCORE
     allowed = default_budget(rows.device or HOST) if max_memory is None else parse_bytes("max_memory", max_memory)
     if needed > allowed:
@@ -279,7 +279,6 @@ def _all_rows(rows: Rows, max_memory: int | str | None) -> Block:
             f"may be used. Raise {argument('max_memory')}, or compare on a sample and fit the chosen "
             "method on all rows."
         )
-    return rows.as_block()
 
 
 def _build(layout: Layout, inputs: Inputs, n_bins: int, smooth: bool, name: str) -> Calibrator:

@@ -42,6 +42,8 @@ many nats on all rows. Nearer the 5%, a fit often learns the noise that raised t
 _NEGLIGIBLE = 1e-3
 """Of the NLL."""
 _NAMED = 3
+_STEEP = 1.5
+"""A segment whose logits need this factor has a wrong slope, whatever its bias."""
 
 
 class Finding(NamedTuple):
@@ -68,7 +70,9 @@ class Finding(NamedTuple):
         if self.kind == "outliers":
             return self.message
         p_value = "p < 1e-15" if self.p_value < 1e-15 else f"p = {self.p_value:.2g}"
-        repair = f"repair: {self.repair}" if self.repair else "no repair is offered that is sure to help on new rows"
+        repair = f"repair: {self.repair}"
+        if not self.repair:
+            repair = f"no call is given: {self.method} scaling may not help on new rows, or none fits this input"
         return f"{self.message}\n  {repair}\n  {gain} in NLL; {p_value}"
 
 
@@ -263,6 +267,8 @@ class Diagnosis:
             helps = p < _SURE_OF_ONE
         else:
             helps = p < _SURE and gain * counts.weight / counts.row_weight > _LEAST_NATS
+        if method == "vector" and self.fit.problem is not None:  # It starts from the temperature, and would stay there.
+            helps = False
         repair = self.calls.text(method) if helps else ""
         return Finding(kind, tuple(where), message, p, max(gain, 0.0), negligible, method, repair)
 
@@ -270,6 +276,8 @@ class Diagnosis:
         fit = self.fit
         word = OVERCONFIDENT if fit.temperature > 1 else UNDERCONFIDENT
         message = f"The model is {word}: T is {fit.temperature:.4g}."
+        if self._width == 1 and not self.top_label and float(self._class_p[0]) < self._alpha:
+            message += f" Before any repair, it {self._fault(self._overall, 0, 0, self._weight_of(0))}."
         if fit.problem == WORSE_THAN_CHANCE:
             message = "The outputs are no better than chance. Check that the labels belong to them."
         found = self._finding("temperature", (), message, p_value, fit.nll_before - fit.nll_after, "temperature")
@@ -339,14 +347,15 @@ class Diagnosis:
         if width == 1 and column == 0:  # The same figure as the two that follow it.
             tests = tests._replace(score=tests.score.index_fill(0, torch.tensor(segment), observed - stated))
         fault = self._fault(tests, segment, column, weight / (width if self._is_multilabel else 1))
-        is_positive = self.rows.layout.task != "multiclass"
-        stated_as, seen_as = ("stated", "observed") if is_positive else ("confident", "accurate")
-        message = (
-            f"In segment {shortened(name)!r}, {stage.name}, the model {fault}: "
-            f"{stated / weight:.1%} {stated_as}, {observed / weight:.1%} {seen_as}."
-        )
         method = "platt" if width == 1 else "vector"
-        gain = max(float(stage.tests.gains()[segment].max()) / weight, 0.0)
+        gain, slope = self._trials.beyond(method, segment, stage.calibrator)
+        gain = max(gain, float(stage.tests.gains()[segment].max()) / weight, 0.0)
+        if column < width and tests.p_values()[segment, width:].min() < _SURE and not 1 / _STEEP < slope < _STEEP:
+            fault += f" and is {OVERCONFIDENT if slope < 1 else UNDERCONFIDENT}"
+        figures = f": {stated / weight:.1%} stated, {observed / weight:.1%} observed"
+        if self.rows.layout.task == "multiclass":  # Its figures are the top class's, which say nothing of a bias.
+            figures = f": {stated / weight:.1%} confident, {observed / weight:.1%} accurate" * (column >= width)
+        message = f"In segment {shortened(name)!r}, {stage.name}, the model {fault}{figures}."
         repair = self.calls.text(method, segment) if p_value < _SURE else ""
         if repair and not self._trials.helps_segment(method, segment, stage.calibrator):
             repair = ""
@@ -355,9 +364,14 @@ class Diagnosis:
 
     def _column_to_name(self, tests: ScoreTests, segment: int, gap: float) -> int:
         """The worst test. A slope gives way to a bias where its word would belie `gap`, observed less stated."""
-        column, bias = int(tests.deviance[segment].argmax()), int(tests.deviance[segment, : self._width].argmax())
-        if column < self._width:
-            return column
+        width, deviances = self._width, tests.deviance[segment]
+        # One class too high leaves every other too low, so the largest of the clear errors is the cause.
+        is_clear = deviances[:width] >= deviances[:width].max() / 4
+        column, bias = int(deviances.argmax()), int((tests.score[segment, :width].abs() * is_clear).argmax())
+        if width == 2 and not self._is_multilabel:
+            bias = 1
+        if column < width:
+            return bias
         if self.rows.layout.task == "multiclass":
             return bias if float(tests.score[segment, column]) * gap < 0 else column
         # Among rare positives, overstating them is also a slope that says "underconfident".

@@ -1,9 +1,10 @@
 """Writes a report's repairs as code, and tries them on a sample of the rows."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,8 @@ from torchcal._fitting.screening import CLOSE_LOOK
 
 _LEAST_TRIAL_ROWS = 256
 """Of a vocabulary, a sample holds fewer, which show nothing."""
+_LEAST_SEGMENT_ROWS = 20
+"""For each class. On fewer, the gain of a fit is mostly chance."""
 _N_FOLDS, _STANDARD_ERRORS = 4, 2.0
 
 
@@ -27,7 +30,7 @@ class Calls:
     """Writes a fit in the names of `report`'s own arguments."""
 
     data: list[str]
-    """The names of the rows, such as preds and target."""
+    """The names of the rows, such as preds and target; none if they cannot be read again."""
     settings: dict[str, Any]
     """The constructor's arguments."""
     options: dict[str, Any]
@@ -40,13 +43,16 @@ class Calls:
         """Empty if it cannot be written."""
         given = {name: name for name, value in self.options.items() if value is not None}
         given |= {name: _literal(self.options[name]) for name in given if isinstance(self.options[name], bool | str)}
+        if not self.data:
+            return ""
         if segment is not None:
-            if self.conditions is None:
+            weights = self.options["weights"]
+            if self.conditions is None or not (weights is None or _is_plain_vector(weights)):
                 return ""
             # A weight of 0 leaves a row out, whatever the rows are stored in.
             condition = self.conditions[segment]
             if "weights" in given:
-                given["weights"] = f"[weight * bool({condition}) for weight, value in zip(weights, by)]"
+                given["weights"] = f"[float(weight) * bool({condition}) for weight, value in zip(weights, by)]"
             else:
                 given["weights"] = f"[{condition} for value in by]"
         settings = [f"{name}={_literal(value)}" for name, value in self.settings.items()]
@@ -56,7 +62,12 @@ class Calls:
 
 
 def _literal(value: Any) -> str:
+    value = value.item() if isinstance(value, np.generic) else value
     return f'"{value}"' if isinstance(value, str) and value.isidentifier() else repr(value)
+
+
+def _is_plain_vector(values: Any) -> bool:
+    return (values.ndim if isinstance(values, Tensor) else np.ndim(values)) == 1 and not np.ma.is_masked(values)
 
 
 @dataclass
@@ -88,9 +99,18 @@ class Trials:
             self.fitted("temperature").result.nll_after if over_temperature else result.nll_before
         ) - result.nll_after
 
+    def beyond(self, method: str, segment: int, earlier: Calibrator | None) -> tuple[float, float]:
+        """What a fit to the segment gains after the `earlier` repair, less what it would by chance; and its slope."""
+        own = self._segment(segment)
+        if len(own) < _LEAST_SEGMENT_ROWS * own.width:
+            return 0.0, 1.0
+        fitted: Any = self._fit(method, own if earlier is None else replace(own, scores=earlier.calibrate(own.scores)))
+        gain = fitted.result.nll_before - fitted.result.nll_after - own.width / len(own)
+        return gain, float((fitted.slope if method == "platt" else fitted.weight).mean())
+
     def helps_segment(self, method: str, segment: int, rival: Calibrator | None) -> bool:
         """Whether a fit to the segment alone beats, in cross-validation, the raw outputs and the repair of all rows."""
-        own = self._sample[self._sample.column("segment") == segment]
+        own = self._segment(segment)
         groups: Tensor = own.column("group").unique(return_inverse=True)[1]
         if len(own) == 0 or groups.max() < 2 * _N_FOLDS:
             return False
@@ -109,6 +129,9 @@ class Trials:
             if not gain > _STANDARD_ERRORS * error:
                 return False
         return True
+
+    def _segment(self, segment: int) -> Block:
+        return self._sample[self._sample.column("segment") == segment]
 
     @cached_property
     def _sample(self) -> Block:

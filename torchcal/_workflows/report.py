@@ -1,9 +1,9 @@
 """One table that says whether a model is calibrated, how sure that is, what is wrong, and what would fix it."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 from torchcal._core.bins import check_bins
 from torchcal._core.issues import Issue, warn_of
 from torchcal._core.memory import parse_bytes
+from torchcal._core.ranks import Ranks
 from torchcal._core.sums import added, on_host
 from torchcal._core.zero_floor import LOWEST_FLOOR
 from torchcal._data.batches import Step
@@ -44,6 +45,9 @@ from torchcal._workflows.findings import (
 from torchcal._workflows.repairs import Calls
 from torchcal._workflows.report_sums import OnePassSummary, ReportKernel, stages_of
 from torchcal._workflows.segments import Segments
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 _LEVEL = 0.95
 _ISOTONIC_BYTES, _ISOTONIC_MEMORY = 50, 10**9
@@ -223,6 +227,7 @@ def report(
     seed: int = 0,
     device: torch.device | str | None = None,
     max_memory: int | str | None = None,
+    process_group: "ProcessGroup | None" = None,
     progress: bool | None = None,
 ) -> Report:
     """Accuracy, proper scores, the ECE with its uncertainty, the optimal temperature, what is wrong, and a verdict.
@@ -232,6 +237,7 @@ def report(
         target: Class indices, or soft labels.
         by: A segment for each sample, in order, such as its country. Each segment is tested too. Fractions of over
             20 different values are cut into tenths.
+        process_group: Report on the rows of all its ranks together. Every rank must call, and all get the same.
         model: Run it on `preds`, which then holds its inputs. `report(model, loader)` does the same.
         top_label: `preds` holds only each prediction's confidence, and `target` whether it was right.
 
@@ -252,17 +258,18 @@ def report(
     data = ["preds"] if target is None else ["preds", "target"]
     if model is None and isinstance(preds, nn.Module) and target is not None:
         model, preds, target, data = preds, target, None, ["loader"]
-    segments = Segments([], None, None, []) if by is None else Segments.of(by)
-    spec, one_pass = Spec.checked(task, inputs, class_dim, ignore_index), OnePassSummary(n_bins)
+    ranks = Ranks(process_group)
+    segments = Segments.of(by, ranks)
+    spec, one_pass = Spec.checked(task, inputs, class_dim, ignore_index), OnePassSummary(n_bins, ranks.group is None)
     meaning = {"weights": weights, "weighting": weighting, "groups": groups, "classes": classes, "positive": positive}
     running: dict[str, Any] = {"step": step, "batch_size": batch_size, "device": device, "progress": progress}
+    running |= {"ranks": ranks, "max_memory": max_memory}
     with read_rows(
         preds,
         target,
         spec,
         model=model,
         by=segments.codes,
-        max_memory=max_memory,
         summary=one_pass,
         **meaning,
         **running,
@@ -271,7 +278,12 @@ def report(
         if top_label and layout.n_classes != 1:
             raise ValueError(f"top_label=True takes one confidence a row, but there are {layout.n_classes}.")
         room = _ISOTONIC_MEMORY if max_memory is None else parse_bytes("max_memory", max_memory)
-        is_isotonic = rows.mode == "resident" and rows.n_scores * _ISOTONIC_BYTES <= room
+        is_isotonic = (
+            rows.mode == "resident"
+            and ranks.group is None
+            and rows.n_scores * _ISOTONIC_BYTES <= room
+            and not rows.is_linear
+        )
         fit = fit_temperature(rows)
         if rows.mode == "one_pass":
             sums = added(rows.summary, on_host(one_pass.start(rows.reader)))
@@ -281,9 +293,14 @@ def report(
         parts = _split_brier(rows, None if is_isotonic else BinSums(*sums["brier"]))
         interval, after = (interval_of(at.card.table, at.noise, _LEVEL, seed) for at in (stated, scaled))
         caveats = screen_temperature(rows, fit, check_bias=False)
-        settings, conditions = spec_for(model, spec).arguments(only_changed=True), segments.conditions
-        if not is_stored(preds, target):
-            conditions = None  # Batches take no weights= to pick a segment with.
+        calls = Calls(
+            data=[] if isinstance(preds, Iterator) else data,  # An iterator is spent.
+            settings=spec_for(model, spec).arguments(only_changed=True),
+            options=meaning | {"step": step, "process_group": process_group},
+            has_model=model is not None,
+        )
+        if is_stored(preds, target) and segments.can_select(by) and len(by) == rows.reader.grouping.n_samples:
+            calls.conditions = segments.conditions  # Only these can pick a segment by weights=.
         diagnosis = Diagnosis(
             *(rows, fit, stated, scaled, interval, after),
             segment_table=BinSums(*sums["segments"]) if "segments" in sums else None,
@@ -291,7 +308,7 @@ def report(
             class_names=_class_names(layout.n_classes, classes, positive),
             top_label=top_label,
             outliers=next((issue.text for issue in caveats if issue.code == "outliers"), None),
-            calls=Calls(data, settings, meaning | {"step": step}, model is not None, conditions),
+            calls=calls,
         )
     verdict, units = diagnosis.verdict, units_of(rows, stated.residuals.bucket_weights)
     warn_of(*segments.issues, *_issues_of(rows), fit.problem, *caveats, *([] if model is None else mode_issues(model)))

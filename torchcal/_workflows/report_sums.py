@@ -93,7 +93,9 @@ def segments_after(calibrator: Calibrator, rows: Rows, n_bins: int, n_buckets: i
 class OnePassSummary:
     """For rows that come once and cannot be kept. T comes from the grid, and the first rows say where to measure."""
 
-    def __init__(self, n_bins: int) -> None:
+    def __init__(self, n_bins: int, has_pilot: bool) -> None:
+        """Ranks can have no pilot, since all must measure at one scale and cannot talk while they read."""
+        self._has_pilot = has_pilot
         self.kernel: ReportKernel | None = None
         self._n_bins = n_bins
         self._first: list[Block] = []
@@ -101,6 +103,8 @@ class OnePassSummary:
 
     def __call__(self, block: Block, reader: Reader) -> Sums:
         sums = scorecard_summary(block, reader, self._n_bins)
+        if not self._has_pilot:
+            self.start(reader)
         if self.kernel is not None:
             return sums | self.kernel(block)
         self._first.append(join([block]))
@@ -113,9 +117,11 @@ class OnePassSummary:
     def start(self, reader: Reader) -> Sums:
         """Settle where to measure, and give the sums of the rows that waited for that."""
         if self.kernel is None:
-            scale, weight = 1.0, float(self._grid["weight"])
-            with contextlib.suppress(NLLOverflowError):  # A GPU's checks are read late, and will say why.
-                scale = fit_summary(on_host(self._grid), weight, weight, reader.spec.floor).scale
+            scale = 1.0
+            if self._has_pilot:
+                weight = float(self._grid["weight"])
+                with contextlib.suppress(NLLOverflowError):  # A GPU's checks are read late, and will say why.
+                    scale = fit_summary(on_host(self._grid), weight, weight, reader.spec.floor).scale
             self.kernel = ReportKernel(reader, self._n_bins, scale, binned_brier=True)
         total: Sums = {}
         while self._first:

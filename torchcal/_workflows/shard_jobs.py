@@ -4,6 +4,7 @@ import contextlib
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from torchcal._data.model import preserving_state
 from torchcal._data.progress import Progress
 from torchcal._data.reader import Batch, Reader, check_floating
 from torchcal._data.spec import Spec
+from torchcal._storage.arrays import to_tensor
 from torchcal._storage.atomic import PathLike
 from torchcal._storage.shards import Shards, write_folder
 
@@ -59,6 +61,7 @@ def write_shards(
     if model is None and step is None and hasattr(data, "shape"):
         step = _as_given  # Storing needs no class axis, so none is looked for.
     reader = Reader(Spec(), needs_labels=False)
+    step = step and partial(step)  # As it is, for the model's own logits in their own dtype.
     feed = Feed(reader, data, labels, model=model, step=step, batch_size=batch_size)
     with preserving_state(model):
         batches = (replace(batch, outputs=_narrowed(batch.outputs, dtype)) for batch in feed.batches())
@@ -141,6 +144,7 @@ def _as_given(model: None, batch: Any) -> tuple[Any, ...]:
 
 
 def _narrowed(outputs: Tensor, dtype: torch.dtype | None) -> Tensor:
+    outputs = to_tensor("The outputs", outputs)
     check_floating(outputs)
     if dtype in (None, outputs.dtype):
         return outputs

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchcal._core.linear_logits import LinearLogits
+from torchcal._core.sharded import gathered
 from torchcal._data.batches import only_key, refuse_unshifted
 from torchcal._data.outputs import Output, named_logits
 from torchcal._data.reader import Batch, Reader
 from torchcal._data.spec import Layout, Spec
-from torchcal._storage.arrays import to_tensor
+from torchcal._storage.arrays import to_outputs, to_tensor
 from torchcal._storage.shards import LABEL_KEYS
 from torchcal._training.capture.containers import Place, parts_of, spelled, tensors_in
 from torchcal._training.capture.loss_hooks import LossCall
@@ -36,7 +38,7 @@ class SeenStep(NamedTuple):
         return ValueError(
             f"CalibrationCallback cannot be sure of the logits and labels of {self.name}: {why}. End the step with "
             '`return {"logits": logits, "labels": labels}`, or pass extract=, a function '
-            "(outputs, batch) -> (logits, labels)."
+            "(outputs, batch) -> (logits, labels). A fused loss's logits are torchcal.LinearLogits(hidden, weight)."
         )
 
 
@@ -82,7 +84,7 @@ def _extracted(spec: Spec, extract: Extract) -> LogitSource:
             shown = tuple(type(part).__name__ for part in parts) if isinstance(parts, tuple | list) else type(parts)
             raise TypeError(f"extract must return (logits, labels), but returned {shown}.")
         if not checked and isinstance(step.batch, Mapping):
-            refuse_unshifted(step.batch.get("input_ids"), parts[1], to_tensor("The logits", parts[0]), _SHIFT)
+            refuse_unshifted(step.batch.get("input_ids"), parts[1], to_outputs("The logits", parts[0]), _SHIFT)
         checked = True
         return parts[0], parts[1]
 
@@ -90,8 +92,11 @@ def _extracted(spec: Spec, extract: Extract) -> LogitSource:
 
 
 def _returned(first: SeenStep, spec: Spec) -> LogitSource:
-    logits = to_tensor("The logits", named_logits(first.outputs))
-    on_logits = [call for call in first.calls if layout_within(call, logits) is not None]
+    logits = gathered(to_outputs("The logits", named_logits(first.outputs)))
+    if isinstance(logits, LinearLogits):
+        on_logits = [call for call in first.calls if call.logits.shape[-1] == logits.shape[-1]]
+    else:
+        on_logits = [call for call in first.calls if isinstance(call.logits, Tensor) and layout_within(call, logits)]
     call = on_logits[0] if len(on_logits) == 1 else None
     if call is not None:
         spec = _with_ignore_index(spec, call)
@@ -108,7 +113,7 @@ def _returned(first: SeenStep, spec: Spec) -> LogitSource:
             raise step.refusal(f"the first batch gave `logits` and {where}, but a later one does not")
         return found, labels
 
-    labels = to_tensor("labels", pair(first)[1])
+    labels = gathered(to_tensor("labels", pair(first)[1]))
     tensors = tensors_in(first.batch)
     refuse_unshifted(tensors.get(("input_ids",), tensors.get((0,), tensors.get(()))), labels, logits, _SHIFT)
     if key is None and call is not None:
@@ -139,7 +144,9 @@ def _place_of_labels(step: SeenStep, logits: Tensor, spec: Spec, call: LossCall 
     places = [place for place in tensors if place and place[-1] in LABEL_KEYS]
     if len(places) != 1:
         places = [place for place in places or tensors if _same_rows(tensors[place], logits)]
-    if len(places) > 1:  # Stored outputs that the module passes on are not their own labels.
+    if len(places) > 1 and isinstance(
+        logits, Tensor
+    ):  # Stored outputs that the module passes on are not their own labels.
         places = [place for place in places if not is_copy(tensors[place], logits)] or places
     if len(places) > 1 and call is not None:
         places = [place for place in places if _same_values(tensors[place], call.target)] or places
@@ -191,7 +198,8 @@ def _watched(first: SeenStep, spec: Spec, by_label: bool) -> LogitSource:
         raise first.refusal('with inputs="probs" the loss is not consulted, and nothing named `logits` is returned')
     call = _only_call(first)
     _refuse_masks(first, call)
-    producer = first.modules.producer_of_loss() if is_telling(call) else None
+    is_fused = isinstance(call.logits, LinearLogits)  # Its logits are then no module's output.
+    producer = first.modules.producer_of_loss() if not is_fused and is_telling(call) else None
     own_layout = independent_layout(call.logits)
     by_label &= spec.task != "binary" and own_layout.task == "multilabel"
     by_label &= producer is None or producer.layout == own_layout
@@ -210,6 +218,8 @@ def _watched(first: SeenStep, spec: Spec, by_label: bool) -> LogitSource:
         return (later.logits, later.target) if later.logits.ndim > 1 else (later.logits[None], later.target[None])
 
     origin = LogitSource(f"the {call.name} call in {first.name}", spec, pair, watches_loss=True)
+    if is_fused:
+        return origin
     if not is_telling(call):
         return replace(origin, certain=False, layout=independent_layout(call.logits) if call.sigmoid else None)
     if producer is not None:
@@ -243,7 +253,7 @@ def _refuse_masks(step: SeenStep, call: LossCall) -> None:
 
 def _refuse_unreduced(step: SeenStep, call: LossCall, sources: list[Tensor]) -> None:
     unreduced = call.options.get("reduction") == "none" or call.options.get("reduce") is False
-    n_losses = call.logits.numel() // (1 if call.sigmoid else torch.atleast_2d(call.logits).shape[1])
+    n_losses = call.logits.numel() // (1 if call.sigmoid else call.logits.shape[min(1, call.logits.ndim - 1)])
     if unreduced and not any(origin.shape[:1] == (n_losses,) for origin in sources):
         raise step.refusal(
             f'its {call.name} call has reduction="none" on several labels a sample, so a mask may follow'

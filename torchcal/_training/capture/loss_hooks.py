@@ -10,13 +10,17 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
+from torchcal._core.linear_logits import LinearLogits
+from torchcal._core.sharded import gathered
+
 _SOFTMAX_ARGUMENTS = ("input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction")
 _ARGUMENTS = {
     "cross_entropy": _SOFTMAX_ARGUMENTS,
     "nll_loss": _SOFTMAX_ARGUMENTS,
     "binary_cross_entropy_with_logits": ("input", "target", "weight", "size_average", "reduce", "reduction"),
+    "linear_cross_entropy": ("input", "linear_weight", "target"),
 }
-_LOSSES = {getattr(F, name): name for name in _ARGUMENTS}
+_LOSSES = {getattr(F, name): name for name in _ARGUMENTS if hasattr(F, name)}
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,8 @@ class LossCall:
         return self.name == "binary_cross_entropy_with_logits"
 
     def repeats(self, other: "LossCall") -> bool:
-        pairs = ((self.logits, other.logits), (self.target, other.target))
+        inputs = [getattr(call.logits, "hidden", call.logits) for call in (self, other)]
+        pairs = (inputs, (self.target, other.target))
         return all(torch.equal(ours.nan_to_num(), theirs.nan_to_num()) for ours, theirs in pairs)
 
 
@@ -53,15 +58,30 @@ class LossWatch(TorchFunctionMode):
             name = _LOSSES[func]
             options = {**dict(zip(_ARGUMENTS[name], args)), **kwargs}  # noqa: B905  (Older torch cannot trace strict.)
             logits, target = options.pop("input"), options.pop("target")
+            logits, target = gathered(logits), gathered(target)
+            if name == "linear_cross_entropy":
+                options["ignore_index"] = -100 if options.get("ignore_index") is None else options["ignore_index"]
+                self.seen.append((name, logits.detach().clone(), target.detach().clone(), options))
+                return func(*args, **kwargs)
             if self.before_copying is not None:
                 self.before_copying(LossCall(name, logits.detach(), target, options))
             self.seen.append((name, logits.detach().clone(), target.detach().clone(), options))
         return func(*args, **kwargs)
 
+    @property
+    def is_fused(self) -> bool:
+        return self.seen[0][0] == "linear_cross_entropy"
+
     def take(self) -> list[LossCall]:
         """The distinct calls since the last time."""
         calls: list[LossCall] = []
-        for call in (LossCall(*parts) for parts in self.seen):
+        for name, logits, target, options in self.seen:
+            if name == "linear_cross_entropy":
+                linear = LinearLogits(
+                    torch.atleast_2d(logits), options.pop("linear_weight"), options.pop("linear_bias", None)
+                )
+                logits, target = gathered(linear), torch.atleast_1d(target)
+            call = LossCall(name, logits, target, options)
             if not any(map(call.repeats, calls)):
                 calls.append(call)
         self.seen.clear()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torchcal._core.sharded import gathered
 from torchcal._data.outputs import Output
 from torchcal._data.spec import Layout
 from torchcal._training.capture.containers import Place, tensors_in
@@ -141,9 +142,10 @@ class OutputWatch:
         found = [item for item in found if item[1].numel() > 0][:_TENSORS_PER_OUTPUT]
         self._let_go(shapes=[values.shape for _, values in found])
         for place, values in found:
+            values = gathered(values)
             (self._deep if "." in name else self._shallow).append(_Held(Producer(name, place), values))
             # A model that computes its own loss returns its logits only afterwards.
-            if self._losses is not None and self._losses.seen and values.ndim > 0:
+            if self._losses is not None and self._losses.seen and values.ndim > 0 and not self._losses.is_fused:
                 self._try(LossCall(*self._losses.seen[0]), Producer(name, place), values)
 
     def _match(self, call: LossCall) -> None:

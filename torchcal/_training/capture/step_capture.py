@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchcal._core.sharded import gathered
 from torchcal._data.spec import Spec
-from torchcal._storage.arrays import to_tensor
+from torchcal._storage.arrays import to_outputs, to_tensor
 from torchcal._training.capture.containers import BatchMemo
 from torchcal._training.capture.logit_source import Extract, LogitSource, SeenStep, choose_logit_source, with_producer
 from torchcal._training.capture.loss_hooks import LossWatch, unwatched
@@ -57,9 +58,10 @@ class Tap:
         self.close()
         logit_source = self.logit_source or choose_logit_source(step, self._spec, self._extract, self._by_label)
         logits, labels = logit_source.pair(step)
-        # `squeeze()` leaves a batch of one binary score with no axis at all.
-        logits, labels = torch.atleast_1d(to_tensor("The logits", logits), to_tensor("labels", labels))
-        if is_first and not logit_source.watches_loss:
+        logits, labels = gathered(to_outputs("The logits", logits)), gathered(to_tensor("labels", labels))
+        if isinstance(logits, Tensor):  # `squeeze()` leaves a batch of one binary score with no axis at all.
+            logits, labels = torch.atleast_1d(logits, labels)
+        if is_first and not logit_source.watches_loss and isinstance(logits, Tensor):
             producer = modules.producer_of(logits) or (
                 modules.producer_of_rows(logits) if logits.is_floating_point() and logits.numel() else None
             )

@@ -1,5 +1,7 @@
 """Pairs each position of a model's logits with the label that its own loss gives it."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +10,13 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 from torch.utils.data import DataLoader
 
+from torchcal._core.issues import warn
 from torchcal._data.model import preserving_state
 
 IGNORED = -100
-_PROBED_SAMPLES = 4
+_PROBED_SAMPLES, _MOST_PROBES = 4, 16
+_CLEAR_GAP = 1.0
+"""In nats a token."""
 
 
 def aligned(labels: Tensor, logits: Tensor, shifts: bool) -> Tensor:
@@ -20,35 +25,64 @@ def aligned(labels: Tensor, logits: Tensor, shifts: bool) -> Tensor:
     return pad(labels[:, 1:], (0, 1), value=IGNORED) if shifts else labels
 
 
-def loss_shifts(trainer: Any, read: Callable[[Any, Any], tuple[Tensor, Tensor]]) -> bool | None:
-    """Whether the Trainer's loss pairs position t with label t + 1, from a few samples. None if it is neither way."""
-    if (loader := trainer.callback_handler.eval_dataloader) is None:
-        return None
+def loss_shifts(trainer: Any, read: Callable[[Any, Any], tuple[Tensor, Tensor]]) -> bool:
+    """Whether the Trainer's loss pairs position t with label t + 1, from a few samples. It warns if it must guess."""
+    batches = () if trainer.callback_handler.eval_dataloader is None else own_loader(trainer, _PROBED_SAMPLES)
     with preserving_state(trainer.model):
-        # A loader of our own, since a second pass over the Trainer's would end the one that is running.
-        batch = next(iter(DataLoader(loader.dataset, _PROBED_SAMPLES, collate_fn=loader.collate_fn)), None)
-        loss, outputs, labels = (None,) * 3 if batch is None else trainer.prediction_step(trainer.model, batch, False)
-    if loss is None or labels is None:
-        return None
+        for batch in itertools.islice(batches, _MOST_PROBES):
+            if (found := _probe(trainer, batch, read)) is not None:
+                return found
+    guess = _usually_shifts(trainer.model)
+    warn(
+        "alignment",
+        "The model's loss does not show whether position t predicts label t or label t + 1, so it was taken to be "
+        f"{'t + 1' if guess else 't'}. Say which with causal_lm=False or causal_lm=True.",
+    )
+    return guess
+
+
+def _probe(trainer: Any, batch: Any, read: Callable[[Any, Any], tuple[Tensor, Tensor]]) -> bool | None:
+    tokens = batch.get("input_ids")
+    loss, outputs, labels = trainer.prediction_step(trainer.model, batch, False)
     if trainer.preprocess_logits_for_metrics is not None:
         outputs = trainer.preprocess_logits_for_metrics(outputs, labels)
     logits, labels = read(outputs, labels)
-    errors = []
-    for shifts in (False, True):
+
+    @functools.cache
+    def nll(shifts: bool) -> float:
         targets = aligned(labels, logits, shifts).long().to(logits.device)
         if targets.shape != logits.shape[:2]:
-            return None
+            return math.nan
         targets = targets.masked_fill((targets < 0) | (targets >= logits.shape[2]), IGNORED)
-        nll = float(cross_entropy(logits.flatten(0, 1).float(), targets.flatten()))
-        errors.append(math.inf if math.isnan(nll) else abs(nll - float(loss)))
+        return float(cross_entropy(logits.flatten(0, 1).float(), targets.flatten()))
+
     # An auxiliary term or smoothed labels leave the loss a little off the right NLL.
-    if min(errors) < min(max(errors) / 10, 0.25 * float(loss)):
-        return errors[1] < errors[0]
-    return None
+    if loss is not None and (found := nearer_alignment(float(loss), nll, slack=0.25)) is not None:
+        return found
+    if tokens is None or logits.shape[2] <= tokens.max() or _is_encoder_decoder(trainer.model):
+        return _usually_shifts(trainer.model)  # The labels are not the tokens that it reads.
+    # A summed or scaled loss matches neither, but a model that has learnt anything is far better on one.
+    return nll(True) < nll(False) if abs(nll(True) - nll(False)) > _CLEAR_GAP else None
 
 
-def usually_shifts(model: Any) -> bool:
+def nearer_alignment(loss: float, nll: Callable[[bool], float], slack: float) -> bool | None:
+    """Whether the shifted NLL or the plain one is within `slack` of the loss, and ten times nearer than the other."""
+    errors = [math.inf if math.isnan(found := nll(shifts)) else abs(found - loss) for shifts in (False, True)]
+    return errors[1] < errors[0] if min(errors) < min(max(errors) / 10, slack * loss) else None
+
+
+def own_loader(trainer: Any, batch_size: int) -> "DataLoader[Any]":
+    """Of the set that is being evaluated. A second pass over the Trainer's loader would end the one that is running."""
+    loader = trainer.callback_handler.eval_dataloader
+    return DataLoader(loader.dataset, batch_size, collate_fn=loader.collate_fn)
+
+
+def _is_encoder_decoder(model: Any) -> bool:
+    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+
+
+def _usually_shifts(model: Any) -> bool:
     """Of a model with no loss to compare with. BART's kind of decoder is given its labels aligned."""
-    if not getattr(model, "can_generate", bool)() or getattr(model.config, "is_encoder_decoder", False):
+    if not getattr(model, "can_generate", bool)() or _is_encoder_decoder(model):
         return False
     return not any(type(part).__name__.endswith("DecoderWrapper") for part in model.modules())

@@ -14,19 +14,20 @@ from torchcal._core.issues import warn, warn_of
 from torchcal._core.memory import parse_bytes
 from torchcal._core.ranks import Ranks
 from torchcal._core.released import HoldsSpec
-from torchcal._data.batches import refuse_unshifted
-from torchcal._data.model import spec_for
+from torchcal._core.sharded import gathered
+from torchcal._data.batches import Step, refuse_unshifted
+from torchcal._data.model import batch_on, preserving_state, spec_for
 from torchcal._data.outputs import form_of, named_logits
 from torchcal._data.spec import Spec, Task
-from torchcal._storage.arrays import to_tensor
+from torchcal._storage.arrays import to_outputs, to_tensor
 from torchcal._training.capture.logit_source import LogitSource
-from torchcal._training.epochs import WORST_SCORES, Epoch, FittingEpoch
+from torchcal._training.epochs import VOCABULARY_MEMORY, WORST_SCORES, Epoch, FittingEpoch
 from torchcal._training.history import BiasNotice, Fit, FitLog, split_template
-from torchcal._training.huggingface.alignment import IGNORED, aligned, loss_shifts, usually_shifts
+from torchcal._training.huggingface.alignment import IGNORED, aligned, loss_shifts, own_loader
+from torchcal._training.huggingface.fused import FusedStep
 from torchcal._training.huggingface.trainers import Loop, TrainerLink, calling_trainer, matching_weights
 
 _REFIT = "Run trainer.evaluate() on these weights first."
-_BATCH_MEMORY = 2**26
 _UNFITTED: dict[str, Any] = {"temperature": 1.0, "drift": 0.0, "drift_total": 0.0, "converged": False}
 
 
@@ -41,6 +42,8 @@ class CalibrationMetrics(HoldsSpec):
         calibrator: Fit a copy of this bare calibrator too. With an index as its `output`, that of several outputs.
         prefix: The Trainer logs `eval_cal_nll_after` and so on.
         causal_lm: Whether position t predicts label t + 1. By default, as the model's own loss has it.
+        step: `step(model, batch)` returns `(logits, labels)`, for a model whose logits cannot be found. The set is
+            then run once more, through it.
         max_memory: The most that an evaluation keeps. With `batch_eval_metrics=True` and a temperature the default
             is 64 MiB, past which only sums are kept.
 
@@ -59,6 +62,7 @@ class CalibrationMetrics(HoldsSpec):
     _loop: Loop | None = None
     _shifts: bool | None = None
     _seen_state: Any = None
+    _step: Step | None = None
     _n_earlier = 0
     """The fits of other Trainers, whose steps say nothing of this one's model."""
 
@@ -74,6 +78,7 @@ class CalibrationMetrics(HoldsSpec):
         ignore_index: int | None = -100,
         n_bins: int = 15,
         max_memory: int | str | None = None,
+        step: Step | None = None,
     ) -> None:
         if isinstance(compute_metrics, Calibrator) or not (compute_metrics is None or callable(compute_metrics)):
             raise TypeError(
@@ -83,7 +88,7 @@ class CalibrationMetrics(HoldsSpec):
         spec = Spec.checked(task, "logits", class_dim, ignore_index)
         self._template, self._spec, self._output = split_template(calibrator, spec)
         self._others, self._prefix, self._causal_lm = compute_metrics, prefix, causal_lm
-        self._n_bins = check_bins(n_bins)
+        self._n_bins, self._step = check_bins(n_bins), step
         self._max_memory = None if max_memory is None else parse_bytes("max_memory", max_memory)
         self._fit_log, self._bias = FitLog(prefix), BiasNotice()
         self._fitted_set: Any = None
@@ -103,6 +108,8 @@ class CalibrationMetrics(HoldsSpec):
     @property
     def history(self) -> list[dict[str, Any]]:
         """A dict for each evaluation that was fitted: `epoch`, `step` and the logged keys without their prefix."""
+        if self._link is not None:
+            self._resume(self._link)
         return [dict(fit.entry) for fit in self._fit_log.history]
 
     def attach(self, trainer: Any) -> Self:
@@ -123,14 +130,13 @@ class CalibrationMetrics(HoldsSpec):
         in_batches = link.args.batch_eval_metrics if link and self._loop else self._epoch is not None
         in_batches = in_batches or not compute_result
         try:
-            logits, labels, logit_source = self._read(eval_pred, link)
-            if self._epoch is None:
-                self._epoch, self._n_batches = self._begin(link, in_batches), 0
-            self._epoch.add(logits, labels, logit_source, f"batch {self._n_batches}" * in_batches, lent=not in_batches)
-            if self._n_batches == 0 and isinstance(self._epoch, FittingEpoch) and not self._fit_log.history:
-                self._epoch.require_room((link.n_batches() if link else math.inf) if in_batches else 1)
-            self._n_batches += 1
-            own = self._finish(self._epoch, logit_source, link) if compute_result else {}
+            parts = (eval_pred.predictions, eval_pred.label_ids) if hasattr(eval_pred, "label_ids") else eval_pred
+            if link is not None and (self._step is not None or (isinstance(parts[0], tuple) and not parts[0])):
+                own = self._run_again(link) if compute_result else {}
+            else:
+                logits, labels, source = self._read(parts, getattr(eval_pred, "inputs", None), link)
+                epoch = self._add(logits, labels, source, link, in_batches)
+                own = self._finish(epoch, source, link) if compute_result else {}
         except BaseException:
             self._epoch = self._loop = None
             raise
@@ -138,6 +144,26 @@ class CalibrationMetrics(HoldsSpec):
             return own
         others = self._others(eval_pred, compute_result=compute_result) if in_batches else self._others(eval_pred)
         return {**(others or {}), **own}
+
+    def _add(
+        self, logits: Tensor, labels: Tensor, source: LogitSource, link: TrainerLink | None, in_batches: bool
+    ) -> Epoch:
+        if self._epoch is None:
+            self._epoch, self._n_batches = self._begin(link, in_batches), 0
+        self._epoch.add(logits, labels, source, f"batch {self._n_batches}" * in_batches, lent=not in_batches)
+        if self._n_batches == 0 and isinstance(self._epoch, FittingEpoch) and not self._fit_log.history:
+            self._epoch.require_room((link.n_batches() if link else math.inf) if in_batches else 1)
+        self._n_batches += 1
+        return self._epoch
+
+    def _run_again(self, link: TrainerLink) -> dict[str, float]:
+        """For a model that returns no logits. Each rank runs the whole set."""
+        step, source = self._step or FusedStep(link.trainer), LogitSource("step", spec_for(link.model, self._spec))
+        with preserving_state(link.model):
+            for batch in own_loader(link.trainer, link.args.eval_batch_size):
+                logits, labels = step(link.model, batch_on(batch, link.args.device))
+                epoch = self._add(gathered(to_outputs("The logits", logits)), labels, source, link, in_batches=True)
+        return self._finish(epoch, source, link)
 
     def _begin_loop(self, trainer: Any, loop: Loop | None) -> None:
         if self._link is None or self._link.trainer is not trainer:
@@ -180,12 +206,12 @@ class CalibrationMetrics(HoldsSpec):
     def _is_for_fitting(self, link: TrainerLink | None) -> bool:
         if link is None:
             return True
-        loop = self._loop or Loop(is_known=False)
-        if link.is_own_set(loop) or not loop.is_known:
-            return loop.is_known
-        if link.trainer.eval_dataset is None and self._fitted_set is None and not loop.is_prediction:
-            self._fitted_set = loop.dataset
-        return self._fitted_set is not None and loop.dataset is self._fitted_set
+        if self._loop is None or not link.is_running(loop := self._loop):
+            return False
+        is_first = link.trainer.eval_dataset is None and self._fit_log.last_scored() is None and not loop.is_prediction
+        if is_first or link.is_own_set(loop):
+            self._fitted_set = link.dataset_of(loop)
+        return self._fitted_set is not None and link.dataset_of(loop) is self._fitted_set
 
     def _begin(self, link: TrainerLink | None, in_batches: bool) -> Epoch:
         if link is not None:
@@ -195,11 +221,11 @@ class CalibrationMetrics(HoldsSpec):
                 warn(
                     "not_fitted",
                     'No temperature has been fitted, and these rows are not the eval_dataset, so their "after" '
-                    f"figures are those of T = 1. {_REFIT}",
+                    "figures are those of T = 1. Evaluate the eval_dataset first, or make these rows that.",
                 )
             self._applied = applied
             return self._fit_log.test_epoch(applied, Ranks(), self._n_bins)
-        budget = self._max_memory or (_BATCH_MEMORY if in_batches and self._template is None else None)
+        budget = self._max_memory or (VOCABULARY_MEMORY if in_batches and self._template is None else None)
         start = self._fit_log.entry_for(None, True)["temperature"]
         # The Trainer has gathered the rows of all ranks already.
         epoch = FittingEpoch(Ranks(), self._n_bins, start, budget, self._template)
@@ -225,21 +251,19 @@ class CalibrationMetrics(HoldsSpec):
         return {f"{self._prefix}_{key}": float(value) for key, value in entry.items() if key not in ("epoch", "step")}
 
     def _tensors(self, predictions: Any, label_ids: Any) -> tuple[Tensor, Tensor]:
-        logits = to_tensor("The logits", self._chosen(predictions, "predictions", first_by_default=True))
+        logits = to_outputs("The logits", self._chosen(predictions, "predictions", first_by_default=True))
         return logits, to_tensor("labels", self._chosen(label_ids, "labels", first_by_default=False))
 
     def _shifts_labels(self, link: TrainerLink | None) -> bool:
         if self._causal_lm is not None or link is None:
             return bool(self._causal_lm)
         if self._shifts is None:
-            found = loss_shifts(link.trainer, self._tensors)
-            self._shifts = usually_shifts(link.model) if found is None else found
+            self._shifts = loss_shifts(link.trainer, self._tensors)
         return self._shifts
 
-    def _read(self, eval_pred: Any, link: TrainerLink | None) -> tuple[Tensor, Tensor, LogitSource]:
-        parts = (eval_pred.predictions, eval_pred.label_ids) if hasattr(eval_pred, "label_ids") else eval_pred
+    def _read(self, parts: Any, inputs: Any, link: TrainerLink | None) -> tuple[Tensor, Tensor, LogitSource]:
         (logits, labels), model = self._tensors(*parts), None if link is None else link.model
-        if not logits.is_floating_point():
+        if not logits.dtype.is_floating_point:
             raise TypeError(
                 "The predictions are whole numbers, not logits. Turn off predict_with_generate and any argmax in "
                 "preprocess_logits_for_metrics; batch_eval_metrics=True bounds the memory instead."
@@ -250,13 +274,13 @@ class CalibrationMetrics(HoldsSpec):
                 'The model\'s problem_type is "regression". If its output is a log-odds, pass task="binary".'
             )
         if spec.task is None and model is None and labels.shape == logits.shape and logits.ndim == 2:
-            spec = replace(spec, task="multilabel")  # As a Hugging Face model reads such labels.
+            is_soft = bool((labels % 1 > 0).any()) and bool(((labels.sum(1) - 1).abs() < 1e-3).all())
+            spec = spec if is_soft else replace(spec, task="multilabel")  # As a Hugging Face model reads the rest.
         if logits.ndim == 3 and labels.ndim == 2 and spec.class_dim in (None, -1, 2) and (link or self._causal_lm):
             labels = aligned(labels, logits, self._shifts_labels(link))
         if spec.class_dim is None and logits.ndim == 3 and labels.shape == logits.shape[:2]:
             spec = replace(spec, class_dim=-1)
         if self._causal_lm is None and not self._shifts:
-            inputs = getattr(eval_pred, "inputs", None)
             tokens = inputs.get("input_ids") if isinstance(inputs, Mapping) else inputs
             refuse_unshifted(
                 None if tokens is None else to_tensor("inputs", tokens), labels, logits, "Pass causal_lm=True."
@@ -271,10 +295,7 @@ class CalibrationMetrics(HoldsSpec):
         if not isinstance(parts, tuple | list | Mapping):
             return parts
         if len(parts) == 0:
-            raise ValueError(
-                "The model returned a loss and no logits, so there is nothing to calibrate. Have its forward return "
-                "them too; with a fused loss, such as Liger's, turn that off for evaluation."
-            )
+            raise ValueError(f"There are no {name}, as when a model returns a loss and no logits.")
         output = self._output
         if output is None and first_by_default and not isinstance(parts, Mapping):  # An auxiliary loss may come first.
             parts = [part for part in parts if getattr(part, "ndim", 0) > 1] or parts

@@ -5,11 +5,12 @@ import tempfile
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from torchcal import __version__
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.temperature import TemperatureScaler
+from torchcal._data.heads import SOFTCAP_NAMES
 from torchcal._data.outputs import Output
 from torchcal._storage.atomic import PathLike
 from torchcal._training.weights import fingerprint
@@ -43,22 +44,28 @@ def save_pretrained(
     model = getattr(net, "model", None) if model is None else model
     if not hasattr(model, "save_pretrained") or model is None:
         raise TypeError("There is no Hugging Face model to save. Wrap it in the calibrator, or pass it as model=.")
-    scaler, folded = checked_scaler(net), _merged(plain_copy(model)).float()
+    scaler, folded = checked_scaler(net), plain_copy(model).float()
+    expected, was_tied = logits_on(folded, example, net.output), _untie(folded)
+    folded = _merged(folded)
     record = json.loads(json.dumps(net._description())) | {"values": fingerprint(net._fitted_values().values())}
     if isinstance(net, TemperatureScaler):
         record["temperature"] = net.temperature
     earlier, keys = getattr(folded.config, "calibration", []), set(folded.state_dict())
     if not any(_is_same_map(record, other) for other in earlier):
-        was_tied = _untie(folded)
-        fold(scaler, folded, example, copied=lambda own: own)
+        expected = net.calibrate(expected)
+        is_language_model = isinstance(net, TemperatureScaler) and type(folded.get_output_embeddings()) is nn.Linear
+        if is_language_model:
+            _divide_head(folded, record["temperature"])
+        else:
+            fold(scaler, folded, example, copied=lambda own: own)
         if added := folded.state_dict().keys() - keys:
             raise ValueError(
                 f"{type(net).__name__} needs a bias, {min(added)!r}, which {type(model).__name__} lacks and "
                 "from_pretrained would drop. Use TemperatureScaler, or keep the wrapper and save it with net.save."
             )
         folded.config.calibration = [*earlier, {"library": f"torchcal {__version__}", **record}]
-        if was_tied:
-            _check_reloading(folded, example, net.output)
+    if was_tied or hasattr(model, "peft_config") or folded.get_output_embeddings() is not None:
+        _check_reloading(folded, example, net.output, expected)
     # Otherwise a pipeline would apply a softmax, or for one logit nothing.
     if net._spec.task == "multilabel" or (net._spec.layout is not None and net._spec.layout.sigmoid):
         folded.config.problem_type = _MULTILABEL
@@ -75,7 +82,7 @@ def _merged(model: Any) -> Any:
             "This adapter cannot be merged into the model's layers, so no map can be folded in. Save it as it is, with "
             "net.save beside it, and serve torchcal.load(path, model); or pass generate(temperature=T)."
         )
-    return model.float().merge_and_unload()
+    return model.merge_and_unload()
 
 
 def _is_same_map(record: dict[str, Any], other: dict[str, Any]) -> bool:
@@ -86,26 +93,39 @@ def _is_same_map(record: dict[str, Any], other: dict[str, Any]) -> bool:
 
 
 def _untie(model: Any) -> bool:
-    """Give a head that shares the embedding's weights its own, and say if it did."""
+    """If the head shares the embedding's weights, give every layer its own, and say so."""
     head = model.get_output_embeddings()
     if head is None or head.weight is not model.get_input_embeddings().weight:
         return False
-    head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
+    seen = set()
+    for module in model.modules():
+        for name, values in list(module.named_parameters(recurse=False)):
+            if values in seen:
+                setattr(module, name, nn.Parameter(values.detach().clone(), values.requires_grad))
+            seen.add(values)
     for config in (model.config, model.config.get_text_config()):
         config.tie_word_embeddings = False
     return True
 
 
-def _check_reloading(model: Any, example: Any, output: Output) -> None:
+def _divide_head(model: Any, temperature: float) -> None:
+    """A scale after the head commutes with this, and c tanh(z / c) / T is (c / T) tanh((z / T) / (c / T))."""
+    for values in model.get_output_embeddings().parameters():
+        values.data /= temperature
+    config = model.config.get_text_config()
+    for name in SOFTCAP_NAMES:
+        if getattr(config, name, None):
+            setattr(config, name, getattr(config, name) / temperature)
+
+
+def _check_reloading(model: Any, example: Any, output: Output, expected: Tensor) -> None:
     """Some architectures compute otherwise once they are told that they are untied, or tie again regardless."""
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        found, expected = (
-            logits_on(each, example, output).cpu() for each in (type(model).from_pretrained(folder), model)
-        )
-    if not torch.allclose(found, expected, rtol=1e-3, atol=1e-3):
+        found, expected = logits_on(type(model).from_pretrained(folder), example, output).cpu(), expected.cpu()
+    if not torch.allclose(found, expected, rtol=1e-3, atol=1e-3 * float(expected.nan_to_num(neginf=0).std())):
         raise ValueError(
-            f"The head of {type(model).__name__} is tied to its embedding, and does not load again once it is untied. "
-            "Save the model as it is, with net.save beside it, and serve torchcal.load(path, model); or pass "
-            "generate(temperature=T)."
+            f"{type(model).__name__} does not give the calibrated logits once it is merged or untied, saved and "
+            "loaded again. Set model.generation_config.temperature to T and save it as it is; or save the calibrator "
+            "beside it, and serve torchcal.load(path, model)."
         )

@@ -21,6 +21,7 @@ class Loop(NamedTuple):
     is_prediction: bool = False
     is_known: bool = True
     """False if the predictions came by a way that does not show their dataset."""
+    loader: Any = None
 
 
 class TrainerLink:
@@ -63,11 +64,18 @@ class TrainerLink:
             return own[loop.dataset]
         return own if loop.dataset is None else loop.dataset
 
+    def is_running(self, loop: Loop) -> bool:
+        """A loader may have been asked for, and another one used."""
+        used = self.trainer.callback_handler.eval_dataloader
+        if loop.loader is None or used is None:
+            return loop.is_known
+        return getattr(used, "dataset", None) is getattr(loop.loader, "dataset", None)
+
     def is_own_set(self, loop: Loop) -> bool:
         """Whether it is the Trainer's `eval_dataset`, or the first of those."""
         own = self.trainer.eval_dataset
         own = next(iter(own.values())) if isinstance(own, dict) else own
-        return loop.is_known and own is not None and self.dataset_of(loop) is own
+        return own is not None and self.dataset_of(loop) is own
 
     def n_batches(self) -> float:
         loader = self.trainer.callback_handler.eval_dataloader
@@ -108,8 +116,9 @@ def matching_weights(present: str, own: list[str], others: list[str]) -> str:
 def _announced(
     get_loader: Callable[..., Any], trainer: Any, on_loop: Any, is_prediction: bool, *args: Any, **kwargs: Any
 ) -> Any:
-    on_loop(trainer, Loop(next(iter([*args, *kwargs.values()]), None), is_prediction))
-    return get_loader(*args, **kwargs)
+    loader = get_loader(*args, **kwargs)  # First, since one of the two methods may call the other.
+    on_loop(trainer, Loop(next(iter([*args, *kwargs.values()]), None), is_prediction, loader=loader))
+    return loader
 
 
 def calling_trainer() -> tuple[Any, Loop]:

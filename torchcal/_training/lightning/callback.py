@@ -4,7 +4,7 @@ import contextlib
 import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import lightning.pytorch as pl
 from lightning.pytorch.utilities import rank_zero_info
@@ -339,8 +339,13 @@ class CalibrationCallback(Callback):
         return fit
 
     def _weights(self, trainer: pl.Trainer) -> str | None:
-        """None if no rank holds all of the model."""
-        return None if trainers.is_sharded(trainer) else weights_key(trainer.lightning_module, self._fit_log.tallies)
+        """A collective if the parameters are DTensors. None if they are sharded in another way."""
+        if trainers.is_sharded(trainer):
+            return None
+        for module in trainer.lightning_module.modules():
+            if hasattr(module, "reshard"):  # FSDP2 may still hold a gathered copy, in another precision.
+                cast(Any, module).reshard()
+        return weights_key(trainer.lightning_module, self._fit_log.tallies)
 
     def _fit_to_apply(self, trainer: pl.Trainer) -> Fit | None:
         """That of the loaded weights, which a weights-only checkpoint does not restore."""

@@ -10,7 +10,8 @@ from torchcal._core.issues import warn
 from torchcal._core.ranks import Ranks
 from torchcal._training.lightning import compat
 
-_SHARDING = ("FSDP", "DeepSpeed", "ModelParallel")
+_SHARDING = ("FSDP", "DeepSpeed")
+"""These flatten their parameters. DTensors, as ModelParallelStrategy has, can be gathered."""
 
 
 def ranks_of(trainer: pl.Trainer) -> Ranks:
