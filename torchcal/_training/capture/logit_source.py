@@ -144,9 +144,8 @@ def _place_of_labels(step: SeenStep, logits: Tensor, spec: Spec, call: LossCall 
     places = [place for place in tensors if place and place[-1] in LABEL_KEYS]
     if len(places) != 1:
         places = [place for place in places or tensors if _same_rows(tensors[place], logits)]
-    if len(places) > 1 and isinstance(
-        logits, Tensor
-    ):  # Stored outputs that the module passes on are not their own labels.
+    # Stored outputs that the module passes on are not their own labels.
+    if len(places) > 1 and isinstance(logits, Tensor):
         places = [place for place in places if not is_copy(tensors[place], logits)] or places
     if len(places) > 1 and call is not None:
         places = [place for place in places if _same_values(tensors[place], call.target)] or places
