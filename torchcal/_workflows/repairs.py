@@ -136,7 +136,7 @@ class Trials:
     @cached_property
     def _sample(self) -> Block:
         sample = self.rows.sample(CLOSE_LOOK // self.rows.layout.n_classes)
-        return sample.map(lambda block: block.as_logits().on_host()).as_block()
+        return sample.map(Block.as_logits).as_block().on_host()
 
     def _fit(self, method: str, block: Block) -> Calibrator:
         calibrator = class_of(method)(task=self.rows.layout.task, ignore_index=None)

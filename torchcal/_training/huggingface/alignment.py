@@ -57,7 +57,7 @@ def _probe(trainer: Any, batch: Any, read: Callable[[Any, Any], tuple[Tensor, Te
         return float(cross_entropy(logits.flatten(0, 1).float(), targets.flatten()))
 
     # An auxiliary term or smoothed labels leave the loss a little off the right NLL.
-    if loss is not None and (found := nearer_alignment(float(loss), nll, slack=0.25)) is not None:
+    if loss is not None and (found := nearer_alignment(float(loss), nll, labels, slack=0.25)) is not None:
         return found
     if tokens is None or logits.shape[2] <= tokens.max() or _is_encoder_decoder(trainer.model):
         return _usually_shifts(trainer.model)  # The labels are not the tokens that it reads.
@@ -65,9 +65,12 @@ def _probe(trainer: Any, batch: Any, read: Callable[[Any, Any], tuple[Tensor, Te
     return nll(True) < nll(False) if abs(nll(True) - nll(False)) > _CLEAR_GAP else None
 
 
-def nearer_alignment(loss: float, nll: Callable[[bool], float], slack: float) -> bool | None:
+def nearer_alignment(loss: float, nll: Callable[[bool], float], labels: Tensor, slack: float) -> bool | None:
     """Whether the shifted NLL or the plain one is within `slack` of the loss, and ten times nearer than the other."""
-    errors = [math.inf if math.isnan(found := nll(shifts)) else abs(found - loss) for shifts in (False, True)]
+    plain, shifted = (math.inf if math.isnan(found) else found for found in map(nll, (False, True)))
+    # For some models the Trainer divides a shifted sum by the number of unshifted labels.
+    share = float((labels[:, 1:] != IGNORED).sum().clamp(min=1) / (labels != IGNORED).sum().clamp(min=1))
+    errors = [abs(plain - loss), min(abs(shifted - loss), abs(shifted * share - loss))]
     return errors[1] < errors[0] if min(errors) < min(max(errors) / 10, slack * loss) else None
 
 

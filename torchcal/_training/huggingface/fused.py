@@ -30,9 +30,8 @@ class FusedStep:
         with _last_output(model, getattr(head, "in_features", None)) as last, LossWatch() as losses:
             loss = self._trainer.prediction_step(model, batch, True)[0]
         if len(calls := [call for call in losses.take() if isinstance(call.logits, LinearLogits)]) == 1:
-            return calls[0].logits, calls[0].target.masked_fill(
-                calls[0].target == calls[0].options["ignore_index"], -100
-            )
+            (call,) = calls
+            return call.logits, call.target.masked_fill(call.target == call.options["ignore_index"], -100)
         if not last or labels is None or labels.ndim != 2 or loss is None:
             raise ValueError(f"The model returned a loss and no logits, and no head for them can be found. {_STEP}")
         hidden = gathered(last[0])
@@ -41,7 +40,7 @@ class FusedStep:
         logits: Any = self._layer._with(hidden=hidden)
         if self._shifts is None and (labels[:, 1:] != -100).any():
             self._shifts = nearer_alignment(
-                float(loss), lambda shifts: _nll(logits, aligned(labels, logits, shifts)), 0.02
+                float(loss), lambda shifts: _nll(logits, aligned(labels, logits, shifts)), labels, 0.02
             )
             if self._shifts is None:
                 raise ValueError(
