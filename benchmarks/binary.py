@@ -7,7 +7,7 @@ CalibratedClassifierCV calls, without that class's own overhead.
 import numpy as np
 
 from benchmarks.harness import duration, installed, measure, print_header, print_row
-from torchcal import IsotonicCalibrator, PlattScaler, functional
+from torchcal import BetaCalibrator, IsotonicCalibrator, PlattScaler, functional
 
 ROWS = 10**6
 
@@ -35,6 +35,7 @@ def main(device="cpu"):
     for dtype in ("float32", "float64"):
         rows = (0.4 * truth + 0.5).astype(dtype), labels
         compare_on("Platt", PlattScaler(), _SigmoidCalibration(), *rows, device)
+        compare_on("beta, beside their Platt", BetaCalibrator(), _SigmoidCalibration(), *rows, device)
         compare_on(
             "isotonic", IsotonicCalibrator(smooth=False), IsotonicRegression(out_of_bounds="clip"), *rows, device
         )

@@ -20,6 +20,23 @@ def fit(name, n, k, device, **options):
     return lambda: getattr(torchcal, name)().fit(logits, labels).result.nll_after
 
 
+def binary_fit(name, shape, device, **settings):
+    """Independent yes-or-no outputs that are too bold, and for a map with an intercept also biased."""
+    torch.manual_seed(0)
+    truth = (
+        2 * torch.randn(rows(shape[0]), *(size if SHRINK == 1 else min(size, 4) for size in shape[1:]), device=device)
+        - 1
+    )
+    logits, labels = 2 * truth + 0.5 * (name != "TemperatureScaler"), torch.bernoulli(truth.sigmoid())
+    return lambda: getattr(torchcal, name)(**settings).fit(logits, labels).result.nll_after
+
+
+def confused_matrix_fit(n, k, device):
+    logits, labels = data(n, k, device, class_bias=0.5)
+    logits += 0.6 * logits.roll(1, 1)
+    return lambda: torchcal.MatrixScaler().fit(logits, labels).result.nll_after
+
+
 def stream(n, k, size, max_memory, device, home=None):
     logits, labels = data(n, k, home or device)
     batches = list(zip(logits.split(size), labels.split(size), strict=True))
@@ -74,8 +91,15 @@ CASES = {
     "temperature, 50,000 x 1,000 bfloat16": partial(temperature, 50_000, 1000, dtype=torch.bfloat16),
     "temperature, 200 batches of 250 x 1,000": partial(stream, 50_000, 1000, 250, None),
     "one pass, 50,000 x 1,000": partial(stream, 50_000, 1000, 2000, "1MB"),
+    "temperature, 64 x 4 x 128 x 128 multilabel": partial(
+        binary_fit, "TemperatureScaler", (64, 4, 128, 128), task="multilabel", class_dim=1
+    ),
+    "Platt, 1,000,000": partial(binary_fit, "PlattScaler", (10**6,)),
+    "beta, 1,000,000": partial(binary_fit, "BetaCalibrator", (10**6,)),
     "vector, 25,000 x 1,000": partial(fit, "VectorScaler", 25_000, 1000, class_bias=0.5),
     "matrix, 5,000 x 100": partial(fit, "MatrixScaler", 5000, 100, class_bias=0.5),
+    "matrix, 25,000 x 1,000": partial(fit, "MatrixScaler", 25_000, 1000, class_bias=0.5),
+    "matrix, 25,000 x 1,000 with confusions": partial(confused_matrix_fit, 25_000, 1000),
     "report, 10,000 x 1,000": partial(report, 10_000, 1000),
     "ECE, 50,000 x 1,000": partial(measure, "calibration_error", 50_000, 1000),
     "classwise ECE, 20,000 x 1,000": partial(measure, "calibration_error", 20_000, 1000, kind="classwise"),

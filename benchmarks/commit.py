@@ -14,7 +14,7 @@ from benchmarks.cases import CASES
 from benchmarks.harness import duration, median_seconds, peak_memory, print_header, print_row
 
 ROOT = Path(__file__).resolve().parents[1]
-ROUNDS = 9
+ROUNDS, MOST_SECONDS = 9, 15
 
 
 def serve(name, device, home):
@@ -41,7 +41,7 @@ def compare_on(name, device, theirs):
         for home in (ROOT, theirs):
             workers.append(stack.enter_context(start(name, device, home)))
             firsts.append(json.loads(workers[-1].stdout.readline()))
-        for _ in range(ROUNDS):
+        while len(times[0]) < ROUNDS and sum(map(sum, times)) < MOST_SECONDS:
             for worker, found in zip(workers, times, strict=True):
                 print(file=worker.stdin, flush=True)
                 found.append(float(worker.stdout.readline()))

@@ -10,7 +10,6 @@ from benchmarks.harness import duration, median_seconds, print_header, print_row
 CASES = {name: case for name, case in cases.CASES.items() if "layer" not in name} | {
     "temperature, 2,048 x 50,257 bfloat16": partial(cases.temperature, 2048, 50_257, dtype=torch.bfloat16),
     "temperature, 200 batches from the host": partial(cases.stream, 50_000, 1000, 250, None, home="cpu"),
-    "matrix, 25,000 x 1,000": partial(cases.fit, "MatrixScaler", 25_000, 1000, class_bias=0.5),
 }
 
 

@@ -1,6 +1,6 @@
 """Runs the CUDA tests and the GPU benchmarks from a checkout, installing nothing, and writes one report.
 
-The report goes to gpu-report.md in the folder $OUT, by default out/. The time limits add up to under 8 minutes.
+The report goes to gpu-report.md in the folder $OUT, by default out/. The time limits add up to under 9 minutes.
 """
 
 import os
@@ -25,6 +25,7 @@ def steps(device):
         ("CUDA tests", 90, [*tests, "tests/kernels/test_cuda.py"]),
         ("Fits, metrics and the layer", 80, [*benchmarks, "gpu", "layer"]),
         ("The callback, with deterministic=True", 50, [*benchmarks, "callback"]),
+        ("Hidden states", 40, [*benchmarks, "hidden_states"]),
         ("Kernel tests", 160, [*tests, "tests/kernels/test_kernels.py"]),
     ]
 

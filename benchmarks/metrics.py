@@ -36,13 +36,13 @@ def main(device="cpu"):
         print_row(f"`validate_args={validate}`", duration(ours), duration(theirs), f"{ours / theirs:.2f}")
 
     print()
-    print_header("20,000 x 1,000", "time", "over one softmax")
-    logits, _ = overconfident(20_000, 1000, device)
+    print_header("10,000 x 1,000", "time", "over one softmax")
+    logits, _ = overconfident(10_000, 1000, device)
     calls = {
         "softmax, in blocks that stay in cache": lambda: [block.softmax(1).shape for block in logits.split(512)],
-        "Brier score": cases.measure("brier_score", 20_000, 1000, device),
-        "classwise ECE": cases.measure("calibration_error", 20_000, 1000, device, kind="classwise"),
-        "`report`": cases.report(20_000, 1000, device),
+        "Brier score": cases.measure("brier_score", 10_000, 1000, device),
+        "classwise ECE": cases.measure("calibration_error", 10_000, 1000, device, kind="classwise"),
+        "`report`": cases.report(10_000, 1000, device),
     }
     times = in_turns(list(calls.values()), device)
     for name, seconds in zip(calls, times, strict=True):

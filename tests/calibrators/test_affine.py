@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.support import BIAS_LEFT, ignoring, shared_outputs, simulated, simulated_binary, with_biased_rows
 from torchcal import CalibrationWarning, MatrixScaler, TemperatureScaler, VectorScaler
 from torchcal._fitting.lbfgs import Point, descend
+from torchcal._fitting.score_tests import lone_biases
 
 both = pytest.mark.parametrize("cls", [VectorScaler, MatrixScaler])
 
@@ -229,3 +230,10 @@ def test_a_multilabel_matrix_warns_of_padding_that_it_would_mix_in(padding):
     scaler.fit(scores.masked_fill(whole, padding), labels.masked_fill(whole, -100))
     with pytest.warns(CalibrationWarning, match="look like padding"):
         scaler.fit(scores.masked_fill(ignored, padding), labels.masked_fill(ignored, -100))
+
+
+def test_where_every_class_has_some_bias_none_is_lone():
+    variance = torch.full((1000,), 25.0)
+    score = 5 * torch.randn(1000, generator=torch.Generator().manual_seed(0))
+    assert lone_biases(score.index_fill(0, torch.tensor(7), 60), variance, 1.0).nonzero().tolist() == [[7]]
+    assert not lone_biases(2 * score, variance, 1.0).any()

@@ -373,3 +373,30 @@ def test_half_precision_probabilities_fall_in_the_bins_of_their_values():
     probs = torch.rand(5000).bfloat16()
     histogram = HistogramCalibrator(inputs="probs").fit(probs, torch.bernoulli(probs.float()))
     assert torch.equal(histogram.predict_proba(probs), histogram.predict_proba(probs.float()))
+
+
+LARGE = {
+    "plain": lambda s: s,
+    "narrow, far from 0": lambda s: 9 + s / 1000,
+    "tiny": lambda s: s * 1e-20,
+    "huge": lambda s: s * 1e20,
+    "one far score": lambda s: s.index_fill(0, s.argmax()[None], 1e9),
+    "two values": lambda s: s.sign(),
+    "bfloat16": lambda s: s.bfloat16(),
+}
+
+
+@pytest.mark.parametrize("cls", [PlattScaler, BetaCalibrator])
+@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.filterwarnings("ignore:The map raised the NLL", "ignore:These outputs were declared as logits")
+def test_a_fit_in_float32_reaches_what_float64_does(cls, name, monkeypatch):
+    scores, labels = simulated_binary(2**15)
+    scores, labels = LARGE[name](scores), labels.index_fill(0, scores.argmax()[None], 1)
+    found = cls().fit(scores, labels)
+    monkeypatch.setattr("torchcal._fitting.logistic._MANY_SCORES", 2**40)
+    exact = cls().fit(scores, labels).result
+    assert (found.result.converged, found.result.nll_after) == (
+        exact.converged,
+        pytest.approx(exact.nll_after, rel=1e-5),
+    )
+    assert found.result.changed_predictions == pytest.approx(exact.changed_predictions, abs=20)

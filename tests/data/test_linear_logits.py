@@ -189,3 +189,19 @@ def test_the_callback(step, max_memory):
     expected = expected_entry(exact[labels >= 0], labels[labels >= 0])
     assert entry["ece_after"] == pytest.approx(expected.pop("ece_after"), abs=0.01 if max_memory else 1e-5)
     assert_entry(entry, expected, 3e-5)
+
+
+def test_a_head_that_changes_under_waiting_rows_or_overflows_is_refused():
+    hidden, weight, labels = torch.randn(50, 4), torch.randn(6, 4), torch.randint(6, (50,))
+    with pytest.raises(ValueError, match="changed in place"):
+        TemperatureScaler().fit((LinearLogits(hidden, weight.mul_(2)), labels) for _ in range(3))
+    with pytest.raises(ValueError, match="must not overflow"):
+        torchcal.functional.nll(LinearLogits(hidden * 1e20, weight * 1e20), labels)
+
+
+def test_the_classes_are_last_even_where_the_shape_leaves_that_open():
+    logits = LinearLogits(torch.randn(20, 6, 4), torch.randn(6, 4))
+    soft = (logits.materialize() / 2).softmax(-1)
+    scaler = TemperatureScaler().fit(logits, soft)
+    assert scaler.temperature == pytest.approx(2, rel=1e-5)
+    torch.testing.assert_close(TemperatureScaler(temperature=2.0).predict_proba(logits), soft)

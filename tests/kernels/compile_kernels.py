@@ -1,4 +1,4 @@
-"""Compiles the launches that the Triton back end would make, with no GPU, and prints what their binaries hold as JSON.
+"""Makes the Triton back end's launches on a stub driver, and prints what their binaries hold as JSON.
 
 It needs a process of its own, since the interpreter replaces kernels when they are defined.
 """
@@ -14,26 +14,20 @@ from pathlib import Path
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
+from torchcal._core.block import Block
 from torchcal._data.reader import Batch, Reader
 from torchcal._data.spec import Spec
 from torchcal._kernels.triton import launches
 from torchcal._measures.scorecard import BIN_SCALES
 
-TYPES = {
-    torch.float16: "*fp16",
-    torch.bfloat16: "*bf16",
-    torch.float32: "*fp32",
-    torch.float64: "*fp64",
-    torch.int64: "*i64",
-}
 CALLS = {
     "temperature": lambda block: launches.softmax_sums(block, (0.5,), 1, 0),
     "with the unscaled NLL": lambda block: launches.softmax_sums(block, (0.5, 1.0), 1, 0),
     "bins": lambda block: launches.softmax_sums(block, (1.0,), 0, 15),
     "one pass": lambda block: launches.softmax_sums(block, BIN_SCALES, len(BIN_SCALES), 15),
     "vector": lambda block: launches.vector_sums(block, torch.ones(block.width), torch.ones(block.width), True),
+    "sigmoid": lambda block: [launches.sigmoid_sums(as_sigmoid(block), torch.ones(2, 8), beta) for beta in (0, 1)],
 }
 INPUTS = {
     "10, float32": lambda: torch.randn(32, 10),
@@ -44,21 +38,9 @@ INPUTS = {
 }
 
 
-def specialised(kernel, args, constants):
-    """As a launch would be: on a 1 and on multiples of 16, unless the kernel declines."""
-    signature, attributes = {}, {}
-    for position, (parameter, value) in enumerate(zip(kernel.params, args, strict=False)):
-        is_pointer, name = isinstance(value, torch.Tensor), parameter.name
-        if not is_pointer and value == 1 and not parameter.do_not_specialize:
-            constants[name] = 1
-            continue
-        signature[name] = TYPES[value.dtype] if is_pointer else "i32"
-        declines = parameter.do_not_specialize or parameter.do_not_specialize_on_alignment
-        if (value.data_ptr() if is_pointer else value) % 16 == 0 and not declines:
-            attributes[position,] = [["tt.divisibility", 16]]
-    return ASTSource(
-        kernel, {name: signature.get(name, "constexpr") for name in kernel.arg_names}, constants, attributes
-    )
+def as_sigmoid(block):
+    scores = block.scores[:, :2].T.contiguous().T
+    return Block(scores, (scores > 0).float(), None, True, False, False)
 
 
 def instruction_counts(sass, n_classes, constants):
@@ -77,41 +59,60 @@ def instruction_counts(sass, n_classes, constants):
     }
 
 
-class Compiler:
-    def __init__(self, kernel, capability, results):
-        self.kernel, self.capability, self.results = kernel, capability, results
+class StubDriver:
+    """Triton binds, specialises and compiles as on a GPU. Each capability is a device, and a launch only looks."""
 
-    def __getitem__(self, grid):
-        return self.compile
+    def __init__(self):
+        self.capability, self.results, self.utils = None, [], self
 
-    def compile(self, *args, num_warps, enable_fp_fusion, **constants):
-        options = {"num_warps": num_warps, "enable_fp_fusion": enable_fp_fusion}
-        source = specialised(self.kernel, args, constants)
-        built = triton.compile(source, GPUTarget("cuda", self.capability, 32), options)
+    def get_current_device(self):
+        return self.capability
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_device_properties(self, device):
+        return {"max_shared_mem": 48 * 1024}
+
+    def load_binary(self, name, cubin, shared, device):
+        return name, cubin, 0, 0, 1024
+
+    def unload_module(self, module):
+        pass
+
+    def launcher_cls(self, source, metadata):
+        def launch(x, y, z, stream, cubin, *arguments):
+            assert 0 < x < 2**31
+            assert y == z == 1  # Those axes end at 65,535.
+            self.describe(cubin, dict(zip(source.fn.arg_names, arguments[-len(source.fn.arg_names) :], strict=True)))
+
+        return launch
+
+    def describe(self, cubin, arguments):
         with tempfile.TemporaryDirectory() as folder:
-            cubin = Path(folder) / "kernel.cubin"
-            cubin.write_bytes(built.asm["cubin"])
+            path = Path(folder) / "kernel.cubin"
+            path.write_bytes(cubin)
             tools = {"NVDISASM_PATH": str(Path(triton.knobs.nvidia.nvdisasm.path).parent)}
-            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin]
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", path]
             dump = subprocess.check_output(command, text=True, env=tools)
         registers, stack, local = map(int, re.search(r"REG:(\d+) STACK:(\d+).*LOCAL:(\d+)", dump).groups())
-        counts = instruction_counts(dump, args[2], constants) if "LANES" in constants else {}
+        counts = instruction_counts(dump, arguments["n_classes"], arguments) if "LANES" in arguments else {}
         self.results.append({"registers": registers, "spilt": stack + local, **counts})
 
 
 def main(capability, *names):
     """A name such as "10, float32@80" is compiled for a capability of its own."""
-    report, results, compilers = {}, [], []
-    for name in ("softmax_kernel", "vector_rows_kernel", "vector_columns_kernel"):
-        setattr(launches, name, Compiler(getattr(launches, name), int(capability), results))
-        compilers.append(getattr(launches, name))
+    report, driver = {}, StubDriver()
+    triton.runtime.driver.set_active(driver)
     for name, _, own in (name.partition("@") for name in names or INPUTS):
-        for compiler in compilers:
-            compiler.capability = int(own or capability)
+        driver.capability = int(own or capability)
         (block,) = Reader(Spec()).read(Batch(INPUTS[name](), torch.zeros(32, dtype=torch.int64)))
         for call, launch in CALLS.items():
             launch(block)
-            report.setdefault(name, {})[call], results[:] = list(results), []
+            report.setdefault(name, {})[call], driver.results = driver.results, []
     print(json.dumps(report))
 
 

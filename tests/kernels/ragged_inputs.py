@@ -50,6 +50,27 @@ def spline(backend, block):
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=5e-3)
 
 
+def by_class(backend, block):
+    if backend.takes_classes(block):
+        stated, weights = block.scores.double().softmax(1), block.all_weights()
+        assert torch.allclose(backend.classwise_sums(block, 4)[1].sum(1), weights @ stated, atol=1e-5)
+        assert torch.allclose(
+            backend.residual_sums(block, 1.0)[0, :-1], weights @ (block.targets() - stated), atol=1e-5
+        )
+        assert torch.allclose(backend.true_probabilities(block)[1], weights @ stated.square().sum(1), atol=1e-5)
+        masses = backend.knot_masses(block, torch.arange(block.width + 1), torch.zeros(block.width))
+        assert (masses == weights.sum()).all()
+
+
+def sigmoid(backend, block):
+    scores = block.scores[:, :3].T.contiguous().T
+    weights = None if block.weights is None else block.weights.repeat(scores.shape[1], 1).T
+    rows, parameters = Block(scores, (scores.cos() > 0).float(), weights, True, False, False), torch.rand(3, 8)
+    for beta in (False, True):
+        found, expected = (each.sigmoid_sums(rows, parameters[: rows.width], beta) for each in (backend, reference))
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=5e-3)
+
+
 def main(library):
     spec = importlib.util.spec_from_file_location("torchcal._kernels.native._compiled", library)
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -67,6 +88,7 @@ def main(library):
                 backend.INSTRUCTION_SETS = available[: last + 1]
                 torch.testing.assert_close(results(backend, block), expected, rtol=1e-4, atol=5e-3)
                 maps(backend, block.scores)
-                spline(backend, block)
+                for check in (spline, by_class, sigmoid):
+                    check(backend, block)
                 count += len(expected)
     print(count)

@@ -109,6 +109,16 @@ def test_linear_logits_give_the_cpus_value_with_no_wait_for_each_tile(backend, d
     assert (door(*data), waits[1]) == (pytest.approx(expected, rel=1e-4), waits[0])
 
 
+@pytest.mark.parametrize("name", ["TemperatureScaler", "PlattScaler", "BetaCalibrator"])
+def test_sigmoid_fits_equal_the_cpus(backend, name, monkeypatch):
+    monkeypatch.setattr("torchcal._fitting.logistic._MANY_SCORES", 0)
+    logits, labels = simulated_binary(3000)
+    with on_the_cpu():
+        expected = getattr(torchcal, name)().fit(logits, labels)
+    found = getattr(torchcal, name)().fit(logits.cuda(), labels.cuda())
+    torch.testing.assert_close(found(logits.cuda()).cpu(), expected(logits), atol=1e-4, rtol=1e-4)
+
+
 def test_naming_a_class_bias_takes_no_more_waits():
     logits, labels = LOGITS.cuda(), LABELS.cuda()
     assert waits_of(lambda: TemperatureScaler().fit(logits, labels)) <= 6

@@ -1,17 +1,25 @@
 """Every back end against float64 autograd. Without a GPU, Triton runs in its interpreter."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.functional import logsigmoid
 
 from tests.support import reference_temperature, simulated
 from torchcal import CalibrationWarning, MatrixScaler, TemperatureScaler, VectorScaler, functional
 from torchcal import backend as backend_name
+from torchcal._core.bins import width_edges
+from torchcal._core.block import Block
 from torchcal._core.issues import quietly
 from torchcal._data.reader import Batch, Reader
 from torchcal._data.spec import Spec
+from torchcal._fitting.score_tests import residual_sums
 from torchcal._kernels.torch_ops import backend as blocked
+from torchcal._measures.binned import bin_sums
+from torchcal._measures.decomposition import isotonic_parts, softmax_isotonic_parts
+from torchcal._measures.forecasts import forecasts
 from torchcal._measures.scorecard import BIN_SCALES
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -173,6 +181,80 @@ def test_row_scores(backend, case):
     torch.testing.assert_close(confidence, (0.6 * possible).softmax(1).amax(1), rtol=1e-5, atol=0)
     torch.testing.assert_close(nll, row_losses(0.6 * logits, mask, targets), rtol=1e-5, atol=1e-6)
     torch.testing.assert_close(correct, targets.gather(1, possible.argmax(1)[:, None])[:, 0], rtol=1e-6, atol=0)
+
+
+def yes_or_no(scores, soft=False, weighted=False):
+    labels = torch.rand(scores.shape) if soft else (torch.rand(scores.shape) < (scores.float() / 4).sigmoid()).float()
+    return scores, labels, torch.randint(3, scores.shape).double() * 1e-90 if weighted else None
+
+
+SIGMOID_CASES = {
+    **{f"{n}x{k}": lambda n=n, k=k: yes_or_no(4 * torch.randn(n, k)) for n, k in [(1, 1), (2100, 1), (37, 3)]},
+    **{
+        str(t): lambda t=t: yes_or_no((4 * torch.randn(45, 2)).to(t))
+        for t in (torch.half, torch.bfloat16, torch.double)
+    },
+    **{
+        f"masks in {t}": lambda t=t: yes_or_no(torch.tensor([[1.5, torch.finfo(t).min, -math.inf, -2]], dtype=t).T)
+        for t in (torch.half, torch.bfloat16, torch.float32)
+    },
+    "ties": lambda: yes_or_no(torch.randint(-1, 2, (70, 2)).float()),
+    "huge": lambda: yes_or_no(1e12 * torch.randn(40, 1)),
+    "soft and weighted": lambda: yes_or_no(4 * torch.randn(50, 2), soft=True, weighted=True),
+}
+
+
+@pytest.mark.parametrize("name", SIGMOID_CASES)
+@pytest.mark.sweep
+def test_sigmoid_sums(backend, name):
+    scores, labels, weights = (part if part is None else part.T.contiguous().T for part in SIGMOID_CASES[name]())
+    block = Block(*(part if part is None else part.to(DEVICE) for part in (scores, labels, weights)), True, False, True)
+    s, y = scores.double().masked_fill(scores <= torch.finfo(scores.dtype).min, -1e30), labels.double()
+    weights = torch.ones_like(s) if weights is None else weights
+
+    def check(parameters, beta, places, terms):
+        found = backend.sigmoid_sums(block, torch.tensor([parameters] * block.width, device=DEVICE), beta).cpu()
+        terms = torch.stack(terms).detach() * weights
+        assert ((found[:, places].T - terms.sum(1)).abs() <= 3e-6 * (terms.abs() + weights).sum(1)).all()
+        return found
+
+    def loss(odds, targets):
+        return -targets * logsigmoid(odds) - (1 - targets) * logsigmoid(-odds)
+
+    step = torch.zeros_like(s, requires_grad=True)
+    terms = [loss((u := 0.75 * s).clamp(-300, 300) * (1 + step), y)]
+    for _ in range(4):
+        terms += torch.autograd.grad(terms[-1].sum(), step, create_graph=True)
+    terms[:2] = loss(u, y), (u.sigmoid() - y) * u
+    check(
+        [0.75, 0, 1, 0, 0, 0, 0, 0], False, [0, 1, 3, 7, 8, 9, 10], [*terms, u.abs().sigmoid(), u * ((u > 0) * 1 - y)]
+    )
+
+    if "masks" not in name:  # A fit leaves those out.
+        x, other, targets = logsigmoid(s) + 0.5, -logsigmoid(-s) - 0.25, y * (1 - 1 / 64) + (1 - y) / 32
+        odds = 0.5 + 0.75 * x + 0.375 * other
+        r, h = odds.sigmoid() - targets, odds.sigmoid() * (-odds).sigmoid()
+        terms = [loss(odds, targets), r * x, r, h * x * x, h * x, h, r * other, h * other**2, h * x * other, h * other]
+        found = check([1, 0.5, 0.75, 0.375, -0.5, 0.25, 1 / 32, 1 / 64], True, [*range(6), *range(7, 11)], terms)
+        assert found[:, 6].tolist() == (((odds > 0) != (s > 0)) & (weights > 0)).sum(0).tolist()
+
+
+@pytest.mark.parametrize("backend", NATIVE, indirect=True)
+@pytest.mark.parametrize("case", [name for name in CASES if name != "256000 classes"], indirect=True)
+@pytest.mark.sweep
+def test_native_sums_for_each_class_equal_those_in_float64(backend, case):
+    block, logits, mask, _, _ = case
+    wide = replace(block, scores=logits.masked_fill(mask, -math.inf), padded=False)
+    assert not backend.takes_classes(wide)
+    if backend.takes_classes(block):
+        assert_sums_close(backend.residual_sums(block, 0.8), residual_sums(wide, 0.8)["residuals"][:, 0], block, 1e-5)
+        stated = list(forecasts(wide, "classwise"))
+        assert_sums_close(backend.classwise_sums(block, 13), bin_sums(stated, width_edges(13)), block, 1e-6)
+        weight = block.total_weight()
+        found, expected = softmax_isotonic_parts([block], float(weight)), isotonic_parts(stated, weight)
+        # Rounding orders probabilities that are equal, or that float32 cannot tell apart.
+        is_tied = bool((logits == logits.round()).all()) or float(stated[0].probability.max()) > 0.99999
+        torch.testing.assert_close(torch.stack(found), torch.stack(expected), rtol=0, atol=0.02 if is_tied else 1e-6)
 
 
 def test_slope_of_confident_rows_keeps_its_digits(backend):

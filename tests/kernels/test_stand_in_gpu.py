@@ -47,4 +47,10 @@ for _, _, (module, *arguments) in steps("cuda"):
     environment = os.environ | {"BENCH_SHRINK": "1000"}
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert re.findall(r"^## (\w+)", done.stdout, re.MULTILINE) == ["bandwidth", "gpu", "layer", "callback"]
+    assert re.findall(r"^## (\w+)", done.stdout, re.MULTILINE) == [
+        "bandwidth",
+        "gpu",
+        "layer",
+        "callback",
+        "hidden_states",
+    ]

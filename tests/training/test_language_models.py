@@ -29,15 +29,15 @@ def with_biased_head(model):
     return model
 
 
-class Halved(nn.Module):
+class Divided(nn.Module):
     """It does something after its head that no config names."""
 
-    def __init__(self):
+    def __init__(self, inner=None, divisor=2):
         super().__init__()
-        self.inner = gpt()
+        self.inner, self.divisor = inner or gpt(), divisor
 
     def forward(self, input_ids):
-        return {"logits": self.inner(input_ids).logits / 2}
+        return {"logits": self.inner(input_ids).logits / self.divisor}
 
 
 MODELS = {
@@ -53,7 +53,7 @@ MODELS = {
     "LoRA on a tied head": lambda: peft.get_peft_model(
         gpt(), peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
     ).eval(),
-    "unknown": Halved,
+    "unknown": Divided,
 }
 
 
@@ -109,7 +109,7 @@ class Fused(nn.Module):
         hidden, labels = hidden.flatten(0, 1), labels[:, 1:].flatten()
         if self.how == "torch":
             return {"loss": F.linear_cross_entropy(hidden, weight, labels)}
-        logits = hidden @ weight.T * (3 if self.how == "unknown" else 1)
+        logits = hidden @ weight.T * (1.02 if self.how == "unknown" else 1)
         return {"loss": (logits.logsumexp(1) - logits.gather(1, labels[:, None])[:, 0]).mean()}
 
 
@@ -127,14 +127,14 @@ def test_metrics_of_a_model_that_returns_no_logits(how, in_batches, tmp_path):
 
     def step(model, batch):
         hidden = model.inner.transformer(batch["input_ids"]).last_hidden_state
-        return LinearLogits(hidden, model.inner.lm_head.weight, scale=3)[:, :-1], batch["labels"][:, 1:]
+        return LinearLogits(hidden, model.inner.lm_head.weight, scale=1.02)[:, :-1], batch["labels"][:, 1:]
 
     if how != "unknown":
         assert evaluated() == pytest.approx(expected, rel=1e-4)
         return
     with pytest.raises(ValueError, match=r"a loss and no logits.*Pass step="):
         evaluated()
-    assert evaluated(step=step) == pytest.approx(3 * expected, rel=1e-4)
+    assert evaluated(step=step) == pytest.approx(1.02 * expected, rel=1e-4)
 
 
 def test_options_are_scored_by_their_log_probability():
@@ -157,3 +157,32 @@ def test_options_are_scored_by_their_log_probability():
 def test_compare_shows_progress(capsys):
     torchcal.compare(*causal_lm_step(model := gpt(), sampled(model)[0]), methods=["temperature"], progress=True)
     assert "torchcal" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda model: TemperatureScaler(model, temperature=1.02), lambda model: Divided(model, 1.02)]
+)
+def test_a_small_factor_after_a_bfloat16_head_is_not_lost(wrap):
+    model, sizes = built("Llama").bfloat16(), []
+    ids, _ = sampled(model)
+    plain = torchcal.report(model, [{"input_ids": ids}], step=causal_lm_step).temperature
+    model.lm_head.register_forward_hook(lambda _, __, output: sizes.append(output.shape[:2].numel()))
+    found = torchcal.report(wrapped := wrap(model), [{"input_ids": ids}], step=causal_lm_step).temperature
+    assert found == pytest.approx(plain / 1.02, rel=3e-3)
+    assert (sizes == [4]) == isinstance(wrapped, TemperatureScaler)
+
+
+def test_a_model_that_was_cast_to_half_precision_ships(tmp_path):
+    save_pretrained(TemperatureScaler(built("Llama").bfloat16(), temperature=1.5), tmp_path, IDS[:8].reshape(1, -1))
+    assert hf.AutoConfig.from_pretrained(tmp_path).calibration[0]["temperature"] == 1.5
+
+
+def test_an_end_token_that_the_tokenizer_appends_is_not_scored():
+    def plain(text):
+        return {"input_ids": [ord(letter) - 96 for letter in text]}
+
+    def ended(text):
+        return {"input_ids": [*plain(text)["input_ids"], 0]}
+
+    ended.eos_token_id, model = 0, gpt()
+    assert option_logits(model, ended, ["ab"], [["c", "de"]]).equal(option_logits(model, plain, ["ab"], [["c", "de"]]))

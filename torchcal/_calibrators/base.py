@@ -172,6 +172,9 @@ class Calibrator(FittedMap):
         """Calibrated probabilities, in the shape of the model's outputs. The model runs in eval mode, as in a fit."""
         with in_eval_mode(self.model):
             _, logits = self._run_model(args, kwargs)
+        if isinstance(logits, LinearLogits) and logits.ndim > 2:
+            flat = self.calibrate(self._as_outputs(logits.reshape(-1, logits.shape[-1])))
+            return self._probabilities(flat).view(logits.shape)
         return self._as_one_row(lambda rows: self._probabilities(self.calibrate(self._as_outputs(rows))), logits)
 
     def calibrate(self, logits: Tensor) -> Tensor:

@@ -4,9 +4,8 @@ from torch import Tensor
 
 from torchcal._calibrators.base import Parameters, cast_like
 from torchcal._calibrators.one_against_rest import ColumnFit, OneAgainstRest, one_or_each
-from torchcal._core.log_odds import log_sigmoid
 from torchcal._data.rows import Rows
-from torchcal._fitting.logistic import fit_logistic
+from torchcal._fitting.logistic import features, fit_logistic
 
 
 class BetaCalibrator(OneAgainstRest):
@@ -32,15 +31,11 @@ class BetaCalibrator(OneAgainstRest):
     c: Tensor
 
     def _fit_columns(self, rows: Rows) -> ColumnFit:
-        fit = fit_logistic(rows, _features, smooth=False, nonnegative=True)
+        fit = fit_logistic(rows, beta=True, smooth=False)
         a, b, c = map(one_or_each, fit.coefficients.T)
-        return ColumnFit({"a": a, "b": b, "c": c}, fit.problem, fit.unranked)
+        return ColumnFit({"a": a, "b": b, "c": c}, fit.problem, fit.unranked, fit.statistics)
 
     def _map_columns(self, scores: Tensor, parameters: Parameters) -> Tensor:
         a, b, c = (cast_like(parameters[name], scores) for name in self._parameter_names)
-        low, high = _features(scores)
+        low, high = features(scores, beta=True)
         return a * low + b * high + c
-
-
-def _features(odds: Tensor) -> list[Tensor]:
-    return [log_sigmoid(odds), -log_sigmoid(-odds)]

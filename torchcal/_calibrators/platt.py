@@ -55,9 +55,9 @@ class PlattScaler(OneAgainstRest):
         self.smooth_targets = bool(smooth_targets)
 
     def _fit_columns(self, rows: Rows) -> ColumnFit:
-        fit = fit_logistic(rows, lambda odds: [odds], smooth=self.smooth_targets, nonnegative=False)
+        fit = fit_logistic(rows, beta=False, smooth=self.smooth_targets)
         slope, intercept = map(one_or_each, fit.coefficients.T)
-        return ColumnFit({"slope": slope, "intercept": intercept}, fit.problem, fit.unranked)
+        return ColumnFit({"slope": slope, "intercept": intercept}, fit.problem, fit.unranked, fit.statistics)
 
     def _map_columns(self, scores: Tensor, parameters: Parameters) -> Tensor:
         return scores * cast_like(parameters["slope"], scores) + cast_like(parameters["intercept"], scores)

@@ -127,12 +127,12 @@ class Block:
     def column(self, name: str) -> Tensor:
         return self.columns[name].values()
 
-    def tile_rows(self, shrink: int = 1) -> int:
+    def tile_rows(self, shrink: float = 1) -> int:
         size = _CPU_TILE if self.scores.device.type == "cpu" else _ACCELERATOR_TILE
         # Per-row results weigh as much as a few more columns.
-        return max(1, min(len(self), size // shrink // (self.width + 4)))
+        return max(1, min(len(self), int(size / shrink) // (self.width + 4)))
 
-    def tiles(self, shrink: int = 1) -> Iterator[Self]:
+    def tiles(self, shrink: float = 1) -> Iterator[Self]:
         """Pieces whose temporaries fit in cache, with no padding."""
         step = self.tile_rows(shrink)
         for start in range(0, len(self), step):

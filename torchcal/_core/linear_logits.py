@@ -158,7 +158,8 @@ class LinearRows:
 
     ndim = 2
 
-    def __init__(self, logits: LinearLogits, places: Tensor | None = None) -> None:
+    def __init__(self, logits: LinearLogits, places: Tensor | None = None, versions: object = None) -> None:
+        self.versions = versions or _versions(logits)
         self.logits, self.dtype, self.device = logits, logits.dtype, logits.device
         self.places = torch.arange(math.prod(logits.shape[:-1]), device=self.device) if places is None else places
         self.shape = torch.Size([len(self.places), len(logits.weight)])
@@ -169,7 +170,7 @@ class LinearRows:
         return len(self.places)
 
     def __getitem__(self, rows: slice | Tensor) -> "LinearRows":
-        return LinearRows(self.logits, self.places[rows])
+        return LinearRows(self.logits, self.places[rows], self.versions)
 
     def numel(self) -> int:
         return math.prod(self.shape)
@@ -178,7 +179,7 @@ class LinearRows:
         """Equal for rows that go through the same layer."""
         logits = self.logits
         layer = [(part.data_ptr(), part.stride()) for part in (logits.weight, logits.bias) if part is not None]
-        return *layer, logits.scale, logits.softcap, logits.hidden.dtype
+        return *layer, self.versions, logits.scale, logits.softcap, logits.hidden.dtype
 
     def hidden(self) -> Tensor:
         """A copy, (n, D)."""
@@ -191,13 +192,24 @@ class LinearRows:
     @staticmethod
     def joined(parts: Sequence["LinearRows"]) -> "LinearRows":
         """With a copy of their hidden states."""
-        return LinearRows(parts[0].logits._with(hidden=torch.cat([part.hidden() for part in parts])))
+        logits = parts[0].logits._with(hidden=torch.cat([part.hidden() for part in parts]))
+        return LinearRows(logits, versions=parts[0].versions)
 
     def products(self) -> Iterator[tuple[slice, Tensor]]:
         """Stretches of rows with their logits, each of which overwrites the one before."""
+        if self.versions != _versions(self.logits):
+            raise ValueError(
+                "The weight or the bias of LinearLogits was changed in place before their logits were computed. "
+                "Give each head a tensor of its own, as weight.clone() does."
+            )
         most = max(1, (CPU_PRODUCT if self.device.type == "cpu" else _DEVICE_PRODUCT) // self.shape[1])
         step = math.ceil(len(self) / math.ceil(len(self) / most))
         out = torch.empty(step, self.shape[1], dtype=self.dtype, device=self.device)
         for start in range(0, len(self), step):
             rows = slice(start, min(start + step, len(self)))
             yield rows, self.logits._product(self[rows].hidden(), out[: rows.stop - start])
+
+
+def _versions(logits: LinearLogits) -> tuple[int, ...]:
+    """How often the head has been written to. An inference tensor does not count that."""
+    return tuple(0 if part is None or part.is_inference() else part._version for part in (logits.weight, logits.bias))

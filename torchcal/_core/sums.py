@@ -60,3 +60,11 @@ def _replaced(sums: Any, replace: Callable[[Tensor], object]) -> Any:
     if isinstance(sums, list):
         return [_replaced(part, replace) for part in sums]
     return replace(sums) if isinstance(sums, Tensor) and not sums.is_cpu else sums
+
+
+def column_sums(values: Tensor) -> Tensor:
+    """`values.sum(0)` of (n, K) values. torch's is slow on a few columns that are neighbours in memory."""
+    n_even = len(values) // 64 * 64
+    if n_even < 2**12 or not (values.is_cpu and values.is_contiguous() and 1 < values.shape[1] < 32):
+        return values.sum(0)
+    return values[:n_even].view(n_even // 64, -1).sum(0).view(64, -1).sum(0) + values[n_even:].sum(0)

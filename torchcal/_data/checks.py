@@ -1,7 +1,7 @@
 """The rules on values: turns rows as they came into a Block, or says which rows break which rule."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,12 +9,13 @@ from torch import Tensor
 from torchcal._core.block import Block, true_scores_of
 from torchcal._core.issues import argument, rows_named
 from torchcal._core.linear_logits import LinearLogits, LinearRows
-from torchcal._core.precision import is_masked, widest_dtype, work_dtype
+from torchcal._core.precision import is_free_to_read, is_masked, widest_dtype, work_dtype
 from torchcal._data.spec import Spec
 
 RANGE_SLACK = 1e-3
 SUM_SLACK = 0.02
 _ORDINARY_SIZE = 1e3
+_SMALL_BATCH = 2**17
 
 
 class RowError(ValueError):
@@ -144,6 +145,27 @@ def checked_block(
     return Block(scores, labels, weights, sigmoid, False, masked, true_scores)
 
 
+def plain_block(scores: Any, labels: Any, spec: Spec) -> Block | None:
+    """A small batch of a known layout, if no rule, mask or warning can apply. A reader costs more than it does."""
+    layout = spec.layout
+    if layout is None or layout.sigmoid or spec.inputs != "logits" or spec.class_dim not in (None, 1, -1):
+        return None
+    if not (is_free_to_read(scores) and type(labels) is Tensor and labels.is_cpu and labels.dtype == torch.int64):
+        return None
+    shape = scores.shape
+    if shape != (*labels.shape, layout.n_classes) or len(shape) != 2 or not 0 < scores.numel() <= _SMALL_BATCH:
+        return None
+    if scores.dtype != torch.float32:
+        return None
+    scores = scores.detach() if scores.requires_grad else scores
+    low, high, first, last = (end.item() for end in (*scores.aminmax(), *labels.aminmax()))
+    is_ordinary = low > -_ORDINARY_SIZE and high < _ORDINARY_SIZE and (low < -1 or high > 2)  # So no probabilities.
+    has_ignored = spec.ignore_index is not None and first <= spec.ignore_index <= last
+    if not is_ordinary or has_ignored or first < 0 or last >= layout.n_classes:
+        return None
+    return Block(scores, labels, None, False, False, False)
+
+
 def _index_labels(
     checks: Checks, labels: Tensor, n_classes: int, ignore_index: int | None
 ) -> tuple[Tensor, Tensor | None]:
@@ -252,10 +274,11 @@ def _check_linear(checks: Checks, logits: LinearLogits, labels: Tensor, weights:
     remedy = "Check the model for divergence or overflow."
     checks.require(size < math.inf, size, Rule("Hidden states must be finite", remedy, NotFiniteError))
     low, high = logits.weight.aminmax()
-    size = torch.maximum(torch.maximum(high, -low), high if logits.bias is None else logits.bias.max()).expand(
-        len(labels)
-    )
-    checks.require(size < math.inf, size, Rule("The head's weight and bias must be finite", remedy, NotFiniteError))
+    largest = torch.maximum(high, -low)
+    head = (largest if logits.bias is None else torch.maximum(largest, logits.bias.max())).expand(len(labels))
+    checks.require(head < math.inf, head, Rule("The head's weight and bias must be finite", remedy, NotFiniteError))
+    size = size.to(logits.dtype) * largest * logits.hidden.shape[-1]
+    checks.require(size < math.inf, size, Rule("The logits must not overflow", remedy, NotFiniteError))
     if logits.bias is None or logits.softcap is not None or not checks.any(is_masked(logits.bias)):
         return False
     true = logits.bias[labels] if weights is None else logits.bias[labels].masked_fill(weights == 0, 0)

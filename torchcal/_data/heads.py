@@ -1,7 +1,7 @@
 """Runs a language model up to its last linear layer, so that its logits can stay `LinearLogits`."""
 
 import contextlib
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +24,12 @@ class HeadlessModel:
     def __init__(self, model: nn.Module) -> None:
         self._model, self._head = model, head_of(model)
         self._layer: LinearLogits | None = None
+        is_calibrator = hasattr(model, "fit_logits") and getattr(model, "model", None) is not None
+        self._wrapped = HeadlessModel(model.get_submodule("model")) if is_calibrator else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._wrapped is not None:
+            return cast(Any, self._model).calibrate(self._wrapped(*args, **kwargs))
         if self._head is not None:
             # A model that goes on to use every position fails here, and then runs as it is.
             with contextlib.suppress(RuntimeError, ValueError, IndexError):
@@ -57,8 +61,11 @@ class HeadlessModel:
         # Rounding at each of the model's steps; and on a GPU, TF32 products.
         tolerance = max(4 * torch.finfo(dtypes[0]).eps, 1e-3 if ours.is_cuda else 1e-5)
         # A NaN passes, and is then reported as what it is.
-        differs = ours.shape != own.shape or (ours - own).abs().max() > tolerance * ours.abs().max()
-        return None if differs else logits
+        if ours.shape != own.shape or (ours - own).abs().max() > tolerance * ours.abs().max():
+            return None
+        # Rounding averages out, so a factor that half precision would hide in each logit shows in all together.
+        factor = (ours * own).sum() / ours.square().sum()
+        return None if (factor - 1).abs() > tolerance / 8 else logits
 
 
 def head_of(model: nn.Module) -> nn.Module | None:

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from torchcal._core.block import Block
 from torchcal._core.issues import Issue
 from torchcal._core.precision import constant, to_float64
+from torchcal._core.sums import column_sums, summed
 from torchcal._core.zero_floor import LOWEST_FLOOR, Floor
 
 Weighting = Literal["frequency", "sampling"]
@@ -145,9 +146,11 @@ def label_sums(block: Block) -> dict[int, Tensor]:
 
 def _outcomes(block: Block, weights: Tensor | None) -> list[Tensor]:
     """The weight of each class's positives, and of its negatives."""
-    if block.sigmoid:
-        parts = (to_float64(block.labels), to_float64(1 - block.labels))
-        return [(part if weights is None else part * weights).sum(0) for part in parts]
+    if block.sigmoid and weights is None:  # A tile's count is exact in float32.
+        positives = summed(lambda tile: to_float64(column_sums(tile.labels)), block.tiles())
+        return [positives, len(block) - positives]
+    if block.sigmoid and weights is not None:
+        return [column_sums(to_float64(part) * weights) for part in (block.labels, 1 - block.labels)]
     if block.soft:
         positives = to_float64(block.labels).sum(0) if weights is None else weights @ to_float64(block.labels)
     else:

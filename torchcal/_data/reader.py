@@ -143,6 +143,8 @@ class Reader:
         """The batch's blocks, or none once there is a `fault`. `poll` waits now and then, so a long job fails early."""
         if isinstance(batch.outputs, LinearLogits):
             batch = _as_linear_rows(batch, batch.outputs, self.spec)
+            if batch.outputs.ndim > 2 and self.spec.layout is None:  # They had to be computed.
+                self.spec = replace(self.spec, class_dim=-1)
         outputs = batch.outputs
         check_floating(outputs)
         if outputs.ndim > 0 and outputs.numel() == 0 and (batch.labels is None or batch.labels.numel() == 0):

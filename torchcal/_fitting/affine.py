@@ -72,6 +72,8 @@ def fit_affine(rows: Rows, penalty: float | None, center: bool, matrix: bool, re
 
     if hopeful:
         objective = AffineObjective(rows, scale, center, matrix and width > 1, penalised=penalty != 0)
+        if base.problem is None:  # The sum over classes overstates it many times, since their logits move together.
+            objective.curvature["scale"].fill_(base.curvature * counts.weight)
         state = _fit_automatic(objective) if penalty is None else _fit_fixed(objective, penalty)
         candidate = objective.coefficients(state.groups)
         flipped = base.problem is not None and float(candidate[0].mean()) <= 0

@@ -38,6 +38,7 @@ def _moments(sums: Tensor, width: int) -> dict[str, Moments]:
 class AffineObjective:
     def __init__(self, rows: Rows, base_scale: float, center: bool, matrix: bool, penalised: bool) -> None:
         self.rows, self.base_scale, self.center = rows, base_scale, center
+        self._last: tuple[list[Tensor], Tensor] = [], torch.empty(0)
         self.width = width = rows.layout.n_classes
         # A K x K gradient is too large to send to the host at every step.
         self.device = rows.solver_device if matrix else HOST
@@ -116,6 +117,12 @@ class AffineObjective:
 
     def sums(self, weight: Tensor, bias: Tensor, mixing: Tensor | None) -> Tensor:
         """The summed NLL of these coefficients, then its gradient in each."""
+        # A round of the fit starts where the last one ended, and mixing at 0. A GPU is not waited for to see that.
+        given, mixes = [part for part in (weight, bias, mixing) if part is not None], True
+        if weight.is_cpu:
+            if len(given) == len(self._last[0]) and all(map(torch.equal, given, self._last[0])):
+                return self._last[1].clone()
+            mixes = mixing is not None and bool(mixing.any())
         if self.rows.device is not None:  # Once, and not for each block.
             weight, bias = moved(weight, self.rows.device), moved(bias, self.rows.device)
             mixing = None if mixing is None else moved(mixing, self.rows.device)
@@ -123,9 +130,10 @@ class AffineObjective:
         def kernel(block: Block) -> Tensor:
             if mixing is None and not block.sigmoid:
                 return backend_for(block).vector_sums(block, weight, bias, self.center)
-            return linear_sums(block, weight, bias, mixing, self.center)
+            return linear_sums(block, weight, bias, mixing, self.center, mixes)
 
-        return self.rows.sum(kernel, device=self.device)
+        self._last = given, self.rows.sum(kernel, device=self.device)
+        return self._last[1].clone()
 
     def __call__(self, groups: Groups, plain_ridge: float = 0.0) -> tuple[float, float, Groups]:
         """The summed NLL; that plus `plain_ridge` / 2 times the squared distance of the coefficients from

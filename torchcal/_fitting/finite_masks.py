@@ -51,6 +51,10 @@ def _survey(block: Block) -> Tensor:
     """(1, 3) the greatest depth of an unmasked logit, whether any is masked, and whether any weight is not 1."""
     spreads, masks = [], []
     for tile in block.tiles():
+        if tile.sigmoid and not tile.masked and tile.weights is None:
+            spreads.append(tile.scores.abs().max().float())
+            masks.append(spreads[-1].new_zeros((), dtype=torch.bool))
+            continue
         if tile.sigmoid:
             masks.append((masked := is_masked(tile.scores)).any())
             spreads.append(tile.scores.abs().masked_fill_(masked | (tile.all_weights() == 0), 0).max().float())
@@ -60,7 +64,8 @@ def _survey(block: Block) -> Tensor:
         if tile.masked:
             low = tile.scores.masked_fill(is_masked(tile.scores), math.inf).amin(1)
         spreads.append((top - low.float()).masked_fill(tile.all_weights() == 0, 0).max())
-    return torch.stack([torch.stack(spreads).max(), torch.stack(masks).any(), (block.all_weights() != 1).any()])[None]
+    weights = block.all_weights()[:1] if block.weights is None else block.weights
+    return torch.stack([torch.stack(spreads).max(), torch.stack(masks).any(), (weights != 1).any()])[None]
 
 
 def _depth_of_masks(rows: Rows) -> tuple[float | None, int]:

@@ -16,7 +16,8 @@ from torchcal._core.block import Block
 from torchcal._core.sums import Sums
 from torchcal._core.zero_floor import LOWEST_FLOOR, Floor
 from torchcal._fitting.lbfgs import bisect
-from torchcal._kernels.backends import TemperatureSums, backend_for
+from torchcal._kernels.backends import TemperatureSums
+from torchcal._kernels.sigmoid import temperature_sums
 
 SCALES = tuple(2 ** (power / 2) for power in range(-12, 9))
 """b = 1/T at the nodes, rising: T runs from 64 down to 1/16."""
@@ -24,7 +25,7 @@ GRID_SIZE = len(SCALES) * len(TemperatureSums._fields)
 
 
 def grid_sums(block: Block) -> Tensor:
-    return backend_for(block).softmax_sums(block.as_softmax(), SCALES, len(SCALES), 0).flatten()
+    return temperature_sums(block, SCALES, len(SCALES)).flatten()
 
 
 def grid_summary(block: Block, grid: Tensor | None = None) -> Sums:

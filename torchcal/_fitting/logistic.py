@@ -9,7 +9,8 @@ Platt's targets are t = (P + 1) / (P + 2) for the P positives, and 1 / (N + 2) f
 """
 
 import math
-from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,13 +18,24 @@ from torch import Tensor
 
 from torchcal._core.block import Block
 from torchcal._core.issues import Issue
-from torchcal._core.precision import moved, to_float64
+from torchcal._core.log_odds import FARTHEST, column_scores, log_sigmoid
+from torchcal._core.precision import HOST, to_float64
+from torchcal._core.sums import Sums, summed
 from torchcal._data.rows import Rows
-from torchcal._fitting.columns import columns_of, in_columns, learnt_columns
+from torchcal._fitting.columns import columns_of, in_columns, is_one_vs_rest, learnt_columns
+from torchcal._fitting.fit_statistics import FitStatistics
 from torchcal._fitting.newton import Quadratic, minimise
+from torchcal._kernels.sigmoid import sigmoid_sums
 
-Features = Callable[[Tensor], list[Tensor]]
-"""Rising functions of the log-odds that add up to them, so that slopes of 1 are the identity."""
+_MANY_SCORES = 2**15
+"""From here on passes are in float32, which the fast kernels take. Where that does not converge, float64 goes on."""
+_GRADIENT, _HESSIAN, _CHANGED = (1, 7, 2), ((3, 9, 4), (9, 8, 10), (4, 10, 5)), 6
+"""Places among the `sigmoid_sums`, for beta's two slopes and the intercept."""
+
+
+def features(odds: Tensor, beta: bool) -> list[Tensor]:
+    """Rising functions of the log-odds that add up to them, so that slopes of 1 are the identity."""
+    return [log_sigmoid(odds), -log_sigmoid(-odds)] if beta else [odds]
 
 
 class LogisticFit(NamedTuple):
@@ -32,39 +44,38 @@ class LogisticFit(NamedTuple):
     problem: Issue | None
     unranked: Tensor
     """(C,) whether the map fails to rise with scores that do differ."""
+    statistics: FitStatistics | None
+    """None where each class is set against the rest, since a softmax then follows."""
 
 
 class _Survey(NamedTuple):
     positives: Tensor
     negatives: Tensor
-    means: Tensor
-    """(C, F)"""
+    mean: Tensor
     lowest: Tensor
     """(2, C) the least score of a positive, and of a negative."""
     highest: Tensor
 
 
-def fit_logistic(rows: Rows, features: Features, *, smooth: bool, nonnegative: bool) -> LogisticFit:
+def fit_logistic(rows: Rows, *, beta: bool, smooth: bool) -> LogisticFit:
     """`smooth` asks for Platt's targets, which also stand in where the labels themselves have no optimum."""
     layout = rows.layout
-    positives, negatives, means, lowest, highest = _survey(rows, features)
+    positives, negatives, mean, lowest, highest = _survey(rows)
+    means = torch.stack(features(mean, beta), 1)
     learnt = learnt_columns(layout, positives, negatives)
     extremes = torch.stack([lowest.amin(0), highest.amax(0)], 1).masked_fill(~learnt[:, None], 0)
-    ends = torch.stack([*features(extremes), torch.ones_like(extremes)], 2)
+    ends = torch.stack([*features(extremes, beta), torch.ones_like(extremes)], 2)
     varies = extremes[:, 1] > extremes[:, 0]
     has_both = (positives > 0) & (negatives > 0)
-    apart = (lowest[0] >= highest[1]) | ((lowest[1] >= highest[0]) & (not nonnegative))
+    apart = (lowest[0] >= highest[1]) | ((lowest[1] >= highest[0]) & (not beta))
     separable = has_both & varies & apart
 
     smoothed = separable | ~has_both | smooth
     sampling = rows.counts.weighting == "sampling"
     each_yes, each_no = rows.counts.outcome_weights[:, -len(positives) :] if sampling else (1, 1)
-    no, yes = smoothed / (negatives / each_no + 2), 1 - smoothed / (positives / each_yes + 2)
+    moved_by = smoothed / torch.stack([negatives / each_no + 2, positives / each_yes + 2])
     weight = positives + negatives
-    rate = ((yes * positives + no * negatives) / weight).nan_to_num(0.5)
-
-    def objective(coefficients: Tensor, centre: Tensor) -> Quadratic:
-        return _quadratic(rows, features, coefficients, centre, no, yes)
+    rate = (((1 - moved_by[1]) * positives + moved_by[0] * negatives) / weight).nan_to_num(0.5)
 
     # A feature that hardly moves would get a slope that explodes on new scores.
     spans = ends[:, 1, :-1] - ends[:, 0, :-1]
@@ -72,15 +83,25 @@ def fit_logistic(rows: Rows, features: Features, *, smooth: bool, nonnegative: b
     identity = torch.cat([torch.ones_like(means), torch.zeros_like(rate)[:, None]], 1)
     constant = torch.cat([torch.zeros_like(means), rate.logit()[:, None]], 1)
     start = torch.where(live.all(1, keepdim=True) | ~learnt[:, None], identity, constant)
-    at_start = objective(start, means)
     constant_loss = weight * (torch.special.entr(rate) + torch.special.entr(1 - rate))
-    worse = learnt & live.all(1) & ~(at_start.loss < constant_loss)
-    if worse.any():
-        start = torch.where(worse[:, None], constant, start)
-        at_start = objective(start, means)
     free = torch.cat([live, live.any(1, keepdim=True)], 1)
-    coefficients, reached = minimise(objective, start, at_start, free, ends, nonnegative)
+    coefficients, is_many = start, rows.n_scores >= _MANY_SCORES and not separable.any()
+    for dtype in (torch.float32, torch.float64) if is_many else (torch.float64,):
+        objective = partial(_quadratic, rows, moved_by, dtype)
+        at_start = objective(coefficients, means)
+        worse = learnt & live.all(1) & ~(at_start.loss < constant_loss)
+        if worse.any():
+            coefficients = torch.where(worse[:, None], constant, coefficients)
+            at_start = objective(coefficients, means)
+        coefficients, reached = minimise(objective, coefficients, at_start, free, ends, beta, dtype)
+        if reached.all() and rows.reader.dtype != torch.float64:
+            break
 
+    statistics = None
+    if not is_one_vs_rest(layout):
+        before, after = (_sums(rows, 0 * moved_by, dtype, at, means)[0].sum(0) for at in (identity, coefficients))
+        nlls = (float(sums[0]) / rows.counts.weight for sums in (before, after))
+        statistics = FitStatistics(next(nlls), next(nlls), math.nan, math.nan, int(after[_CHANGED]))
     problem = None
     if not reached.all():
         problem = Issue(
@@ -95,57 +116,56 @@ def fit_logistic(rows: Rows, features: Features, *, smooth: bool, nonnegative: b
             "optimum. The map was fitted to Platt's smoothed targets, which claim about (n + 1) / (n + 2). "
             "Calibrate on more data that the model was not trained on.",
         )
-    return LogisticFit(coefficients, problem, has_both & varies & (coefficients[:, :-1].sum(1) <= 0))
+    return LogisticFit(coefficients, problem, has_both & varies & (coefficients[:, :-1].sum(1) <= 0), statistics)
 
 
-def _survey(rows: Rows, features: Features) -> _Survey:
+def _questions(tile: Block) -> Block:
+    """The same rows as sigmoid ones, with a column for each question."""
+    if tile.sigmoid and not tile.masked:
+        return tile
+    return Block(*columns_of(tile), sigmoid=True, probs=False, masked=False)
+
+
+def _survey(rows: Rows) -> _Survey:
+    def tile_sums(tile: Block) -> Sums:
+        tile = _questions(tile)
+        scores, yes, no = column_scores(tile.scores, True, False), tile.labels, 1 - tile.labels
+        if tile.weights is not None:
+            scores, yes, no = scores.to(tile.weights.device), yes * tile.weights, no * tile.weights
+        # A score of the other outcome is pushed past all real ones.
+        away = [(side == 0).to(scores.dtype).mul_(4 * FARTHEST) for side in (yes, no)]
+        least = torch.stack([*((push + scores).amin(0) for push in away), *((push - scores).amin(0) for push in away)])
+        totals = [yes, no, scores if tile.weights is None else scores * tile.weights]
+        return {"totals": to_float64(torch.stack([part.sum(0) for part in totals])), "least": [least]}
+
+    sums = rows.sum(lambda block: summed(tile_sums, block.tiles()))
+    (positives, negatives, total), least = sums["totals"], torch.stack(sums["least"]).amin(0).double()
+    least = least.masked_fill(least > 2 * FARTHEST, math.inf)
+    return _Survey(positives, negatives, (total / (positives + negatives)).nan_to_num(0), least[:2], -least[2:])
+
+
+def _sums(
+    rows: Rows, moved_by: Tensor, dtype: torch.dtype, coefficients: Tensor, centre: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The `sigmoid_sums` with labels of 0 and 1 `moved_by` so much, and the centre as it was rounded."""
+    centre, slopes = centre.to(dtype).double(), coefficients[:, :-1].T
+    level = coefficients[:, -1] + (slopes * centre.T).sum(0)
+    parameters = [torch.ones_like(level), level, slopes[0], slopes[-1], centre[:, 0], centre[:, -1], *moved_by]
+    kernel = partial(sigmoid_sums, parameters=torch.stack(parameters, 1), beta=len(slopes) == 2)
+
     def tile_sums(tile: Block) -> Tensor:
-        scores, targets, weights = columns_of(tile)
-        scores, yes = to_float64(scores), weights * targets
-        no = weights - yes
-        # Extremes are not sums, so they are kept aside: (least, minus greatest) of positives and negatives.
-        signed = (scores, -scores)
-        found = torch.stack([torch.where(side > 0, x, math.inf).amin(0) for x in signed for side in (yes, no)])
-        totals = torch.stack([yes.sum(0), no.sum(0), *((weights * x).sum(0) for x in features(scores))])
-        extremes[:] = [torch.minimum(found, *extremes) if extremes else found]
-        return totals
+        tile = _questions(tile)
+        if dtype == torch.float64 and tile.scores.is_mps:
+            tile = tile.on_host()
+        is_narrow = dtype == torch.float32 and tile.scores.itemsize <= 4
+        return kernel(tile if is_narrow else replace(tile, scores=tile.scores.to(dtype)))
 
-    extremes: list[Tensor] = []
-    positives, negatives, *totals = rows.sum(tile_sums, tiled=True)
-    least = torch.stack(rows.ranks.add(extremes)).amin(0)
-    means = (torch.stack(totals, 1) / (positives + negatives)[:, None]).nan_to_num(0)
-    return _Survey(positives, negatives, means, least[:2], -least[2:])
+    shrink = 0.25 if rows.layout.sigmoid and dtype == torch.float32 else 1  # Nothing is copied then.
+    return rows.sum(lambda block: summed(tile_sums, block.tiles(shrink))), centre
 
 
-def _quadratic(
-    rows: Rows, features: Features, coefficients: Tensor, centre: Tensor, no: Tensor, yes: Tensor
-) -> Quadratic:
-    """The summed loss and its derivatives, with labels of 0 and 1 moved to `no` and `yes`."""
-    width, size = coefficients.shape
-    level = coefficients[:, -1] + (coefficients[:, :-1] * centre).sum(1)
-    packed = torch.cat([torch.stack([no, yes - no, level]), coefficients[:, :-1].T, centre.T])
-
-    def tile_sums(tile: Block) -> Tensor:
-        scores, targets, weights = columns_of(tile)
-        floor, span, odds, *rest = moved(packed, weights.device)
-        centred = [x - mean for x, mean in zip(features(to_float64(scores)), rest[size - 1 :], strict=True)]
-        for x, slope in zip(centred, rest, strict=False):
-            odds = torch.addcmul(odds, x, slope)
-        # All is written from the unlikelier side, whose probability keeps its digits however small.
-        side = torch.ones_like(odds).copysign_(odds)
-        tail = (side * odds).neg_().exp_()
-        shortfall = side.clamp(min=0).sub_(torch.addcmul(floor, targets, span))
-        loss = tail.log1p().addcmul_(shortfall, odds)
-        unlikely = tail.div_(tail + 1)
-        residual, curvature = shortfall.addcmul_(side, unlikely, value=-1), (1 - unlikely).mul_(unlikely)
-        if tile.weights is not None or tile.masked:
-            loss, residual, curvature = loss.mul_(weights), residual.mul_(weights), curvature.mul_(weights)
-
-        def moments(terms: Tensor) -> list[Tensor]:
-            return [*((terms * x).sum(0) for x in centred), terms.sum(0)]
-
-        factors = [residual, *(curvature * x for x in centred), curvature]
-        return torch.stack([loss.sum(0), *(total for terms in factors for total in moments(terms))], 1)
-
-    sums = rows.sum(tile_sums, tiled=True)
-    return Quadratic(sums[:, 0], sums[:, 1 : 1 + size], sums[:, 1 + size :].reshape(width, size, size), centre)
+def _quadratic(rows: Rows, moved_by: Tensor, dtype: torch.dtype, coefficients: Tensor, centre: Tensor) -> Quadratic:
+    sums, centre = _sums(rows, moved_by, dtype, coefficients, centre)
+    step = 1 if centre.shape[1] == 2 else 2  # Platt has no second slope.
+    gradient, hessian = torch.tensor(_GRADIENT, device=HOST), torch.tensor(_HESSIAN, device=HOST)
+    return Quadratic(sums[:, 0], sums[:, gradient[::step]], sums[:, hessian[::step, ::step]], centre)

@@ -12,10 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_MOST_PASSES = 200
 _TOLERANCE = 1e-9
 _SETTLED_ODDS = 1e-3
-_ROUNDING = 1e-13
+_MOST_PASSES = {torch.float32: 16, torch.float64: 200}
+_ROUNDING = {torch.float32: 3e-7, torch.float64: 1e-13}
+"""Of a loss whose terms were computed in each dtype."""
 
 
 class Quadratic(NamedTuple):
@@ -40,7 +41,13 @@ QuadraticObjective = Callable[[Tensor, Tensor], Quadratic]
 
 
 def minimise(
-    objective: QuadraticObjective, start: Tensor, at_start: Quadratic, free: Tensor, ends: Tensor, nonnegative: bool
+    objective: QuadraticObjective,
+    start: Tensor,
+    at_start: Quadratic,
+    free: Tensor,
+    ends: Tensor,
+    nonnegative: bool,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     """The best coefficients, and for each problem whether they were reached.
 
@@ -48,7 +55,7 @@ def minimise(
     """
     point, here = start, at_start
     done, length = ~free.any(1), torch.ones_like(here.loss)
-    for _ in range(_MOST_PASSES):
+    for _ in range(_MOST_PASSES[dtype]):
         step, gain = _best_step(here, point, free & ~done[:, None], nonnegative)
         # One far score can hold the curvature, and hide a large gain behind many small ones.
         moved, odds = ((ends @ values[..., None]).abs() for values in (step, point))
@@ -58,7 +65,7 @@ def minimise(
             break
         trial = _where(done, point, point + length[:, None] * step)
         there = objective(trial, here.next_centre())
-        better = there.loss <= here.loss * (1 + _ROUNDING) - 1e-4 * length * gain
+        better = there.loss <= here.loss * (1 + _ROUNDING[dtype]) - 1e-4 * length * gain
         point = _where(better, trial, point)
         here = Quadratic(*(_where(better, new, old) for new, old in zip(there, here, strict=True)))
         length = torch.where(better, (4 * length).clamp(max=1), length / 4)

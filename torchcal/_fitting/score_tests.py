@@ -42,6 +42,7 @@ from torchcal._core.sums import Sums
 from torchcal._data.label_counts import LabelCounts
 from torchcal._data.rows import Rows
 from torchcal._fitting.temperature import fit_temperature
+from torchcal._kernels.backends import native_by_class
 
 _FARTHEST = 40.0
 """Logits are clipped here, so that no square of a probability becomes denormal."""
@@ -86,6 +87,9 @@ def residual_sums(block: Block, scale: float, n_buckets: int = 0, n_segments: in
     device = HOST if device.type == "mps" else device
     cells = torch.zeros(5 + n_buckets, n_segments, n_columns, dtype=torch.float64, device=device)
     bucket_weights = cells.new_zeros(n_buckets)
+    if n_segments == 1 and n_buckets == 0 and (native := native_by_class(block)):
+        cells = native.residual_sums(block, scale)[:, None]
+        return {"residuals": cells, "bucket_weights": bucket_weights, "weight": block.total_weight()}
     for tile in block.tiles(shrink=8):
         terms = _terms(tile.as_logits() if tile.probs else tile, scale)
         if tile.weights is not None:
@@ -183,6 +187,9 @@ def lone_biases(score: Tensor, variance: Tensor, effect: Tensor | float) -> Tens
 
     A tenth of a row is added to each variance, so that it takes five wrong labels or more to pass.
     """
+    # Where all classes have some bias, the largest few are not lone. 0.455 is the median of a chi-squared.
+    spread = (score.square() / (effect * (variance + 0.1 * effect))).median() / 0.455
+    effect = effect * spread.clamp(min=1)
     padded = variance / effect + 0.1
     ratio = score.abs() / effect / padded
     is_lone = 2 * padded * ((1 + ratio) * ratio.log1p() - ratio) > 2 * math.log(20 * len(score))

@@ -16,7 +16,7 @@ from torch import Tensor
 from torchcal._core.block import Block
 from torchcal._core.issues import Issue, argument
 from torchcal._core.precision import to_float64, upcast
-from torchcal._core.sums import Sums
+from torchcal._core.sums import Sums, summed
 from torchcal._data.rows import Rows
 from torchcal._fitting.score_tests import bias_gain, residual_sums
 from torchcal._fitting.temperature import WORSE_THAN_CHANCE, TemperatureFit, fit_temperature
@@ -82,11 +82,11 @@ def find_outliers(rows: Rows, fit: TemperatureFit | None = None) -> Outliers | N
     limit = _FAR * float(margins.median())
 
     def gap_sums(block: Block) -> Tensor:
-        gaps = to_float64(_gaps(block))
-        weighted = gaps if block.weights is None else gaps * to_float64(block.weights)
-        return torch.stack([weighted.sum(), weighted.masked_fill(gaps <= limit, 0).sum()])
+        parts = (gaps := _gaps(block), torch.threshold(gaps, limit, 0))
+        weighted = parts if block.weights is None else (to_float64(part) * to_float64(block.weights) for part in parts)
+        return to_float64(torch.stack([part.sum() for part in weighted]))
 
-    total, outlying = rows.sum(gap_sums, is_pass=False).tolist()
+    total, outlying = rows.sum(lambda block: summed(gap_sums, block.tiles()), is_pass=False).tolist()
     if not outlying > _LEAST_SHARE * total:
         return None
     others = rows.map(lambda block: replace(block, weights=block.all_weights().masked_fill(_gaps(block) > limit, 0)))
@@ -129,7 +129,7 @@ def _gaps(block: Block, ignored: float = 0.0) -> Tensor:
     block = block.as_logits() if block.probs else block
     if block.sigmoid:
         logits = upcast(block.scores)
-        gaps = torch.where(logits > 0, logits * (1 - block.labels), -logits * block.labels).nan_to_num_(0, math.inf)
+        gaps = logits.clamp(min=0).addcmul_(logits, block.labels, value=-1).nan_to_num_(0, math.inf)
     else:
         true = block.scores.gather(1, block.labels[:, None])[:, 0] if block.true_scores is None else block.true_scores
         gaps = block.scores.amax(1).float() - true.float()

@@ -19,7 +19,6 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from torchcal._core.block import Block
 from torchcal._core.errors import NLLOverflowError
 from torchcal._core.issues import Issue, argument
 from torchcal._core.precision import HOST
@@ -28,7 +27,8 @@ from torchcal._core.zero_floor import Floor
 from torchcal._data.rows import Rows
 from torchcal._fitting.grid import SCALES, floor_correction, grid_summary, optimum_between
 from torchcal._fitting.lbfgs import bisect
-from torchcal._kernels.backends import TemperatureSums, backend_for
+from torchcal._kernels.backends import TemperatureSums
+from torchcal._kernels.sigmoid import temperature_sums
 
 _MISALIGNED = "The labels may be misaligned with the outputs (shuffled, shifted or in another class order)."
 SEPARABLE = Issue(
@@ -192,11 +192,7 @@ class _Objective:
 
     def _measure(self, scales: tuple[float, ...], n_derived: int) -> list[float]:
         """The NLL at each scale. All the sums of the first `n_derived` become known."""
-
-        def kernel(block: Block) -> Tensor:
-            return backend_for(block).softmax_sums(block.as_softmax(), scales, n_derived, 0)
-
-        means = (self._rows.sum(kernel) / self._weight).tolist()
+        means = (self._rows.sum(lambda block: temperature_sums(block, scales, n_derived)) / self._weight).tolist()
         losses = [row[0] for row in means]
         if not math.isfinite(sum(losses) + sum(map(sum, means[:n_derived]))):
             if self._rows.reader.recheck is not None:

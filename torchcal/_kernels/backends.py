@@ -1,6 +1,6 @@
 """What a back end computes, and which one serves a device.
 
-Every function of a back end takes a softmax block of logits, and reads nothing back from a GPU.
+Every function of a back end takes a block of logits, softmax ones unless it says otherwise. None reads back from a GPU.
 """
 
 import functools
@@ -62,6 +62,9 @@ class Backend(Protocol):
     def vector_sums(self, block: Block, weight: Tensor, bias: Tensor, center: bool) -> Tensor:
         """The NLL of `weight * u + bias`, then its gradients in weight and in bias. Float64, 1 + 2K."""
 
+    def sigmoid_sums(self, block: Block, parameters: Tensor, beta: bool) -> Tensor:
+        """As `_kernels/sigmoid.py` says, of sigmoid rows whose columns are contiguous. Problem p reads column p % K."""
+
     def row_scores(self, block: Block, scale: float) -> RowScores:
         """What metrics need of each row of `scale * z`."""
 
@@ -100,6 +103,12 @@ def backend_for(block: Block) -> Backend:
 def native_for(outputs: Tensor) -> Any:
     """The native back end if it is in use and `forward` may hand it these outputs, and otherwise None."""
     return _module("native") if is_free_to_read(outputs) and outputs.numel() and backend() == "native" else None
+
+
+def native_by_class(block: Block) -> Any:
+    """The native back end if its kernels of sums for each class take this block, and otherwise None."""
+    native = native_for(block.scores)
+    return native if native is not None and native.takes_classes(block) else None
 
 
 @functools.cache

@@ -3,11 +3,14 @@
 A row's probabilities sum to 1, so all but a few lie in the first bin, with an outcome of 0. That bin is a column sum.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
 from torchcal._core.bins import N_BIN_SUMS, bin_indices, bin_terms, check_cells, width_edges
 from torchcal._core.block import Block
+from torchcal._kernels.backends import native_by_class
 from torchcal._measures.forecasts import probabilities
 
 
@@ -19,6 +22,8 @@ def is_sparse(block: Block, n_bins: int) -> bool:
 def classwise_sums(block: Block, n_bins: int) -> Tensor:
     """(N_BIN_SUMS, K, n_bins), for class indices as labels."""
     check_cells(n_bins, block.width)
+    if native := native_by_class(block):
+        return cast(Tensor, native.classwise_sums(block, n_bins))
     edges = width_edges(n_bins)
     sums = edges.new_zeros(N_BIN_SUMS, block.width, n_bins)
     first = edges.new_zeros(3, block.width)

@@ -19,6 +19,7 @@ from torchcal._core.precision import HOST, keeping_precision, moved
 from torchcal._core.ranks import Ranks
 from torchcal._core.released import with_spec
 from torchcal._core.sums import Sums
+from torchcal._data.checks import plain_block
 from torchcal._data.reader import Reader
 from torchcal._data.spec import Inputs, Spec, Task
 from torchcal._measures.tallies import GridTally, Tally, measure
@@ -69,7 +70,10 @@ class TallyMetric(Metric):
         self._tally.require_room(preds)
         reader, found = self._reader or Reader(self._spec), None
         options = {"weights": weights, "progress": False}
-        if self.validate_args:
+        if weights is None and (block := plain_block(preds, target, self._spec)) is not None:
+            reader.spec = self._spec
+            found = self._summary(block, reader) | {"weight": block.total_weight()}
+        elif self.validate_args:
             with contextlib.suppress(NoRowsError):
                 on_trust = self._tally.notices_bad_logits(self._spec.task)
                 found = measure(self._summary, preds, target, reader, on_trust=on_trust, **options).summary

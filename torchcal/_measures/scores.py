@@ -4,24 +4,21 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.precision import to_float64, upcast
+from torchcal._core.precision import to_float64
 from torchcal._data.spec import Layout
-from torchcal._kernels.backends import backend_for
-from torchcal._kernels.torch_ops.linear import binary_nll
-from torchcal._measures.forecasts import Kind, forecasts, is_softmax_of_logits, probabilities
+from torchcal._kernels.sigmoid import temperature_sums
+from torchcal._measures.forecasts import Kind, forecasts, probabilities
 
 
 def nll_sum(block: Block) -> Tensor:
     """Infinite if a stated probability of 0 falls on a true outcome."""
-    if is_softmax_of_logits(block):
-        return backend_for(block).softmax_sums(block, (1.0,), 0, 0)[0, 0]
+    if not block.probs:
+        return temperature_sums(block, (1.0,), 0)[0, 0]
     return torch.stack([_tile_nll(tile) for tile in block.small_tiles()]).sum()
 
 
 def _tile_nll(tile: Block) -> Tensor:
-    if not tile.probs:
-        losses = binary_nll(upcast(tile.scores), tile.labels)
-    elif tile.sigmoid:
+    if tile.sigmoid:
         stated = probabilities(tile)
         losses = -torch.xlogy(tile.labels, stated) - torch.special.xlog1py(1 - tile.labels, -stated)
     elif tile.soft:

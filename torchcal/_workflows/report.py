@@ -26,7 +26,7 @@ from torchcal._fitting.screening import screen_temperature
 from torchcal._fitting.temperature import fit_temperature
 from torchcal._measures.bin_noise import units_of, warn_of_little_evidence
 from torchcal._measures.binned import BinSums, error_of
-from torchcal._measures.decomposition import BrierParts, binned_parts, isotonic_parts
+from torchcal._measures.decomposition import BrierParts, binned_parts, isotonic_parts, softmax_isotonic_parts
 from torchcal._measures.forecasts import forecasts, kind_for
 from torchcal._measures.scores import brier_kind
 from torchcal._measures.uncertainty import check_level, interval_of
@@ -391,5 +391,6 @@ def _split_brier(rows: Rows, table: BinSums | None) -> BrierParts:
     weight = torch.tensor(rows.counts.weight, dtype=torch.float64)
     if table is not None:
         return binned_parts(table, weight)
-    parts = [part for block in rows.blocks() for part in forecasts(block, brier_kind(rows.layout))]
-    return isotonic_parts(parts, weight)
+    blocks, kind = list(rows.blocks()), brier_kind(rows.layout)
+    found = softmax_isotonic_parts(blocks, rows.counts.weight) if kind == "classwise" else None
+    return found or isotonic_parts([part for block in blocks for part in forecasts(block, kind)], weight)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from torchcal._core.bins import N_BIN_SUMS
 from torchcal._core.block import Block
 from torchcal._core.precision import HOST, constant, is_free_to_read
 from torchcal._kernels.backends import RowScores, sums_per_scale
@@ -16,6 +17,7 @@ INSTRUCTION_SETS = _compiled.instruction_sets()
 # As in job.h.
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _SOFTMAX_SUMS, _VECTOR_SUMS, _DIVIDE, _VECTOR_MAP, _SPLINE_SUMS = range(5)
+_SIGMOID_SUMS, _RESIDUAL_SUMS, _CLASSWISE_SUMS, _KNOT_SUMS = range(5, 9)
 _ORDINARY = (1e-6, 1e6)
 """Between these temperatures, logits that the C finds safe to divide neither overflow nor underflow."""
 
@@ -45,6 +47,50 @@ def spline_sums(block: Block, parameters: Tensor) -> Tensor | None:
         return None
     parameters = parameters.to(HOST, torch.float64).contiguous().view(13 + 3 * block.width)
     return _call(_SPLINE_SUMS, (13 + 2 * block.width,), block.scores, block, parameters=parameters)
+
+
+def sigmoid_sums(block: Block, parameters: Tensor, beta: bool) -> Tensor:
+    if not can_read(block.scores):
+        return torch_backend.sigmoid_sums(block, parameters, beta)
+    count, parameters = len(parameters), parameters.to(torch.float64).contiguous()
+    assert parameters.shape == (count, 8)
+    assert block.scores.T.is_contiguous()
+    scores = block.scores.as_strided(block.scores.shape, (1, len(block)))  # An axis of length 1 has any stride.
+    return _call(_SIGMOID_SUMS, (count, 11), scores, block, n_derived=count, parameters=parameters, center=beta)
+
+
+def residual_sums(block: Block, scale: float) -> Tensor:
+    """(5, K + 1) as classes.h says."""
+    parameters = torch.tensor([scale], dtype=torch.float64, device=HOST)
+    return _call(_RESIDUAL_SUMS, (5, block.width + 1), block.scores, block, parameters=parameters)
+
+
+def classwise_sums(block: Block, n_bins: int) -> Tensor:
+    """(N_BIN_SUMS, K, n_bins)."""
+    sums = _call(_CLASSWISE_SUMS, (block.width, n_bins, N_BIN_SUMS), block.scores, block, n_bins=n_bins)
+    return sums.permute(2, 0, 1).contiguous()
+
+
+def true_probabilities(block: Block) -> tuple[Tensor, Tensor]:
+    """Each row's probability of its label, and the weighted sum of the squares of all probabilities."""
+    out = torch.zeros(len(block), dtype=torch.float32, device=HOST)
+    return out, _call(_KNOT_SUMS, (1,), block.scores, block, out=out)[0]
+
+
+def knot_masses(block: Block, starts: Tensor, knots: Tensor) -> Tensor:
+    """The weight of each class's probabilities from each of its knots up to the next."""
+    assert starts.shape == (block.width + 1,)
+    assert starts[-1] == len(knots)
+    return _call(
+        _KNOT_SUMS, (len(knots),), block.scores, block, parameters=torch.cat([starts.double(), knots.double()])
+    )
+
+
+def takes_classes(block: Block) -> bool:
+    """Whether the four functions above do. They square weights in float32, and read a row at a time."""
+    if not can_read(block.scores) or block.soft or block.probs or block.scores.stride(1) != 1:
+        return False
+    return block.weights is None or 1e-9 < float(block.weights.max()) < 1e15
 
 
 def row_scores(block: Block, scale: float) -> RowScores:
@@ -99,7 +145,10 @@ def _call(
     center: bool = False,
 ) -> Tensor:
     labels = true_scores = weights = None
-    if block is not None:
+    if block is not None and block.sigmoid:
+        true_scores = _packed(block.labels.T.flatten(), torch.float32, scores.numel())
+        weights = None if block.weights is None else _packed(block.weights.T.flatten(), torch.float64, scores.numel())
+    elif block is not None:
         labels = None if block.soft else _packed(block.labels, torch.int64, len(block))
         true_scores = _packed(block.true_scores, torch.float32, len(block))
         weights = _packed(block.weights, torch.float64, len(block))

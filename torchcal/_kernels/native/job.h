@@ -4,7 +4,7 @@
 #include <stdint.h>
 
 enum { FLOAT32, BFLOAT16, FLOAT16 };
-enum { SOFTMAX_SUMS, VECTOR_SUMS, DIVIDE, VECTOR_MAP, SPLINE_SUMS, N_KERNELS };
+enum { SOFTMAX_SUMS, VECTOR_SUMS, DIVIDE, VECTOR_MAP, SPLINE_SUMS, SIGMOID_SUMS, RESIDUAL_SUMS, CLASSWISE_SUMS, KNOT_SUMS, N_KERNELS };
 enum { MOST_SCALES = 32, N_MOMENTS = 5, N_SUMS = 7, N_BIN_SUMS = 6, LONGEST_CHAIN = 6, MOST_LANES = 16 };
 
 /* Scales b, 2b, 4b, ... share one exponential, since exp(2y) = exp(y)^2. */
@@ -23,12 +23,12 @@ typedef struct {
     const double *weights; /* NULL means all 1 */
 
     /* SOFTMAX_SUMS */
-    int n_scales, n_derived, n_chains, n_bins; /* the first n_derived scales, which rise, get derivatives */
+    int n_scales, n_derived, n_chains, n_bins; /* the first n_derived scales, which rise, get derivatives; SIGMOID_SUMS has so many problems */
     Chain chains[MOST_SCALES];
 
     float *out; /* NULL, or a map's n x k results, or 3 x n confidence, correctness and NLL at the first scale */
     const double *parameters; /* the divisor, or k weights, k biases and for VECTOR_MAP the depth of a mask; see also spline.h */
-    int center;
+    int center; /* for SIGMOID_SUMS, whether the features are beta's */
 } Job;
 
 /* Adds the sums of rows first..last-1 to `sums`. Scratch is zeroed before a thread's first call, and kept after it. */

@@ -4,12 +4,17 @@
 #include "maps.h"
 #include "sums.h"
 
+#include "classes.h"
+#include "sigmoid.h"
 #include "spline.h"
 
 static size_t scratch_bytes(const Job *job, int kernel) {
-    if (kernel == SPLINE_SUMS) return SPLINE_BUFFERS * (job->k / W + 1) * sizeof(vf);
+    if (kernel == SIGMOID_SUMS) return 0;
+    if (kernel >= SPLINE_SUMS) return SPLINE_BUFFERS * (job->k / W + 1) * sizeof(vf);
     size_t buffers = (kernel == VECTOR_SUMS ? 6 : kernel == VECTOR_MAP ? 2 : 1) * buffer_length(job) + W;
     return (buffers + (size_t)(W + 1) * job->n_scales * N_MOMENTS) * sizeof(vf);
 }
 
-const Kernels KERNELS = {{softmax_sums, vector_sums, divide, vector_map, spline_sums}, scratch_bytes};
+const Kernels KERNELS = {
+    {softmax_sums, vector_sums, divide, vector_map, spline_sums, sigmoid_sums, residual_sums, classwise_sums, knot_sums},
+    scratch_bytes};

@@ -13,6 +13,7 @@ from torchcal._core.precision import constant, upcast
 from torchcal._core.sums import added
 from torchcal._kernels.backends import N_TEMPERATURE_SUMS, RowScores, correctness
 from torchcal._kernels.torch_ops.linear import linear_sums
+from torchcal._kernels.torch_ops.sigmoid import sigmoid_sums as sigmoid_sums
 from torchcal._kernels.torch_ops.workspace import LOG2_E, LOWEST_EXPONENT, Workspace
 
 _LN_2 = math.log(2)

@@ -14,8 +14,10 @@ from torchcal._kernels.torch_ops.workspace import LOG2_E, LOWEST_EXPONENT, Works
 _LOWEST_EXPONENT = LOWEST_EXPONENT * 0.6
 
 
-def linear_sums(block: Block, weight: Tensor, bias: Tensor, mixing: Tensor | None, center: bool) -> Tensor:
-    """The NLL, then its gradients in weight, in bias and (flattened) in mixing if that is given."""
+def linear_sums(
+    block: Block, weight: Tensor, bias: Tensor, mixing: Tensor | None, center: bool, mixes: bool = True
+) -> Tensor:
+    """The NLL, then its gradients in weight, in bias and (flattened) in any mixing, which `mixes` unless it is 0."""
     workspace = Workspace(block, 2, block.tile_rows())
     weight, bias = (_on(block, workspace, values) for values in (weight, bias))
     mixing = None if mixing is None else _on(block, workspace, mixing)
@@ -24,7 +26,7 @@ def linear_sums(block: Block, weight: Tensor, bias: Tensor, mixing: Tensor | Non
         features, logits = workspace.buffers(len(tile))
         features, mask = _features(workspace, tile, center, features)
         torch.addcmul(bias, features, weight, out=logits)
-        if mixing is not None:
+        if mixing is not None and mixes:
             _add_product(logits, features, mixing)
         if mask is not None:
             logits.masked_fill_(mask, -math.inf)

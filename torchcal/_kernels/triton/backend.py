@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchcal._core.block import Block, true_scores_of
 from torchcal._core.issues import warn
+from torchcal._core.precision import constant
 from torchcal._kernels.backends import N_TEMPERATURE_SUMS, RowScores
 from torchcal._kernels.torch_ops import backend as torch_backend
 from torchcal._kernels.triton import launches
@@ -61,6 +62,21 @@ def vector_sums(block: Block, weight: Tensor, bias: Tensor, center: bool) -> Ten
         return sums
 
     return _run(block, ("vector", block.width, block.soft, center), call, probe, work=block.scores.numel())
+
+
+def sigmoid_sums(block: Block, parameters: Tensor, beta: bool) -> Tensor:
+    def call(backend: Any, rows: Block) -> Tensor:
+        sums: Tensor = backend.sigmoid_sums(rows, parameters, beta)
+        return sums
+
+    def probe(backend: Any, rows: Block) -> Tensor:
+        scores = rows.scores[:, :1].nan_to_num(1, neginf=-3).contiguous()
+        rows = Block(scores, (scores.cos() > 0).float(), rows.all_weights()[:, None], True, False, False)
+        tame = constant((0.9, 0.2, 0.7, 0.4, -0.3, 0.5, 0.02, 0.05), torch.float64, scores.device)
+        sums: Tensor = backend.sigmoid_sums(rows, tame[None], beta)
+        return sums
+
+    return _run(block, ("sigmoid", beta), call, probe, work=len(block) * len(parameters))
 
 
 def row_scores(block: Block, scale: float) -> RowScores:

@@ -13,6 +13,7 @@ from torchcal._core.block import Block
 from torchcal._core.precision import constant, moved
 from torchcal._kernels.backends import N_TEMPERATURE_SUMS, RowScores
 from torchcal._kernels.torch_ops.workspace import LOG2_E
+from torchcal._kernels.triton.sigmoid_kernel import sigmoid_kernel
 from torchcal._kernels.triton.softmax_kernel import softmax_kernel
 from torchcal._kernels.triton.vector_kernels import vector_columns_kernel, vector_rows_kernel
 
@@ -25,6 +26,7 @@ _ELEMENTS_PER_LANE = 256
 _MOST_PROGRAMS = 8192
 _MOST_BIN_SUMS = 2**23
 _TILES_PER_STRIP = 32
+_SIGMOID_BLOCK = 16 * _THREADS
 
 
 class Variant(NamedTuple):
@@ -105,12 +107,28 @@ def vector_sums(block: Block, weight: Tensor, bias: Tensor, center: bool) -> Ten
     }
     by_rows, by_columns = _tile(scores, widest=1024), _tile(scores, widest=256)
     n_tiles = min(_TILES_PER_STRIP, triton.cdiv(n_rows, by_columns["BLOCK_N"]))
-    grid = (triton.cdiv(n_rows, by_columns["BLOCK_N"] * n_tiles), triton.cdiv(width, by_columns["BLOCK_K"]))
-    partials = scores.new_empty((grid[0], 2 * width), dtype=torch.float64)
+    n_strips = triton.cdiv(n_rows, by_columns["BLOCK_N"] * n_tiles)
+    grid = (n_strips * triton.cdiv(width, by_columns["BLOCK_K"]),)  # CUDA's second axis ends at 65,535.
+    partials = scores.new_empty((n_strips, 2 * width), dtype=torch.float64)
     with _on(scores):
         vector_rows_kernel[triton.cdiv(n_rows, by_rows["BLOCK_N"]),](*arguments, **shared, **by_rows, CENTER=center)
         vector_columns_kernel[grid](*arguments, partials, n_tiles, **shared, **by_columns)
     return torch.cat([block.weighted_sum(row_state[:, 3])[None], partials.sum(0)])
+
+
+def sigmoid_sums(block: Block, parameters: Tensor, beta: bool) -> Tensor:
+    scores, n_strips = block.scores, triton.cdiv(len(block), _SIGMOID_BLOCK)
+    weights = None if block.weights is None else block.weights.T
+    sums = scores.new_empty((n_strips, len(parameters), 11), dtype=torch.float64)
+    with _on(scores):
+        sigmoid_kernel[n_strips * len(parameters),](
+            *(scores, block.labels.T.float().contiguous(), _or_unread(weights, torch.float64, scores)),
+            *(int(weights is not None), *scores.shape, len(parameters), parameters.float().contiguous(), sums),
+            BLOCK=_SIGMOID_BLOCK,
+            BETA=beta,
+            **_OPTIONS,
+        )
+    return sums.sum(0)
 
 
 def _tile(scores: Tensor, widest: int) -> dict[str, int]:

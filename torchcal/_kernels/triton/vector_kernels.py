@@ -121,8 +121,9 @@ def vector_columns_kernel(
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SOFT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Vector scaling, second half: the gradients of BLOCK_K classes over `n_tiles` tiles of rows."""
-    strip = tl.program_id(0)
-    columns = tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K)
+    N_PARTS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
+    strip = tl.program_id(0) // N_PARTS
+    columns = tl.program_id(0) % N_PARTS * BLOCK_K + tl.arange(0, BLOCK_K)
     weight_gradient = tl.zeros([BLOCK_N, BLOCK_K], tl.float32)
     bias_gradient = tl.zeros([BLOCK_N, BLOCK_K], tl.float32)
     tile = strip * n_tiles

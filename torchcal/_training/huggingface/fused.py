@@ -39,8 +39,10 @@ class FusedStep:
             self._layer = layer_of(model, head, hidden)
         logits: Any = self._layer._with(hidden=hidden)
         if self._shifts is None and (labels[:, 1:] != -100).any():
+            arguments = self._trainer.args
+            slack = 5e-3 if hidden.itemsize < 4 or hidden.is_cuda or arguments.bf16 or arguments.fp16 else 1e-5
             self._shifts = nearer_alignment(
-                float(loss), lambda shifts: _nll(logits, aligned(labels, logits, shifts)), labels, 0.02
+                float(loss), lambda shifts: _nll(logits, aligned(labels, logits, shifts)), labels, slack
             )
             if self._shifts is None:
                 raise ValueError(

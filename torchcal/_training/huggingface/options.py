@@ -42,7 +42,7 @@ def option_logits(
         >>> option_logits(nn.Embedding(128, 128), letters, ["a", "b"], [["x", "y", "z"], ["x", "y"]]).isfinite().sum(1)
         tensor([3, 2])
     """
-    if len(prompts) != len(options) or any(isinstance(own, str) or len(own) == 0 for own in options):
+    if not 0 < len(prompts) == len(options) or any(isinstance(own, str) or len(own) == 0 for own in options):
         raise ValueError(f"options must hold a list of texts for each of the {len(prompts)} prompts.")
     texts = [
         text for at, pair in enumerate(zip(prompts, options, strict=True)) for text in _tokens(tokenizer, *pair, at)
@@ -58,13 +58,17 @@ def option_logits(
             losses = _losses(*causal_lm_step(headless, batch_on((ids, labels), device_of(model)))).cpu()
             scores[chosen] = -torch.stack([part.sum() for part in losses.split((labels != -100).sum(1).tolist())])
             bar.advance(len(chosen), "scoring")
+    if scores.isnan().any():
+        raise ValueError("The model gave NaN for some options. Check it for divergence or overflow.")
     return pad_sequence(list(scores.split([len(own) for own in options])), batch_first=True, padding_value=-math.inf)
 
 
 def _tokens(tokenizer: Any, prompt: str, options: Sequence[str], number: int) -> list[tuple[Tensor, Tensor]]:
     """The ids and labels of each whole text. All that follows the tokens which they share with the prompt is scored."""
-    texts = [tokenizer(prompt + option)["input_ids"] for option in options]
-    n_shared = len(commonprefix([tokenizer(prompt)["input_ids"], *texts]))  # noqa: RUF071
+    alone, *texts = (tokenizer(prompt + option)["input_ids"] for option in ("", *options))
+    if all(text[-1:] == [getattr(tokenizer, "eos_token_id", None)] for text in (alone, *texts)):  # It appends that.
+        alone, *texts = (text[:-1] for text in (alone, *texts))
+    n_shared = len(commonprefix([alone, *texts]))  # noqa: RUF071
     if n_shared == 0 or n_shared == min(map(len, texts)):
         raise ValueError(f"Prompt {number} must have a token of its own, and each of its options must add one.")
     ids = [torch.tensor(text, device="cpu") for text in texts]

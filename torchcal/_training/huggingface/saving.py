@@ -122,7 +122,11 @@ def _check_reloading(model: Any, example: Any, output: Output, expected: Tensor)
     """Some architectures compute otherwise once they are told that they are untied, or tie again regardless."""
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        found, expected = logits_on(type(model).from_pretrained(folder), example, output).cpu(), expected.cpu()
+        loaded, saved = type(model).from_pretrained(folder), model.state_dict()
+        for name, values in model.named_buffers():  # A cast rounds those that are not saved, such as rotary angles.
+            if name not in saved and name in dict(loaded.named_buffers()):
+                loaded.get_buffer(name).data = values.cpu()
+        found, expected = logits_on(loaded, example, output).cpu(), expected.cpu()
     if not torch.allclose(found, expected, rtol=1e-3, atol=1e-3 * float(expected.nan_to_num(neginf=0).std())):
         raise ValueError(
             f"{type(model).__name__} does not give the calibrated logits once it is merged or untied, saved and "

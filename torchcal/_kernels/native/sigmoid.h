@@ -1,0 +1,71 @@
+/* The kernel of yes-or-no outputs. _kernels/sigmoid.py has the formulas, and the order of parameters and sums.
+
+   Scores, targets (in true_scores) and weights are k contiguous columns of n. Problem p reads column p % k. */
+#define N_SIGMOID_PARAMETERS 8
+#define N_SIGMOID_SUMS 11
+#define SIGMOID_RUN 16 /* vectors that are summed in float32 */
+
+INLINE vf clamped(vf x) { return -larger(splat(-1e30f), -larger(splat(-1e30f), x)); }
+
+/* e^-x, for x >= 0. */
+INLINE vf decay(vf x) {
+    x *= -LOG2_E, powers_of_two(&x, 1);
+    return x;
+}
+
+/* ln(1 + t) = 2 atanh(t / (2 + t)) for t in [0, 1], which keeps the digits of a tiny t. */
+INLINE vf log_one_plus(vf t) {
+    vf s = t / (2 + t), q = s * s;
+    return 2 * s * (1 + q * (1 / 3.f + q * (1 / 5.f + q * (1 / 7.f + q * (1 / 9.f + q * (1 / 11.f + q * (1 / 12.f)))))));
+}
+
+INLINE void sigmoid_terms(vf score, vf y, const float *p, int beta, vf terms[N_SIGMOID_SUMS]) {
+    const float gain = p[0], level = p[1], *slopes = p + 2, *centres = p + 4, no = p[6], miss = p[7];
+    const vf zero = splat(0), s = clamped(score * gain), soft = beta ? log_one_plus(decay(larger(s, -s))) : zero;
+    vf x = (beta ? -larger(zero, -s) - soft : s) - centres[0], other = larger(zero, s) + soft - centres[1];
+    vf odds = beta ? level + slopes[0] * x + slopes[1] * other : level + slopes[0] * x, size = larger(odds, -odds);
+    vi says_yes = odds > 0;
+    vf wrong = choose(says_yes, y * miss + (1 - y) * (1 - no), y * (1 - miss) + (1 - y) * no), side = choose(says_yes, splat(1), splat(-1));
+    vf tail = decay(size), likely = 1 / (1 + tail), unlikely = tail * likely;
+    vf r = side * (wrong - unlikely), h = likely * unlikely, hx = h * x, hxx = hx * x, shortfall = wrong * size;
+    terms[0] = log_one_plus(tail) + shortfall, terms[1] = r * x, terms[2] = r, terms[3] = hxx, terms[4] = hx, terms[5] = h;
+    terms[6] = choose(says_yes ^ (s > 0), splat(1), zero);
+    if (beta) terms[7] = r * other, terms[8] = h * other * other, terms[9] = hx * other, terms[10] = h * other;
+    else terms[7] = hxx * x * side * (unlikely - likely), terms[8] = hxx * x * x * (1 - 6 * h), terms[9] = likely, terms[10] = shortfall;
+}
+
+INLINE void sum_problem(const Job *job, int64_t first, int64_t last, const float *p, int beta, double *sums) {
+    double totals[N_SIGMOID_SUMS][W] = {{0}};
+    vf terms[N_SIGMOID_SUMS];
+    while (!job->weights && first + W <= last) {
+        vf run[N_SIGMOID_SUMS] = {0};
+        for (int64_t end = lesser(first + SIGMOID_RUN * W, last); first + W <= end; first += W) {
+            sigmoid_terms(load(job, first, 1, W), widen((const char *)(job->true_scores + first), FLOAT32), p, beta, terms);
+            UNROLLED for (int i = 0; i < N_SIGMOID_SUMS; i++) run[i] += terms[i];
+        }
+        UNROLLED for (int i = 0; i < N_SIGMOID_SUMS; i++) EACH_LANE totals[i][lane] += run[i][lane];
+    }
+    for (; first < last; first += W) {
+        Rows rows = {.count = lesser(last - first, W)};
+        vf y = splat(0);
+        rows.counted = load_weights(job, first, rows.count, rows.weights);
+        if (rows.count == W) y = widen((const char *)(job->true_scores + first), FLOAT32);
+        else memcpy(&y, job->true_scores + first, rows.count * sizeof(float));
+        sigmoid_terms(load(job, first, 1, rows.count), y, p, beta, terms);
+        UNROLLED for (int i = 0; i < N_SIGMOID_SUMS; i++)
+            if (i != 6) add_weighted(totals[i], terms[i], &rows);
+        EACH_LANE totals[6][lane] += rows.counted[lane] ? terms[6][lane] : 0;
+    }
+    for (int i = 0; i < N_SIGMOID_SUMS; i++) EACH_LANE sums[i] += totals[i][lane];
+}
+
+static void sigmoid_sums(const Job *job, int64_t first, int64_t last, void *scratch, double *sums) {
+    (void)scratch;
+    for (int64_t problem = 0; problem < job->n_derived; problem++, sums += N_SIGMOID_SUMS) {
+        int64_t start = problem % job->k * job->n;
+        float p[N_SIGMOID_PARAMETERS];
+        for (int i = 0; i < N_SIGMOID_PARAMETERS; i++) p[i] = (float)job->parameters[problem * N_SIGMOID_PARAMETERS + i];
+        if (job->center) sum_problem(job, start + first, start + last, p, 1, sums);
+        else sum_problem(job, start + first, start + last, p, 0, sums);
+    }
+}

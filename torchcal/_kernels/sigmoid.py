@@ -1,0 +1,47 @@
+"""The one kernel of yes-or-no outputs, which serves a temperature, Platt scaling and beta calibration.
+
+Each problem has a row of parameters (gain, level, slope, slope2, centre, centre2, no, miss). With s = gain * score:
+
+    x = s - centre,  or for beta  x = log sigmoid(s) - centre  and  x2 = -log sigmoid(-s) - centre2
+    p = sigmoid(level + slope x + slope2 x2),  t = y (1 - miss) + (1 - y) no,  r = p - t,  h = p (1 - p)
+
+Its weighted sums are the loss, r x, r, h x^2, h x and h; then the number of predictions that differ from those of s;
+and then for beta r x2, h x2^2, h x x2 and h x2, or else the last four of `TemperatureSums`.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from torchcal._core.block import Block
+from torchcal._core.precision import HOST, constant, moved
+from torchcal._core.sums import summed
+from torchcal._kernels.backends import backend_for
+
+
+def sigmoid_sums(block: Block, parameters: Tensor, beta: bool = False, shared: bool = False) -> Tensor:
+    """(problems, 11) in float64. Each column has a problem of its own, unless all are `shared` by all columns."""
+
+    def tile_sums(tile: Block) -> Tensor:
+        is_flipped = not shared or tile.scores.stride(0) == 1
+
+        def by_column(values: Tensor) -> Tensor:
+            packed = (values.T if is_flipped else values).contiguous()
+            return packed.view(-1, 1) if shared else packed.T
+
+        weights = None if tile.weights is None else by_column(tile.weights)
+        rows = replace(tile, scores=by_column(tile.scores), labels=by_column(tile.labels), weights=weights)
+        return backend_for(rows).sigmoid_sums(rows, moved(parameters, rows.scores.device), beta)
+
+    return summed(tile_sums, block.tiles(shrink=0.25))
+
+
+def temperature_sums(block: Block, scales: tuple[float, ...], n_derived: int) -> Tensor:
+    """As `Backend.softmax_sums` with no bins, for any block."""
+    block = block.as_logits() if block.probs else block
+    if not block.sigmoid:
+        return backend_for(block).softmax_sums(block, scales, n_derived, 0)
+    parameters = constant(tuple(x for scale in scales for x in (scale, 0, 1, 0, 0, 0, 0, 0)), torch.float64, HOST)
+    sums = sigmoid_sums(block, parameters.view(len(scales), -1), shared=True)
+    return torch.cat([sums[:, :2], sums[:, 3:4], sums[:, 7:]], 1)
