@@ -388,9 +388,9 @@ LARGE = {
 
 @pytest.mark.parametrize("cls", [PlattScaler, BetaCalibrator])
 @pytest.mark.parametrize("name", LARGE)
-@pytest.mark.filterwarnings("ignore:The map raised the NLL", "ignore:These outputs were declared as logits")
+@pytest.mark.filterwarnings("ignore:The map raised the NLL", "ignore:These outputs were", "ignore:Higher scores")
 def test_a_fit_in_float32_reaches_what_float64_does(cls, name, monkeypatch):
-    scores, labels = simulated_binary(2**15)
+    scores, labels = simulated_binary(2**17)
     scores, labels = LARGE[name](scores), labels.index_fill(0, scores.argmax()[None], 1)
     found = cls().fit(scores, labels)
     monkeypatch.setattr("torchcal._fitting.logistic._MANY_SCORES", 2**40)

@@ -132,9 +132,10 @@ def _fit_automatic(objective: AffineObjective) -> _State:
     lowest = {"mixing": width * (width - 1) / 4}
     fixed = {"scale": 0.0}
     groups, ridges = _zeros(objective, ["scale"]), dict(fixed)
-    for round_number in range(_ROUNDS):
-        # Mixing waits a round, so that it is not credited with what a bias explains.
-        names = [name for name in objective.scatter if name != "mixing" or round_number > 0]
+    n_rounds = _ROUNDS + ("mixing" in objective.scatter)
+    for round_number in range(n_rounds):
+        # Mixing waits two rounds, so that it is not credited with what a bias explains.
+        names = [name for name in objective.scatter if name != "mixing" or round_number > 1]
         groups = _zeros(objective, names) | groups
         _, _, gradients = objective(groups)
         if round_number == 0 and objective.add_lone_biases(gradients["bias"]):
@@ -153,9 +154,11 @@ def _fit_automatic(objective: AffineObjective) -> _State:
                 ridges[name] = ridge
         groups = {name: groups[name] for name in ridges}
         settled = ridges == previous and len(names) == len(objective.scatter)
-        if settled or round_number == _ROUNDS - 1:
+        if settled or round_number == n_rounds - 1:
             break
-        groups = _solve(objective, groups, ridges, _ROUGH_TOLERANCE).groups
+        # Passes are cheap until mixing joins, so the others are settled before it does.
+        is_cheap = "mixing" in objective.scatter and round_number == 1
+        groups = _solve(objective, groups, ridges, 10 * _TOLERANCE if is_cheap else _ROUGH_TOLERANCE).groups
     return _solve(objective, groups, ridges, _TOLERANCE)
 
 

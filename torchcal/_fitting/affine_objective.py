@@ -121,8 +121,9 @@ class AffineObjective:
         given, mixes = [part for part in (weight, bias, mixing) if part is not None], True
         if weight.is_cpu:
             if len(given) == len(self._last[0]) and all(map(torch.equal, given, self._last[0])):
-                return self._last[1].clone()
+                return self._last[1]
             mixes = mixing is not None and bool(mixing.any())
+        self._last = [], torch.empty(0)
         if self.rows.device is not None:  # Once, and not for each block.
             weight, bias = moved(weight, self.rows.device), moved(bias, self.rows.device)
             mixing = None if mixing is None else moved(mixing, self.rows.device)
@@ -133,7 +134,7 @@ class AffineObjective:
             return linear_sums(block, weight, bias, mixing, self.center, mixes)
 
         self._last = given, self.rows.sum(kernel, device=self.device)
-        return self._last[1].clone()
+        return self._last[1]
 
     def __call__(self, groups: Groups, plain_ridge: float = 0.0) -> tuple[float, float, Groups]:
         """The summed NLL; that plus `plain_ridge` / 2 times the squared distance of the coefficients from
@@ -141,6 +142,7 @@ class AffineObjective:
         width = self.width
         weight, bias, mixing = self.coefficients(groups)
         sums = self.sums(weight, bias.masked_fill(~self.present, _HIDDEN) if self.hides_classes else bias, mixing)
+        sums = sums.clone() if plain_ridge else sums  # It is added to, and `_last` holds it.
         nll, by_weight, by_bias = float(sums[0]), sums[1 : 1 + width], sums[1 + width : 1 + 2 * width]
         by_mixing = sums[1 + 2 * width :].view(-1, width)
         value = nll

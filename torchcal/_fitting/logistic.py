@@ -29,6 +29,8 @@ from torchcal._kernels.sigmoid import sigmoid_sums
 
 _MANY_SCORES = 2**15
 """From here on passes are in float32, which the fast kernels take. Where that does not converge, float64 goes on."""
+_SAMPLE_ROWS = 2**14
+"""From the optimum of so many, two or three passes over all rows finish."""
 _GRADIENT, _HESSIAN, _CHANGED = (1, 7, 2), ((3, 9, 4), (9, 8, 10), (4, 10, 5)), 6
 """Places among the `sigmoid_sums`, for beta's two slopes and the intercept."""
 
@@ -86,6 +88,10 @@ def fit_logistic(rows: Rows, *, beta: bool, smooth: bool) -> LogisticFit:
     constant_loss = weight * (torch.special.entr(rate) + torch.special.entr(1 - rate))
     free = torch.cat([live, live.any(1, keepdim=True)], 1)
     coefficients, is_many = start, rows.n_scores >= _MANY_SCORES and not separable.any()
+    if is_many and rows.n_scores // layout.n_classes >= 8 * _SAMPLE_ROWS:
+        objective = partial(_quadratic, rows.sample(_SAMPLE_ROWS), moved_by, torch.float32)
+        near, reached = minimise(objective, start, objective(start, means), free, ends, beta, torch.float32)
+        coefficients = torch.where(reached[:, None], near, start)
     for dtype in (torch.float32, torch.float64) if is_many else (torch.float64,):
         objective = partial(_quadratic, rows, moved_by, dtype)
         at_start = objective(coefficients, means)
@@ -133,7 +139,7 @@ def _survey(rows: Rows) -> _Survey:
         if tile.weights is not None:
             scores, yes, no = scores.to(tile.weights.device), yes * tile.weights, no * tile.weights
         # A score of the other outcome is pushed past all real ones.
-        away = [(side == 0).to(scores.dtype).mul_(4 * FARTHEST) for side in (yes, no)]
+        away = [side.sign().to(scores.dtype).sub_(1).mul_(-4 * FARTHEST) for side in (yes, no)]
         least = torch.stack([*((push + scores).amin(0) for push in away), *((push - scores).amin(0) for push in away)])
         totals = [yes, no, scores if tile.weights is None else scores * tile.weights]
         return {"totals": to_float64(torch.stack([part.sum(0) for part in totals])), "least": [least]}
