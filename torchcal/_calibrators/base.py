@@ -1,6 +1,5 @@
 """What all calibrators share: wrapping a model, fitting, and applying the map."""
 
-import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torchcal._calibrators.state import FittedMap
 from torchcal._core.block import Block
 from torchcal._core.errors import first_few
-from torchcal._core.issues import Issue, argument, warn, warn_of, warnings_enabled
+from torchcal._core.issues import Issue, argument, warn_of, warnings_enabled
 from torchcal._core.linear_logits import LinearLogits
 from torchcal._core.precision import finite_masks, is_free_to_read, work_dtype
 from torchcal._core.ranks import Ranks
@@ -23,7 +22,7 @@ from torchcal._data.collector import read_rows
 from torchcal._data.label_counts import Weighting
 from torchcal._data.model import device_of, in_eval_mode, mode_issues, spec_for
 from torchcal._data.outputs import Output, check_output, logits_of, named_logits, with_logits
-from torchcal._data.reader import Batch, Reader, check_floating
+from torchcal._data.reader import Reader, check_floating, screened
 from torchcal._data.rows import Rows
 from torchcal._data.spec import Inputs, Layout, Spec, Task, find_layout, holds_single_scores
 from torchcal._fitting.finite_masks import without_finite_masks
@@ -372,20 +371,6 @@ class Calibrator(FittedMap):
         self._spec = replace(self._spec, layout=rows.layout, floor=rows.reader.spec.floor)
         self._mask_depth = solution.mask_depth
         self._dtype = None if rows.reader.dtype is None else str(rows.reader.dtype).removeprefix("torch.")
-
-
-def screened(reader: Reader, outputs: Tensor, method: str = "forward") -> Reader | None:
-    """Warn if the outputs are probabilities. Gives the reader back while they are too few to tell."""
-    with contextlib.suppress(ValueError, RuntimeError):  # forward refuses no value, and may have none to read.
-        reader.read(Batch(outputs.detach(), None))
-    if not reader.looks_like_probabilities():
-        return reader if reader.may_be_probabilities else None
-    warn(
-        "serves_probabilities",
-        f"The model's {method} seems to return probabilities, but the map was fitted on logits, so this result is "
-        f"wrong. Make {method} return the logits, or pass them to .calibrate(logits).",
-    )
-    return None
 
 
 def _lies_above(outputs: Tensor, least: float) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.issues import Issue, argument
+from torchcal._core.issues import Issue, argument, warn
 from torchcal._core.linear_logits import LinearLogits, LinearRows
 from torchcal._core.precision import moved
 from torchcal._core.released import with_spec
@@ -272,6 +272,20 @@ class Reader:
             f"{argument('inputs', 'probs')}: read as logits they give a plausible but wrong result."
         )
         return [Issue("probabilities", text)] if self.looks_like_probabilities(fitting) else []
+
+
+def screened(reader: Reader, outputs: Tensor, method: str = "forward") -> Reader | None:
+    """Warn if the outputs are probabilities. Gives the reader back while they are too few to tell."""
+    with contextlib.suppress(ValueError, RuntimeError):  # forward refuses no value, and may have none to read.
+        reader.read(Batch(outputs.detach(), None))
+    if not reader.looks_like_probabilities():
+        return reader if reader.may_be_probabilities else None
+    warn(
+        "serves_probabilities",
+        f"The model's {method} seems to return probabilities, but the map was fitted on logits, so this result is "
+        f"wrong. Make {method} return the logits, or pass them to .calibrate(logits).",
+    )
+    return None
 
 
 def check_floating(outputs: Tensor) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchcal._calibrators.base import Calibrator, screened
+from torchcal._calibrators.base import Calibrator
 from torchcal._data.outputs import Output, form_of, named_logits, with_logits
-from torchcal._data.reader import Reader
+from torchcal._data.reader import Reader, screened
 from torchcal._training.capture.containers import parts_of
 from torchcal._training.capture.module_outputs import OutputWatch
 from torchcal._training.history import Subject
