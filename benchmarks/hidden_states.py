@@ -44,11 +44,13 @@ def main(device="cpu"):
         "`report`": lambda: f"T = {torchcal.report(logits, labels).temperature:.5f}",
     }
     torchcal.report(logits[:400], labels[:400])  # Imports, and the libraries' own buffers.
-    product = min(seconds_of(lambda: hidden @ weight.T, device) for _ in range(3))
+    products = [seconds_of(lambda: hidden @ weight.T, device) for _ in range(2)]
     print_header(f"{TOKENS:,} x {FEATURES} to {CLASSES:,} classes", "time", "products", "peak MB", "result")
-    print_row("the bare product", duration(product), 1, f"{TOKENS * CLASSES * 4 / 1e6:.0f}", "")
+    print_row("the bare product", duration(products[-1]), 1, f"{TOKENS * CLASSES * 4 / 1e6:.0f}", "")
     for name, call in calls.items():
         results = []
         with peak_memory(device) as peak:
             seconds = seconds_of(lambda: results.append(call()), device)  # noqa: B023
+        products.append(seconds_of(lambda: hidden @ weight.T, device))
+        product = sum(products[-2:]) / 2  # Just before and after, since a shared machine's speed drifts.
         print_row(name, duration(seconds), f"{seconds / product:.2f}", f"{peak[0]:.0f}", *results)

@@ -1,8 +1,10 @@
 """torchcal leaves what the whole process shares as it found it, even beside other threads."""
 
+import gc
 import random
 import threading
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -65,3 +67,15 @@ def test_another_threads_random_numbers_do_not_repeat(job, fit_is_in_background)
     thread.join()
     draw()
     assert all(first != second for first, second in zip(*draws, strict=True))
+
+
+@pytest.mark.parametrize("name", ["fit", "nll", "report", "update"])
+def test_the_logits_are_freed_with_no_garbage_collection(name, request):
+    calls = {"fit": torchcal.TemperatureScaler().fit, "nll": torchcal.functional.nll, "report": torchcal.report}
+    call, (logits, labels) = calls.get(name) or torchcal.metrics.NLL().update, simulated(30_000, 40)
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    call(logits, labels)
+    storage = weakref.ref(logits.untyped_storage())
+    del logits
+    assert storage() is None

@@ -100,6 +100,7 @@ def read_rows(
         ranks.raise_together(error)
         reader.grouping.share(ranks)
     with contextlib.ExitStack() as stack:
+        stack.callback(setattr, reader, "recheck", None)  # That cycle would hold the data until a collection.
         if bar.is_shown:
             stack.callback(bar.close)
         if not feed.is_stored:  # Arrays and files run none of the user's code.

@@ -199,6 +199,10 @@ class Reservoir:
             self._pieces = [join([piece]) for piece in every_nth_row(self.blocks(), 3)]
         self._pieces += [join([piece]) for piece in every_nth_row([block], self.stride, self._n_seen)]
         self._n_seen += len(block)
+        # Many small, lasting pieces would keep malloc from reusing the batches' memory between them.
+        pieces = self._pieces
+        while pieces[1:] and len(pieces[-2]) <= 2 * len(pieces[-1]) and pieces[-2].form() == pieces[-1].form():
+            pieces[-2:] = [join(pieces[-2:])]
 
     def blocks(self) -> list[Block]:
         return [join(list(pieces)) for _, pieces in itertools.groupby(self._pieces, Block.form)]
