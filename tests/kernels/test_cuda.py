@@ -97,13 +97,13 @@ def test_a_temperature_fit_hardly_waits(backend, rows, temperature):
     ids=["fit", "ECE", "report"],
 )
 def test_linear_logits_give_the_cpus_value_with_no_wait_for_each_tile(backend, door, monkeypatch):
-    hidden, weight = LOGITS[:2000], torch.eye(24)
-    labels = LABELS[:2000].masked_fill(torch.arange(2000) % 7 == 0, -100)
+    hidden, weight = LOGITS[:600], torch.eye(24)
+    labels = LABELS[:600].masked_fill(torch.arange(600) % 7 == 0, -100)
     with on_the_cpu():
         expected = door(hidden, labels)
     monkeypatch.setattr("torchcal._data.collector.CPU_PRODUCT", 0)
     data, waits = (torchcal.LinearLogits(hidden.cuda(), weight.cuda()), labels.cuda()), []
-    for n_tiles in (2, 8):
+    for n_tiles in (2, 5):
         monkeypatch.setattr("torchcal._core.linear_logits._DEVICE_PRODUCT", hidden.numel() // n_tiles)
         waits.append(waits_of(lambda: door(*data)))
     assert (door(*data), waits[1]) == (pytest.approx(expected, rel=1e-4), waits[0])

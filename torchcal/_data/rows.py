@@ -200,7 +200,7 @@ class Reservoir:
         self._pieces += [join([piece]) for piece in every_nth_row([block], self.stride, self._n_seen)]
         self._n_seen += len(block)
         # Many small, lasting pieces would keep malloc from reusing the batches' memory between them.
-        pieces = self._pieces
+        pieces = self._pieces if block.scores.device.type == "cpu" else []
         while pieces[1:] and len(pieces[-2]) <= 2 * len(pieces[-1]) and pieces[-2].form() == pieces[-1].form():
             pieces[-2:] = [join(pieces[-2:])]
 
