@@ -17,6 +17,7 @@ SUITES = (
     "hidden_states",
     "verdicts",
     "repairs",
+    "error_bars",
     "quality",
     "monitoring",
 )

@@ -7,8 +7,8 @@ import torch
 
 from benchmarks.harness import SHRINK, duration, median_seconds, overconfident, print_header, print_row
 from torchcal._core.block import Block
+from torchcal._fitting.grid import BIN_SCALES
 from torchcal._kernels.backends import backend_for
-from torchcal._measures.scorecard import BIN_SCALES
 
 _REPEATS = 10 if SHRINK == 1 else 1
 

@@ -12,6 +12,7 @@ from tests.support import reference_temperature
 from torchcal import CalibrationCallback, metrics
 
 KEYS = ("temperature", "drift", "drift_total", "ece_before", "ece_after", "nll_before", "nll_after", "converged")
+KEYS += ("temperature_error", "drift_error", "drift_total_error")
 WORST_NLL = torch.finfo(torch.float32).max
 QUIET = {
     "accelerator": "cpu",

@@ -13,6 +13,7 @@ import numpy as np
 from torchcal import decisions, functional
 from torchcal._core.bins import Binning
 from torchcal._core.errors import naming_unknown_keywords
+from torchcal._fitting.standard_error import Z_95, interval_of_temperature
 from torchcal._measures.forecasts import Kind
 
 try:
@@ -127,6 +128,8 @@ def draw_reliability(curves: Mapping[str, functional.ReliabilityCurve], *, ax: A
 def temperature_history(history: Any, *, ax: Axes | None = None) -> Axes:
     """T over training on `ax`, with panels beneath it for NLL and ECE before and after scaling.
 
+    T's 95% interval is shaded. A ring marks each T whose drift exceeds 1.96 times its `drift_error`.
+
     Args:
         history: A `CalibrationCallback`, or its `.history`.
 
@@ -150,6 +153,7 @@ def temperature_history(history: Any, *, ax: Axes | None = None) -> Axes:
         panel.plot([entry[clock] for entry in entries], values / unit, marker=".", **style)
 
     draw(ax, "temperature", color="black")
+    _draw_noise(ax, entries, clock)
     ax.axhline(1, **_GUIDE)
     ax.set_ylabel("optimal T")
     for stage, colour in zip(("before", "after"), _COLOURS, strict=False):
@@ -261,6 +265,22 @@ def evidence_history(monitor: Any, *, ax: Axes | None = None) -> Axes:
     ax.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     ax.legend(frameon=False, loc="upper left")
     return ax
+
+
+def _draw_noise(ax: Axes, entries: Sequence[Mapping[str, float]], clock: str) -> None:
+    """Older histories have no errors, and logs have NaN for None."""
+    columns = (clock, "temperature", "temperature_error", "drift", "drift_error")
+    times, temperatures, errors, drifts, drift_errors = (
+        np.array([entry.get(key) for entry in entries], dtype=float) for key in columns
+    )
+    if np.isnan(errors).all():
+        return
+    low, high = np.array(list(map(interval_of_temperature, temperatures, errors))).T
+    ax.fill_between(times, low, high, color="black", alpha=0.12, linewidth=0, label="95% interval")
+    is_real = np.abs(drifts) > Z_95 * drift_errors
+    ring: dict[str, Any] = {"s": 70, "facecolors": "none", "edgecolors": _COLOURS[0], "label": "drift beyond noise"}
+    ax.scatter(times[is_real], temperatures[is_real], **ring)
+    ax.legend(frameon=False)
 
 
 def _before_and_after(curve_of: Callable[[Any], _Curve], preds: Any, after: Any) -> dict[str, _Curve]:

@@ -18,8 +18,8 @@ from triton.backends.compiler import GPUTarget
 from torchcal._core.block import Block
 from torchcal._data.reader import Batch, Reader
 from torchcal._data.spec import Spec
+from torchcal._fitting.grid import BIN_SCALES
 from torchcal._kernels.triton import launches
-from torchcal._measures.scorecard import BIN_SCALES
 
 CALLS = {
     "temperature": lambda block: launches.softmax_sums(block, (0.5,), 1, 0),

@@ -24,9 +24,11 @@ def layouts(n, k):
 
 def results(backend, block):
     wave = torch.arange(block.width).cos()
+    four, one = torch.empty(4, 2, len(block)), torch.empty(1, 2, len(block))
     return [
-        backend.softmax_sums(block, (0.25, 0.5, 0.7, 1.0), 4, 3)[:, :10],
-        backend.softmax_sums(block, (0.5, 1.0), 1, 0).flatten()[:8],
+        backend.softmax_sums(block, (0.25, 0.5, 0.7, 1.0), 4, 3, four)[:, :10],
+        backend.softmax_sums(block, (0.5, 1.0), 1, 0, one).flatten()[:8],
+        block.weighted_sum(torch.cat([four, one])),
         backend.vector_sums(block, 1 + wave / 9, wave, True),
         block.weighted_sum(torch.stack(backend.row_scores(block, 0.5))),
     ]
@@ -69,6 +71,9 @@ def sigmoid(backend, block):
     for beta in (False, True):
         found, expected = (each.sigmoid_sums(rows, parameters[: rows.width], beta) for each in (backend, reference))
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=5e-3)
+    column, slopes = Block(scores[:, :1], rows.labels[:, :1], None, True, False, False), torch.empty(3, 2, len(rows))
+    found = backend.sigmoid_sums(column, parameters, False, slopes)
+    torch.testing.assert_close(slopes.double().sum(2), found[:, [1, 3]], rtol=1e-4, atol=5e-3)
 
 
 def main(library):

@@ -13,14 +13,15 @@ from torchcal import backend as backend_name
 from torchcal._core.bins import width_edges
 from torchcal._core.block import Block
 from torchcal._core.issues import quietly
+from torchcal._core.precision import work_dtype
 from torchcal._data.reader import Batch, Reader
 from torchcal._data.spec import Spec
+from torchcal._fitting.grid import BIN_SCALES
 from torchcal._fitting.score_tests import residual_sums
 from torchcal._kernels.torch_ops import backend as blocked
 from torchcal._measures.binned import bin_sums
 from torchcal._measures.decomposition import isotonic_parts, softmax_isotonic_parts
 from torchcal._measures.forecasts import forecasts
-from torchcal._measures.scorecard import BIN_SCALES
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NATIVE = ("portable", "avx2", "avx512") if DEVICE == "cpu" else ()
@@ -145,7 +146,14 @@ def test_temperature_sums(backend, case):
     expected.append(weights @ row_losses(logits, mask, targets))
 
     before = block.scores.clone()
-    sums = backend.softmax_sums(block, (scale, 1.0), 1, 0).flatten()
+    slopes = block.scores.new_full((1, 2, len(block)), math.nan, dtype=work_dtype(block.scores.dtype))
+    sums = backend.softmax_sums(block, (scale, 1.0), 1, 0, slopes).flatten()
+    stated = (logits * scale).masked_fill(mask, -math.inf).softmax(1)
+    mean = scale * (stated * logits).sum(1)
+    by_row = [mean - scale * (logits * targets).sum(1), (stated * (scale * logits - mean[:, None]) ** 2).sum(1)]
+    counted = weights > 0
+    assert slopes.isfinite().all()
+    torch.testing.assert_close(slopes[0].cpu().double() * counted, torch.stack(by_row) * counted, rtol=1e-4, atol=1e-4)
     assert sums.dtype == torch.float64
     assert_sums_close(sums[[0, 1, 2, 5, 6, 7]], torch.stack(expected)[[0, 1, 2, 5, 6, 7]], block, 5e-6)
     assert_sums_close(sums[3:5], torch.stack(expected)[3:5], block, 2e-3)
@@ -202,6 +210,16 @@ SIGMOID_CASES = {
     "huge": lambda: yes_or_no(1e12 * torch.randn(40, 1)),
     "soft and weighted": lambda: yes_or_no(4 * torch.randn(50, 2), soft=True, weighted=True),
 }
+
+
+def test_sigmoid_slopes(backend):
+    scores, labels, _ = yes_or_no(4 * torch.randn(2100, 1))
+    block, slopes = Block(scores.to(DEVICE), labels.to(DEVICE), None, True, False, False), torch.empty(2, 2, 2100)
+    parameters, slopes = torch.tensor([[gain, 0, 1, 0, 0, 0, 0, 0] for gain in (0.5, 1.5)]), slopes.to(DEVICE)
+    backend.sigmoid_sums(block, parameters.to(DEVICE), False, slopes)
+    u = parameters[:, :1].double() * scores.T
+    expected = torch.stack([(u.sigmoid() - labels.T) * u, u.sigmoid() * (-u).sigmoid() * u**2], 1)
+    torch.testing.assert_close(slopes.cpu().double(), expected, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", SIGMOID_CASES)

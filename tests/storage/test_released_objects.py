@@ -72,3 +72,4 @@ def test_a_callback_and_the_model_that_it_calibrated():
     torch.testing.assert_close(loaded(logits), logits / callback.temperature)
     trainer(callback).fit(Learner(), *train_and_val())
     assert len(callback.history) == 3
+    assert callback.history[2]["drift_error"] > callback.history[2]["temperature_error"] > 0

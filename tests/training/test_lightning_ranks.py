@@ -98,6 +98,20 @@ def outcome(batches, step=plain_loss, how="validate", options=None, **settings):
     return {"history": callback.history, "logged": logged, "warnings": [str(w.message) for w in relevant]}
 
 
+def errors_of_epochs(make_trainer):
+    """Of rows and of tokens, with more samples than there are buckets, and an odd number of them."""
+
+    def changing(module, batch):
+        return {"logits": batch[0] + module.current_epoch * batch[0].cos(), "labels": batch[1]}
+
+    found = []
+    for data in (simulated(1501), [part.unflatten(0, (1501, 2)) for part in simulated(3002)]):
+        callback = CalibrationCallback(class_dim=-1)
+        make_trainer(callback, max_epochs=2).fit(Passing(changing), loader(Z, Y), loader(*data, batch_size=200))
+        found += [callback.history[1][key] for key in ("temperature_error", "drift_error")]
+    return found
+
+
 def scenarios(rank, folder):
     def split(cut, *tensors):
         return DataLoader(Rows(*(part[cut:] if rank else part[:cut] for part in tensors)), batch_size=2)
@@ -138,6 +152,7 @@ def scenarios(rank, folder):
     run = ddp_trainer(callback, ModelCheckpoint(folder, "ddp", monitor="cal_nll_after"))
     run.fit(module, *train_and_val())
     results["learner"] = callback.temperature, best_temperature(module)
+    results["errors"] = errors_of_epochs(ddp_trainer)
     run.validate(Passing(), loader(Z, Y, batch_size=5), verbose=False)
     results["another loader"] = callback.temperature
 
@@ -172,7 +187,7 @@ def test_two_ranks(ranks):
     first, second, folder = ranks
 
     def agreed(name, warning=None):
-        assert first[name] == second[name], name
+        assert repr(first[name]) == repr(second[name]), name  # An error may be NaN.
         found = first[name]["warnings"]
         assert found == [] if warning is None else any(warning in message for message in found), (name, found)
         return first[name]["logged"]
@@ -202,6 +217,7 @@ def test_two_ranks(ranks):
         assert message in second[name]["error"]
         assert first[name]["error"] == f"Rank 1 failed: {second[name]['error']}"
 
+    assert first["errors"] == second["errors"] == pytest.approx(errors_of_epochs(trainer), rel=1e-4)
     assert first["another loader"] == pytest.approx(expected["temperature"], rel=1e-6)
     assert first["learner"] == second["learner"]
     assert first["learner"][0] == pytest.approx(first["learner"][1], rel=1e-5)

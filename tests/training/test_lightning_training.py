@@ -160,6 +160,7 @@ def test_a_diverged_epoch_warns_and_is_never_selected(fault, max_memory, tmp_pat
     with pytest.warns(CalibrationWarning, match="cannot be scored"):
         run.fit(Passing(step), loader(Z, Y), loader(Z, Y))
     worst = {"ece_before": 1, "ece_after": 1, "nll_before": WORST_NLL, "nll_after": WORST_NLL, "converged": False}
+    worst |= dict.fromkeys(KEYS[-3:])
     first, second, third, fourth = callback.history
     assert first == {"epoch": 0, "step": 3, "temperature": 1, "drift": 0, "drift_total": 0, **worst}
     assert third == {**second, "epoch": 2, "step": 9, **worst}

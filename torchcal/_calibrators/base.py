@@ -26,7 +26,7 @@ from torchcal._data.reader import Reader, check_floating, screened
 from torchcal._data.rows import Rows
 from torchcal._data.spec import Inputs, Layout, Spec, Task, find_layout, holds_single_scores
 from torchcal._fitting.finite_masks import without_finite_masks
-from torchcal._fitting.grid import grid_summary
+from torchcal._fitting.grid import grid_with_slopes
 from torchcal._fitting.score_tests import measure_dependence
 from torchcal._fitting.screening import find_outliers
 from torchcal._fitting.solution import Solution, result_of
@@ -304,7 +304,7 @@ class Calibrator(FittedMap):
         options |= {"model": model, "output": self.output, "ranks": Ranks(group), "max_memory": max_memory}
         options |= {"as_logits": self._fits_on_logits, "admit": self._admit}
         if self._fits_in_one_pass:
-            options |= {"summary": lambda block, _: grid_summary(block), "on_trust": group is None}
+            options |= {"summary": grid_with_slopes, "on_trust": group is None}
         with read_rows(data, labels, reader, **options) as rows:
             solution = self._solve_rows(rows)
         issues = reader.issues(fitting=True) + (rows.counts.issues(reader.spec.floor) if labelled else [])

@@ -100,11 +100,19 @@ class TemperatureScaler(Calibrator):
 
     def _screened_solve(self, rows: Rows) -> Solution:
         """A fit is about one pass, so the rows are screened afterwards, and only as far as its sums give cause."""
-        fit, passes = fit_temperature(rows, self._start), rows.progress.passes
+        fit, passes = fit_temperature(rows, self._start, with_error=True), rows.progress.passes
         caveats = screen_temperature(rows, fit) if warnings_enabled() else fit.caveats
         rows.progress.passes = passes
         parameters = {"divisor": torch.tensor(1 / fit.scale, dtype=torch.float64, device=HOST)}
-        return Solution(parameters, fit.nll_before, fit.nll_after, fit.problem, caveats, changed_predictions=0)
+        return Solution(
+            parameters,
+            fit.nll_before,
+            fit.nll_after,
+            fit.problem,
+            caveats,
+            changed_predictions=0,
+            temperature_error=fit.error,
+        )
 
 
 def keep_winner(outputs: Tensor, scaled: Tensor) -> Tensor:

@@ -84,7 +84,7 @@ def fit(args: Namespace) -> Outcome:
             calibrator = build(args.method, n_bins=args.bins, smooth=args.smooth, **contract)
             calibrator.fit(found.scores, found.labels, **running)
     method = args.method if comparison is None else comparison.method
-    values = {name: getattr(calibrator, name) for name in METHODS[calibrator._kind].shown}
+    values: dict[str, Any] = {name: getattr(calibrator, name) for name in METHODS[calibrator._kind].shown}
     values = {name: float(value) for name, value in values.items() if isinstance(value, float) or value.numel() == 1}
     before, after = _errors(calibrator, found, args, contract)
     ece_before, ece_after = before.estimate, after.estimate
@@ -103,6 +103,8 @@ def fit(args: Namespace) -> Outcome:
     fields = {"method": method, **values, "n_samples": n_samples, "converged": converged}
     fields |= {"nll_before": nll_before, "nll_after": nll_after, "ece_before": ece_before, "ece_after": ece_after}
     fields["output"] = str(args.output)
+    if method == "temperature":
+        fields["temperature_error"] = values["  standard error"] = calibrator.result.temperature_error
     shown = {"method": method, **values, "samples": n_samples, "NLL before": nll_before, "NLL after": nll_after}
     shown |= {"ECE before": ece_before, "ECE after": ece_after, "converged": "yes" if converged else "no"}
     text = f"{aligned(shown)}\nscored on the rows that it was fitted on; saved to {args.output}"

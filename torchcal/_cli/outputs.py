@@ -31,4 +31,4 @@ def aligned(rows: Mapping[str, Any]) -> str:
             return f"{value:.6f}" if value == 0 or 1e-4 <= abs(value) < 1e9 else f"{value:.6e}"
         return f"{value:,}" if type(value) is int else str(value)
 
-    return "\n".join(f"{name:<16}{shown(value):>12}" for name, value in rows.items())
+    return "\n".join(f"{name:<16}{shown(value):>12}" for name, value in rows.items() if value is not None)

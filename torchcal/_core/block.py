@@ -28,24 +28,31 @@ _ACCELERATOR_TILE = 2**25
 
 @dataclass(frozen=True)
 class Column:
-    """An integer for each row, on the host: `table[places // run]`. With a range of places it takes no memory."""
+    """An integer for each row, on the host. With a range of places it takes no memory.
+
+    It is `table[places // run]`, or with no table `places // run * factor + offset`.
+    """
 
     places: range | Tensor
     run: int = 1
     table: Tensor | None = None
+    factor: int = 1
+    offset: int = 0
 
     def __getitem__(self, rows: slice | Tensor) -> "Column":
         if isinstance(rows, slice):
-            return Column(self.places[rows], self.run, self.table)
+            return Column(self.places[rows], self.run, self.table, self.factor, self.offset)
         return Column(self.values()[rows.cpu()])
 
     def values(self) -> Tensor:
         places = self.places
         if isinstance(places, range):
-            places = places.start + places.step * torch.arange(len(places), device=HOST)
+            places = torch.arange(places.start, max(places.start, places.stop), places.step, device=HOST)
         if self.run > 1:
             places = places // self.run
-        return places if self.table is None else self.table[places]
+        if self.table is not None:
+            return self.table[places]
+        return places if (self.factor, self.offset) == (1, 0) else places * self.factor + self.offset
 
 
 @dataclass(frozen=True)
@@ -264,5 +271,5 @@ def _joined(columns: list[Column]) -> Column:
         places = range(first.places.start, last.places.stop, first.places.step)
         is_alike = all(column.run == first.run and isinstance(column.places, range) for column in columns)
         if is_alike and len(places) == sum(len(column.places) for column in columns):
-            return Column(places, first.run, first.table)
+            return replace(first, places=places)
     return Column(torch.cat([column.values() for column in columns]))

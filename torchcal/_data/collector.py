@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchcal._core.block import Block, Column, join
+from torchcal._core.block import Block, join
 from torchcal._core.buffer import BatchBuffer
 from torchcal._core.errors import NoRowsError as NoRowsError  # Released pickles name it here.
 from torchcal._core.errors import check_choice
@@ -152,7 +152,7 @@ def _collected(
 
 
 def _numbered_after(n_samples: int, block: Block) -> Block:
-    return replace(block, columns={**block.columns, "group": Column(block.column("group") + n_samples)})
+    return replace(block, columns={**block.columns, "group": replace(block.columns["group"], offset=n_samples)})
 
 
 class Collector:
@@ -240,7 +240,8 @@ class Collector:
         rows.counts, rows.weighting = counts, counts.weighting
         if is_linear and mode == "resident" and rows.n_scores <= CPU_PRODUCT:
             rows.compute()
-        if n_before and reader.grouping.is_grouped and reader.grouping.groups is None:
+        grouping = reader.grouping
+        if n_before and grouping.is_grouped and grouping.groups is None and grouping.n_turns == 1:
             rows.changes = (partial(_numbered_after, n_before),)
         if mode == "one_pass":
             self._summarise(self._kept)  # This rank may have had room, where another had none.

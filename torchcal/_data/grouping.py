@@ -5,6 +5,7 @@ number of buckets (the method of random groups). A bucket's total is a sum over 
 ranks like any other, and the buckets are as independent as the groups.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -97,6 +98,10 @@ class Grouping:
         self.n_rows = self.n_samples = 0
         self.n_elsewhere = 0
         """The samples of other ranks, less those of this one if it only repeats another."""
+        self.is_paired = False
+        """Its samples will be paired with those of another reading, by their numbers."""
+        self.turn, self.n_turns = 0, 1
+        """Where a sampler deals the samples out in turn, this rank's turn. They keep the numbers of the whole set."""
 
     @property
     def n_groups(self) -> int:
@@ -124,6 +129,8 @@ class Grouping:
             self.n_samples, longest = first_sample + len(lengths), max(lengths)
             numbers = torch.arange(first_sample, self.n_samples, device=HOST)
             samples = Column(numbers.repeat_interleave(torch.tensor(lengths, device=HOST)))
+        if self.n_turns > 1:
+            samples = replace(samples, factor=self.n_turns, offset=self.turn)
         self.n_rows += n_rows
         self.is_grouped |= longest > 1 and not self._all_independent
         columns = {"row": rows, "group": samples}

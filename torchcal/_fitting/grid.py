@@ -15,17 +15,35 @@ from torch import Tensor
 from torchcal._core.block import Block
 from torchcal._core.sums import Sums
 from torchcal._core.zero_floor import LOWEST_FLOOR, Floor
+from torchcal._data.reader import Reader
 from torchcal._fitting.lbfgs import bisect
+from torchcal._fitting.standard_error import sums_with_slopes
 from torchcal._kernels.backends import TemperatureSums
 from torchcal._kernels.sigmoid import temperature_sums
 
 SCALES = tuple(2 ** (power / 2) for power in range(-12, 9))
 """b = 1/T at the nodes, rising: T runs from 64 down to 1/16."""
+BIN_SCALES = tuple(sorted({*SCALES, *(2 ** (power / 4) for power in range(-9, 5))}))
+"""Those nodes, and more from T = 1/2 to 5, for sums by bin, which are less smooth than the NLL."""
 GRID_SIZE = len(SCALES) * len(TemperatureSums._fields)
 
 
 def grid_sums(block: Block) -> Tensor:
     return temperature_sums(block, SCALES, len(SCALES)).flatten()
+
+
+def grid_with_slopes(block: Block, reader: Reader) -> Sums:
+    """The `grid_summary`, and the sums from which T's standard error follows."""
+    n_scales = len(SCALES)
+    sums = sums_with_slopes(
+        block, lambda tile, slopes: temperature_sums(tile, SCALES, n_scales, slopes), n_scales, reader.grouping
+    )
+    return sums | grid_summary(block, sums["cards"].flatten())
+
+
+def scales_of(summary: Sums) -> tuple[float, ...]:
+    """Those at which a summary has its "cards" and slopes."""
+    return SCALES if len(summary["cards"]) == len(SCALES) else BIN_SCALES
 
 
 def grid_summary(block: Block, grid: Tensor | None = None) -> Sums:

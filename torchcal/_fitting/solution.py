@@ -22,6 +22,7 @@ class Solution:
     changed_predictions: int | None = None
     mask_depth: float = math.inf
     """A logit that lies farther below its row's top is a mask."""
+    temperature_error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class FitResult:
     """"resident", "streamed" (read again on each pass) or "one_pass" (only sums were kept)."""
     changed_predictions: int | None = None
     """Rows whose top class changed, for the methods that count them."""
+    temperature_error: float | None = None
+    """The standard error of a `TemperatureScaler`'s T. None for other maps, with no optimum, or from under 8 groups."""
 
 
 def result_of(solution: Solution, rows: Rows) -> FitResult:
@@ -53,4 +56,5 @@ def result_of(solution: Solution, rows: Rows) -> FitResult:
         passes=rows.progress.passes,
         mode=rows.mode,
         changed_predictions=solution.changed_predictions,
+        temperature_error=solution.temperature_error,
     )

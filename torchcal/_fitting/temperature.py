@@ -16,17 +16,20 @@ There is no optimum if every row is right (L falls as b grows), or if L'(0) >= 0
 import contextlib
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import Tensor
 
+from torchcal._core.block import Block
 from torchcal._core.errors import NLLOverflowError
 from torchcal._core.issues import Issue, argument
 from torchcal._core.precision import HOST
 from torchcal._core.sums import Sums
 from torchcal._core.zero_floor import Floor
 from torchcal._data.rows import Rows
-from torchcal._fitting.grid import SCALES, floor_correction, grid_summary, optimum_between
+from torchcal._fitting.grid import SCALES, floor_correction, grid_summary, grid_with_slopes, optimum_between, scales_of
 from torchcal._fitting.lbfgs import bisect
+from torchcal._fitting.standard_error import Influence, error_at, sums_with_slopes
 from torchcal._kernels.backends import TemperatureSums
 from torchcal._kernels.sigmoid import temperature_sums
 
@@ -75,28 +78,35 @@ class TemperatureFit:
     """How far the true class lies below the top logit, on average."""
     curvature: float = 0.0
     """Of the mean NLL in log T."""
+    error: float | None = None
+    """The standard error of T, if it was asked for and there is an optimum."""
+    influence: Influence | None = None
 
     @property
     def temperature(self) -> float:
         return 1 / self.scale
 
 
-def fit_temperature(rows: Rows, start: float = 1.0, *, baseline: bool = True, is_near: bool = False) -> TemperatureFit:
+def fit_temperature(
+    rows: Rows, start: float = 1.0, *, baseline: bool = True, is_near: bool = False, with_error: bool = False
+) -> TemperatureFit:
     """Find T by passes over the rows, or from their `grid_summary` if they were seen only once.
 
     Args:
         start: A guess at T, which affects only the number of passes.
         baseline: False may leave `nll_before` infinite, which spares an exponential for each score.
         is_near: The guess is so good that a small sample would not better it.
+        with_error: Also find the standard error, in the same passes.
     """
     counts = rows.counts
-    if rows.mode == "one_pass":
-        return fit_summary(rows.summary, counts.weight, counts.n_effective, rows.reader.spec.floor)
-    if rows.is_linear:  # One product then serves all the temperatures of the grid.
-        fit = fit_summary(rows.sum(grid_summary), counts.weight, counts.n_effective, rows.reader.spec.floor)
-        if fit.problem is None:
-            return fit
-    scale, objective = _bounded(1 / start), _Objective(rows, counts.weight, counts.n_effective, baseline)
+    if rows.mode == "one_pass" or rows.is_linear:  # One product then serves all the temperatures of the grid.
+        summary = rows.summary or rows.sum(
+            partial(grid_with_slopes, reader=rows.reader) if with_error else grid_summary
+        )
+        fit = fit_summary(summary, counts.weight, counts.n_effective, rows.reader.spec.floor)
+        if fit.problem is None or rows.mode == "one_pass":
+            return _with_error(fit, summary, scales_of(summary), rows) if with_error else fit
+    scale, objective = _bounded(1 / start), _Objective(rows, counts.weight, counts.n_effective, baseline, with_error)
     n_rows = rows.n_scores // rows.layout.n_classes
     fewest = _LEAST_STRIDE * _ENOUGH_SAMPLE if is_near else _USUAL_STRIDE * _LEAST_SAMPLE
     if rows.n_scores < _CHEAP_SCORES or n_rows < fewest:
@@ -111,7 +121,18 @@ def fit_temperature(rows: Rows, start: float = 1.0, *, baseline: bool = True, is
             scale = guess.scale if guess.problem is None else scale
     if objective.at(scale).shortfall == 0:
         return _most_confident(objective)
-    return _search(objective, scale, _CHEAP_TOLERANCE if rows.n_scores <= _CHEAP_SCORES else _TOLERANCE)
+    fit = _search(objective, scale, _CHEAP_TOLERANCE if rows.n_scores <= _CHEAP_SCORES else _TOLERANCE)
+    if not with_error:
+        return fit
+    nearest = min(objective.slope_sums, key=lambda tried: abs(tried - fit.scale))
+    return _with_error(fit, objective.slope_sums[nearest], (nearest,), rows)
+
+
+def _with_error(fit: TemperatureFit, sums: Sums, scales: tuple[float, ...], rows: Rows) -> TemperatureFit:
+    if fit.problem is not None:
+        return fit
+    error, influence = error_at(sums, scales, fit.scale, rows.counts.weighting)
+    return replace(fit, error=error, influence=influence)
 
 
 def fit_summary(summary: Sums, weight: float, n_rows: float, floor: Floor) -> TemperatureFit:
@@ -169,10 +190,13 @@ def _most_confidence(n_rows: float) -> float:
 class _Objective:
     """The mean `TemperatureSums` of some rows at any scale. With `baseline`, the first pass also finds `nll_before`."""
 
-    def __init__(self, rows: Rows, weight: float, n_rows: float, baseline: bool) -> None:
+    def __init__(self, rows: Rows, weight: float, n_rows: float, baseline: bool, with_error: bool = False) -> None:
         self.n_rows, self.nll_before = n_rows, math.inf
         self._rows, self._weight, self._wants_baseline = rows, weight, baseline
         self._known: dict[float, TemperatureSums] = {}
+        self._with_error = with_error
+        self.slope_sums: dict[float, Sums] = {}
+        """With `with_error`, the total of `sums_with_slopes` at each scale that is known."""
 
     def at(self, scale: float) -> TemperatureSums:
         if scale not in self._known:
@@ -192,7 +216,17 @@ class _Objective:
 
     def _measure(self, scales: tuple[float, ...], n_derived: int) -> list[float]:
         """The NLL at each scale. All the sums of the first `n_derived` become known."""
-        means = (self._rows.sum(lambda block: temperature_sums(block, scales, n_derived)) / self._weight).tolist()
+
+        def kernel(block: Block, slopes: Tensor | None = None) -> Tensor:
+            return temperature_sums(block, scales, n_derived, slopes)
+
+        if self._with_error:
+            sums = self._rows.sum(lambda block: sums_with_slopes(block, kernel, n_derived, self._rows.reader.grouping))
+            for index, scale in enumerate(scales[:n_derived]):
+                self.slope_sums[scale] = sums | {key: sums[key][index:] for key in sums if index and key != "labels"}
+        else:
+            sums = {"cards": self._rows.sum(kernel)}
+        means = (sums["cards"] / self._weight).tolist()
         losses = [row[0] for row in means]
         if not math.isfinite(sum(losses) + sum(map(sum, means[:n_derived]))):
             if self._rows.reader.recheck is not None:

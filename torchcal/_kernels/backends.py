@@ -51,19 +51,27 @@ class RowScores(NamedTuple):
 
 
 class Backend(Protocol):
-    def softmax_sums(self, block: Block, scales: tuple[float, ...], n_derived: int, n_bins: int) -> Tensor:
+    def softmax_sums(
+        self, block: Block, scales: tuple[float, ...], n_derived: int, n_bins: int, slopes: Tensor | None = None
+    ) -> Tensor:
         """(scales, `sums_per_scale`) in float64, from one read of the logits. There are at most 32 scales.
 
         Each row holds `TemperatureSums`, then the N_BIN_SUMS x `n_bins` sums of the top class's confidence in bins
         of equal width. Past the first `n_derived` scales, which rise, only the NLL of the former is defined.
         It is not finite if a row that counts has a NaN, a +inf or a masked true class.
+
+        A contiguous (n_derived, 2, n) `slopes` is filled with each row's own slope and curvature, unweighted. Rows of
+        weight 0 get some finite value.
         """
 
     def vector_sums(self, block: Block, weight: Tensor, bias: Tensor, center: bool) -> Tensor:
         """The NLL of `weight * u + bias`, then its gradients in weight and in bias. Float64, 1 + 2K."""
 
-    def sigmoid_sums(self, block: Block, parameters: Tensor, beta: bool) -> Tensor:
-        """As `_kernels/sigmoid.py` says, of sigmoid rows whose columns are contiguous. Problem p reads column p % K."""
+    def sigmoid_sums(self, block: Block, parameters: Tensor, beta: bool, slopes: Tensor | None = None) -> Tensor:
+        """As `_kernels/sigmoid.py` says, of sigmoid rows whose columns are contiguous. Problem p reads column p % K.
+
+        With one column and no `beta`, a contiguous (problems, 2, n) `slopes` is filled with r x and h x^2.
+        """
 
     def row_scores(self, block: Block, scale: float) -> RowScores:
         """What metrics need of each row of `scale * z`."""

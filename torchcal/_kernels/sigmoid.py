@@ -20,11 +20,13 @@ from torchcal._core.sums import summed
 from torchcal._kernels.backends import backend_for
 
 
-def sigmoid_sums(block: Block, parameters: Tensor, beta: bool = False, shared: bool = False) -> Tensor:
+def sigmoid_sums(
+    block: Block, parameters: Tensor, beta: bool = False, shared: bool = False, slopes: Tensor | None = None
+) -> Tensor:
     """(problems, 11) in float64. Each column has a problem of its own, unless all are `shared` by all columns."""
 
     def tile_sums(tile: Block) -> Tensor:
-        is_flipped = not shared or tile.scores.stride(0) == 1
+        is_flipped = not shared or (tile.scores.stride(0) == 1 and slopes is None)
 
         def by_column(values: Tensor) -> Tensor:
             packed = (values.T if is_flipped else values).contiguous()
@@ -32,16 +34,21 @@ def sigmoid_sums(block: Block, parameters: Tensor, beta: bool = False, shared: b
 
         weights = None if tile.weights is None else by_column(tile.weights)
         rows = replace(tile, scores=by_column(tile.scores), labels=by_column(tile.labels), weights=weights)
-        return backend_for(rows).sigmoid_sums(rows, moved(parameters, rows.scores.device), beta)
+        return backend_for(rows).sigmoid_sums(rows, moved(parameters, rows.scores.device), beta, slopes)
 
-    return summed(tile_sums, block.tiles(shrink=0.25))
+    return summed(tile_sums, block.tiles(shrink=0.25) if slopes is None else [block.without_padding()])
 
 
-def temperature_sums(block: Block, scales: tuple[float, ...], n_derived: int) -> Tensor:
-    """As `Backend.softmax_sums` with no bins, for any block."""
+def temperature_sums(block: Block, scales: tuple[float, ...], n_derived: int, slopes: Tensor | None = None) -> Tensor:
+    """As `Backend.softmax_sums` with no bins, for any block. Sigmoid `slopes` have each label of each row in turn."""
     block = block.as_logits() if block.probs else block
     if not block.sigmoid:
-        return backend_for(block).softmax_sums(block, scales, n_derived, 0)
+        return backend_for(block).softmax_sums(block, scales, n_derived, 0, slopes)
     parameters = constant(tuple(x for scale in scales for x in (scale, 0, 1, 0, 0, 0, 0, 0)), torch.float64, HOST)
-    sums = sigmoid_sums(block, parameters.view(len(scales), -1), shared=True)
+    parameters = parameters.view(len(scales), -1)
+    if slopes is None or len(slopes) == len(scales):
+        sums = sigmoid_sums(block, parameters, shared=True, slopes=slopes)
+    else:
+        derived = sigmoid_sums(block, parameters[:n_derived], shared=True, slopes=slopes)
+        sums = torch.cat([derived, sigmoid_sums(block, parameters[n_derived:], shared=True)])
     return torch.cat([sums[:, :2], sums[:, 3:4], sums[:, 7:]], 1)

@@ -16,14 +16,12 @@ from torchcal._core.precision import constant, upcast, work_dtype
 from torchcal._core.sums import Sums
 from torchcal._data.reader import Reader
 from torchcal._data.rows import Rows
-from torchcal._fitting.grid import SCALES, grid_summary
+from torchcal._fitting.grid import BIN_SCALES, SCALES, grid_summary
+from torchcal._fitting.standard_error import sums_with_slopes
 from torchcal._kernels.backends import N_TEMPERATURE_SUMS, backend_for
 from torchcal._measures.binned import BinSums, bin_sums, error_of
 from torchcal._measures.forecasts import Forecasts, Kind, forecasts, kind_for
 from torchcal._measures.scores import nll_sum
-
-BIN_SCALES = tuple(sorted({*SCALES, *(2 ** (power / 4) for power in range(-9, 5))}))
-"""The nodes of the temperature grid, and more from T = 1/2 to 5: sums by bin are less smooth than the NLL."""
 
 _STENCIL = 4
 
@@ -43,10 +41,17 @@ class Scorecard(NamedTuple):
         return Scorecard(float(sums[0] / table.weight.sum()), table)
 
 
-def scorecard_sums(block: Block, kind: Kind, n_bins: int, scales: tuple[float, ...], derived: bool = False) -> Tensor:
+def scorecard_sums(
+    block: Block,
+    kind: Kind,
+    n_bins: int,
+    scales: tuple[float, ...],
+    derived: bool = False,
+    slopes: Tensor | None = None,
+) -> Tensor:
     """A row for each scale 1/T, as in `Backend.softmax_sums`. `kind` is "top_label" or "positive"."""
     rows, edges = block.as_softmax(), width_edges(n_bins, block.scores.device)
-    sums = backend_for(rows).softmax_sums(rows, scales, len(scales) * derived, n_bins * (kind == "top_label"))
+    sums = backend_for(rows).softmax_sums(rows, scales, len(scales) * derived, n_bins * (kind == "top_label"), slopes)
     if kind == "positive":
         factors = constant(scales, work_dtype(rows.scores.dtype), rows.scores.device)
         parts = (
@@ -64,10 +69,14 @@ def scorecard_sums(block: Block, kind: Kind, n_bins: int, scales: tuple[float, .
 
 
 def scorecard_summary(block: Block, reader: Reader, n_bins: int) -> Sums:
-    """For rows that are seen once: their "cards" at `BIN_SCALES`, and the `grid_summary` that lies within those."""
-    cards = scorecard_sums(block, kind_for(reader.layout, None), n_bins, BIN_SCALES, derived=True)
-    grid = torch.cat([cards[BIN_SCALES.index(scale), :N_TEMPERATURE_SUMS] for scale in SCALES])
-    return grid_summary(block, grid) | {"cards": cards}
+    """For rows that are seen once: their "cards" and slopes at `BIN_SCALES`, and the `grid_summary` within those."""
+
+    def cards_of(tile: Block, slopes: Tensor | None) -> Tensor:
+        return scorecard_sums(tile, kind_for(reader.layout, None), n_bins, BIN_SCALES, derived=True, slopes=slopes)
+
+    sums = sums_with_slopes(block, cards_of, len(BIN_SCALES), reader.grouping)
+    grid = torch.cat([sums["cards"][BIN_SCALES.index(scale), :N_TEMPERATURE_SUMS] for scale in SCALES])
+    return sums | grid_summary(block, grid)
 
 
 def scorecards_of(rows: Rows, n_bins: int, scale: float) -> list[Scorecard]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchcal._storage.arrays import naming_damage, write_safetensors
 from torchcal._storage.atomic import PathLike, atomic_path
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _OTHERS = {"monitor": "Monitor.load", "set predictor": "PredictionSets.load"}
 
 

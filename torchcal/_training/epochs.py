@@ -25,6 +25,7 @@ from torchcal._data.rows import Rows
 from torchcal._data.spec import Layout, Spec
 from torchcal._fitting.screening import screen_temperature
 from torchcal._fitting.solution import FitResult, Solution, result_of
+from torchcal._fitting.standard_error import Influence
 from torchcal._fitting.temperature import fit_temperature
 from torchcal._measures.forecasts import kind_for
 from torchcal._measures.scorecard import Scorecard, scorecard_summary, scorecard_sums, scorecards_of
@@ -37,6 +38,8 @@ VOCABULARY_MEMORY = 2**26
 """What a temperature keeps of a vocabulary's logits, unless max_memory says otherwise."""
 _ENOUGH_TO_STOP = 8
 """So many softmax outputs must look like probabilities before a run is stopped for it."""
+_SAMPLES_IN_A_RUN = 6
+"""A cut through every sixth sample makes a standard error at most about 3% too small."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,9 @@ class Scored:
     """If one was fitted beside the temperature, `after` is its scorecard."""
     bias: Issue | None = None
     """What a temperature leaves, if that is much."""
+    error: float | None = None
+    """The standard error of T, if this epoch fitted it."""
+    influence: Influence | None = None
 
     def scores(self) -> dict[str, float]:
         values = (self.before.ece, self.after.ece, min(self.before.nll, WORST_NLL), min(self.after.nll, WORST_NLL))
@@ -82,14 +88,32 @@ class Epoch:
         summary: Summary = partial(_fixed_sums, n_bins=n_bins, scale=1 / temperature, calibrator=calibrator)
         self._collector = Collector(self._reader, 0, summary)
 
-    def add(self, logits: Tensor, labels: Tensor, logit_source: LogitSource, name: str, lent: bool = False) -> None:
-        """On a GPU, an error may come from a later batch or from `finish`. It still names its own batch."""
+    def take_turn(self, turn: int, n_turns: int) -> None:
+        """This rank has every `n_turns`-th sample, from number `turn` on."""
+        self._reader.grouping.turn, self._reader.grouping.n_turns = turn, n_turns
+
+    def add(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        logit_source: LogitSource,
+        name: str,
+        lent: bool = False,
+        n_samples: int = 0,
+    ) -> None:
+        """On a GPU, an error may come from a later batch or from `finish`. It still names its own batch.
+
+        Args:
+            n_samples: How many texts or images the batch had. More rows than that are their tokens or pixels, flat.
+        """
         reader, self._declared_by_loss = self._reader, logit_source.watches_loss
         if self.skip_reason is not None:
             return
         if reader.spec.layout is None:
             reader.spec = replace(logit_source.spec, floor=reader.spec.floor)
         batch = Batch(logits, labels, name=name, memory="lent" if lent else "volatile")
+        if 0 < n_samples < len(logits) and logits.ndim <= 2:
+            batch = replace(batch, lengths=_even_lengths(len(logits), n_samples))
         if logit_source.watches_loss:  # A loss's arguments were copied already.
             batch = replace(batch, memory="ours")
         blocks, self._n_values = reader.take(batch, poll=True), self._n_values + logits.numel()
@@ -162,7 +186,7 @@ class FittingEpoch(Epoch):
         calibrator: Calibrator | None = None,
     ) -> None:
         super().__init__(ranks, n_bins, temperature, calibrator)
-        self._max_memory, self._reader.learns_floor = max_memory, True
+        self._max_memory, self._reader.learns_floor, self._reader.grouping.is_paired = max_memory, True, True
         self._collector = Collector(self._reader, max_memory, partial(scorecard_summary, n_bins=n_bins))
 
     def require_room(self, n_batches: float) -> None:
@@ -174,13 +198,21 @@ class FittingEpoch(Epoch):
         require_room(self.calibrator, collector.n_bytes * n_batches, self._max_memory, collector.device or HOST)
 
     def _score(self, rows: Rows) -> Scored:
-        fit = fit_temperature(rows, self._temperature, baseline=False, is_near=self._temperature != 1)
+        fit = fit_temperature(rows, self._temperature, baseline=False, is_near=self._temperature != 1, with_error=True)
         before, after = scorecards_of(rows, self._n_bins, fit.scale)
         if not before.nll < math.inf:  # A stated probability of 0, which the fit takes as small.
             before = before._replace(nll=fit_temperature(rows, fit.temperature).nll_before)
         # The NLL is convex, so at an optimum any excess over the unscaled one is rounding.
         after = after._replace(nll=fit.nll_after if fit.problem else min(fit.nll_after, before.nll))
-        scored = Scored(fit.temperature, before, after, rows.layout, rows.reader.spec.floor)
+        scored = Scored(
+            fit.temperature,
+            before,
+            after,
+            rows.layout,
+            rows.reader.spec.floor,
+            error=fit.error,
+            influence=fit.influence,
+        )
         self.issues += rows.counts.issues(rows.reader.spec.floor)
         if self.calibrator is not None and rows.mode != "one_pass":
             return self._with_calibrator(scored, rows, copy.deepcopy(self.calibrator))
@@ -192,7 +224,9 @@ class FittingEpoch(Epoch):
                 f"{type(self.calibrator).__name__} this time. Raise max_memory, or validate on fewer rows."
             )
             problem = Issue("temperature_stands_in", text)
-        result = result_of(Solution({}, before.nll, after.nll, problem, changed_predictions=0), rows)
+        result = result_of(
+            Solution({}, before.nll, after.nll, problem, changed_predictions=0, temperature_error=fit.error), rows
+        )
         for issue in filter(None, (problem, *screen_temperature(rows, fit, self.checks_bias))):
             if issue.code == "class_bias":
                 scored = replace(scored, bias=issue)
@@ -214,6 +248,15 @@ class FittingEpoch(Epoch):
             calibrator._store(own, calibrator._solve_rows(own), [], rows.device)
         after = rows.sum(partial(_sums_after, calibrator, layout=layout, n_bins=self._n_bins))
         return replace(scored, after=Scorecard.from_sums(after), result=calibrator.result, calibrator=calibrator)
+
+
+def _even_lengths(n_rows: int, n_samples: int) -> int | list[int]:
+    """Where the step selected some rows, the samples' ends are unknown. Runs of several then cut through few."""
+    if n_rows % n_samples == 0:
+        return n_rows // n_samples
+    n_runs = max(1, n_samples // _SAMPLES_IN_A_RUN)
+    length, n_longer = divmod(n_rows, n_runs)
+    return [length + 1] * n_longer + [length] * (n_runs - n_longer)
 
 
 def _fixed_sums(block: Block, reader: Reader, n_bins: int, scale: float, calibrator: Calibrator | None) -> Sums:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -19,13 +20,15 @@ from torchcal._core.zero_floor import Floor
 from torchcal._data.outputs import Output
 from torchcal._data.spec import Inputs, Layout, Spec
 from torchcal._fitting.solution import FitResult
+from torchcal._fitting.standard_error import Influence, paired_error
 from torchcal._training.capture.logit_source import LogitSource
 from torchcal._training.capture.module_outputs import Shapes
 from torchcal._training.epochs import WORST_SCORES, Epoch, Scored
 from torchcal._training.weights import are_same, plain_name
 
 FORMAT = "torchcal.CalibrationCallback"
-_VERSION = 2
+_VERSION = 3
+NO_ERRORS = dict.fromkeys(("temperature_error", "drift_error", "drift_total_error"))
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,21 @@ class Fit:
     """What T took a probability of 0 to mean."""
     result: dict[str, Any] | None = None
     """The fields of its `FitResult`."""
+    influence: dict[str, list[float]] | None = None
+    """The fields of its `Influence`, while a later drift may be measured from it."""
+
+    def drift_error(self, scored: Scored) -> float | None:
+        """Of a later T less this one. It is paired if both saw the same samples in the same order."""
+        own = self.entry.get("temperature_error")
+        if scored.error is None:
+            return None
+        if self.entry["converged"] and "temperature_error" not in self.entry:
+            own = scored.error * self.temperature / scored.temperature  # An older release stored it: assume the like.
+        if self.influence is not None and scored.influence is not None:
+            paired = paired_error(Influence(**self.influence), scored.influence, scored.temperature)
+            if paired is not None:
+                return paired
+        return None if own is None else math.hypot(own, scored.error)
 
     @property
     def temperature(self) -> float:
@@ -101,13 +119,15 @@ class FitLog:
         """Remember a validation, and give its entry. `when` holds its epoch and step."""
         entry = {
             **when,
-            **self.entry_for(None if scored is None else scored.temperature, training),
+            **self._drifts(scored, training),
             **(WORST_SCORES if scored is None else scored.scores()),
             "converged": scored is not None and scored.result is not None and scored.result.converged,
+            **self._errors(scored, training),
         }
         self.latest = Fit(entry, weights, scored is not None)
         if scored is not None:
             result = None if scored.result is None else asdict(scored.result)
+            influence = None if scored.influence is None else scored.influence._asdict()
             self.latest = replace(self.latest, floor=list(map(float, scored.floor)), result=result)
             spec, layout = logit_source.spec, logit_source.layout or scored.layout
             found = (
@@ -122,8 +142,12 @@ class FitLog:
                 self.latest = replace(self.latest, method=calibrator._kind)
                 tensors = {name: values.cpu() for name, values in calibrator._fitted_values().items()}
                 self.map = {"description": calibrator._description(), "tensors": tensors, "fit": asdict(self.latest)}
+            self.latest = replace(self.latest, influence=influence)
         if training or not self.history:
             self.history.append(self.latest)
+            # Drifts are measured from the first fit and from the last, so the state need not grow.
+            for index in [index for index, fit in enumerate(self.history) if fit.influence][1:-1]:
+                self.history[index] = replace(self.history[index], influence=None)
         return entry
 
     def usable_fit(self, weights: str | None) -> Fit | None:
@@ -186,16 +210,27 @@ class FitLog:
         matches = [fit for fit in self.fits() if are_same(fit.weights, weights)]
         return next((fit for fit in matches if fit.scored), next(iter(matches), None))
 
-    def entry_for(self, temperature: float | None, training: bool) -> dict[str, float]:
+    def last_temperature(self, training: bool) -> float:
+        earlier = self._earlier_fits(training)
+        return earlier[-1].temperature if earlier else 1.0
+
+    def _earlier_fits(self, training: bool) -> list[Fit]:
+        """Training passes over a stand-alone validation, if it has fits of its own."""
+        earlier, last = [fit for fit in self.history if fit.scored], self.last_scored()
+        return earlier if last is None or (training and earlier) else [*earlier, last]
+
+    def _drifts(self, scored: Scored | None, training: bool) -> dict[str, float]:
         """T and its drifts. Without a new T, the previous one stands."""
-        known = [fit.temperature for fit in self.history if fit.scored]
-        last = self.last_scored()
-        if last is not None and not (training and known):
-            known.append(last.temperature)
-        if temperature is None:
-            temperature = known[-1] if known else 1.0
-        known = known or [temperature]
+        temperature = self.last_temperature(training) if scored is None else scored.temperature
+        known = [fit.temperature for fit in self._earlier_fits(training)] or [temperature]
         return {"temperature": temperature, "drift": temperature - known[-1], "drift_total": temperature - known[0]}
+
+    def _errors(self, scored: Scored | None, training: bool) -> dict[str, float | None]:
+        if scored is None or scored.error is None:
+            return NO_ERRORS
+        earlier = self._earlier_fits(training)
+        drifts = (earlier[-1].drift_error(scored), earlier[0].drift_error(scored)) if earlier else (0.0, 0.0)
+        return dict(zip(NO_ERRORS, (scored.error, *drifts), strict=True))
 
     def to_state(self) -> dict[str, Any]:
         return {"format": FORMAT, "version": _VERSION, **asdict(self), "tallies": list(self.tallies)}
@@ -214,7 +249,7 @@ class FitLog:
     def from_state(state: Mapping[str, Any]) -> "FitLog":
         if state.get("format") != FORMAT:
             raise ValueError(f"This is not the state of a CalibrationCallback: its keys are {list(state)}.")
-        if state.get("version") not in (1, _VERSION):
+        if state.get("version") not in range(1, _VERSION + 1):
             raise ValueError(
                 f"The callback's state has format version {state.get('version')!r}, but this torchcal reads versions "
                 f"up to {_VERSION}. Upgrade torchcal."
@@ -230,6 +265,13 @@ class FitLog:
             return FitLog(state["prefix"], history, latest, subject, state.get("map"), state.get("output"), tallies)
         except (KeyError, TypeError) as error:
             raise ValueError(f"The callback's state is damaged: {error!r}.") from error
+
+
+def logged(entry: Mapping[str, Any]) -> dict[str, float]:
+    """A logger takes only numbers, and would go on showing the last value of a key that was left out."""
+    return {
+        key: math.nan if value is None else float(value) for key, value in entry.items() if key not in ("epoch", "step")
+    }
 
 
 def split_template(calibrator: Calibrator | None, spec: Spec) -> tuple[Calibrator | None, Spec, Output]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import get_world_size
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from torchcal._core.issues import Issue
@@ -33,6 +34,8 @@ class Padding(NamedTuple):
     batch_size: int = 0
     """Of that batch."""
     caveat: Issue | None = None
+    turn: tuple[int, int] = (0, 1)
+    """This rank's place among those that share the samples, and their number."""
 
 
 def find_padding(loaders: list[Any], ranks: Ranks) -> Padding:
@@ -40,13 +43,19 @@ def find_padding(loaders: list[Any], ranks: Ranks) -> Padding:
     if ranks.group is None:
         return Padding()
     paddings = {_padding_of(loader, ranks) for loader in loaders}
-    return paddings.pop() if len(paddings) == 1 else Padding(caveat=_UNKNOWN_SAMPLES)
+    padding = paddings.pop() if len(paddings) == 1 else Padding(caveat=_UNKNOWN_SAMPLES)
+    if sampler := next(filter(None, map(_sampler_of, loaders)), None):
+        return padding._replace(turn=(sampler.rank, sampler.num_replicas))
+    return padding._replace(turn=(ranks.rank, get_world_size(ranks.group)))
+
+
+def _sampler_of(loader: Any) -> Any:
+    samplers = (getattr(holder, "sampler", None) for holder in (getattr(loader, "batch_sampler", None), loader))
+    return next((found for found in samplers if isinstance(found, DistributedSampler)), None)
 
 
 def _padding_of(loader: Any, ranks: Ranks) -> Padding:
-    batcher = getattr(loader, "batch_sampler", None)
-    samplers = (getattr(holder, "sampler", None) for holder in (batcher, loader))
-    sampler: Any = next((found for found in samplers if isinstance(found, DistributedSampler)), None)
+    batcher, sampler = getattr(loader, "batch_sampler", None), _sampler_of(loader)
     drawn = sum(ranks.gather(0 if sampler is None else len(sampler)))
     if sampler is None:
         return Padding()

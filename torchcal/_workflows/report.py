@@ -23,6 +23,7 @@ from torchcal._data.pages import is_stored
 from torchcal._data.rows import Rows
 from torchcal._data.spec import Inputs, Spec, Task
 from torchcal._fitting.screening import screen_temperature
+from torchcal._fitting.standard_error import interval_of_temperature
 from torchcal._fitting.temperature import fit_temperature
 from torchcal._measures.bin_noise import units_of, warn_of_little_evidence
 from torchcal._measures.binned import BinSums, error_of
@@ -83,6 +84,7 @@ class Report:
         weighting: How the weights were read; None if there were none.
         notes: Limits on what the data can show.
         positive_ece: For two classes whose `kind` is "top_label": the ECE of the second's probability.
+        temperature_error: The standard error of `temperature`. None with no optimum, or from under 8 groups.
     """
 
     n_samples: int
@@ -117,6 +119,7 @@ class Report:
     weighting: Weighting | None = None
     notes: tuple[str, ...] = ()
     positive_ece: float | None = None
+    temperature_error: float | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Older pickles have no tables."""
@@ -147,6 +150,10 @@ class Report:
 
     def _figures(self) -> list[tuple[str, str, str]]:
         ece_notes = f"{self.kind}, {self.n_bins} bins; 95% interval {self.ece_low:.4f} to {self.ece_high:.4f}"
+        temperature_notes = "fitted on these rows" if self.temperature_converged else "no optimum"
+        if self.temperature_error is not None:
+            low, high = interval_of_temperature(self.temperature, self.temperature_error)
+            temperature_notes += f"; 95% interval {low:.4g} to {high:.4g}"
         rows = [
             ("accuracy", self.accuracy, ""),
             ("mean confidence", self.mean_confidence, "in the predicted class"),
@@ -158,7 +165,7 @@ class Report:
             ("ECE", self.ece, ece_notes),
             ("  noise floor", self.noise_floor, f"p = {self.p_value:.4f}"),
             ("ECE of class 1", self.positive_ece, "its probability alone, which a threshold sees"),
-            ("optimal T", self.temperature, "fitted on these rows" if self.temperature_converged else "no optimum"),
+            ("optimal T", self.temperature, temperature_notes),
             ("  NLL at that T", self.nll_after, ""),
             ("  ECE at that T", self.ece_after, "compare tries other methods" * (self.verdict == BEYOND_TEMPERATURE)),
         ]
@@ -284,7 +291,7 @@ def report(
             and rows.n_scores * _ISOTONIC_BYTES <= room
             and not rows.is_linear
         )
-        fit = fit_temperature(rows)
+        fit = fit_temperature(rows, with_error=True)
         if rows.mode == "one_pass":
             sums = added(rows.summary, on_host(one_pass.start(rows.reader)))
         else:
@@ -343,6 +350,7 @@ def report(
         noise_floor=interval.noise_floor,
         p_value=interval.p_value,
         temperature=fit.temperature,
+        temperature_error=fit.error,
         temperature_converged=fit.problem is None,
         nll_after=scaled.card.nll,
         ece_after=after.estimate,

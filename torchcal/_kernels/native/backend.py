@@ -27,11 +27,16 @@ def can_read(scores: Tensor) -> bool:
     return scores.dtype in _DTYPES and is_free_to_read(scores) and not scores.is_neg()
 
 
-def softmax_sums(block: Block, scales: tuple[float, ...], n_derived: int, n_bins: int) -> Tensor:
+def softmax_sums(
+    block: Block, scales: tuple[float, ...], n_derived: int, n_bins: int, slopes: Tensor | None = None
+) -> Tensor:
     if not can_read(block.scores) or (block.soft and n_bins):
-        return torch_backend.softmax_sums(block, scales, n_derived, n_bins)
+        return torch_backend.softmax_sums(block, scales, n_derived, n_bins, slopes)
     shape = (len(scales), sums_per_scale(n_bins))
-    return _call(_SOFTMAX_SUMS, shape, block.scores, block, scales=scales, n_derived=n_derived, n_bins=n_bins)
+    _check_slopes(slopes, n_derived, block)
+    return _call(
+        _SOFTMAX_SUMS, shape, block.scores, block, scales=scales, n_derived=n_derived, n_bins=n_bins, out=slopes
+    )
 
 
 def vector_sums(block: Block, weight: Tensor, bias: Tensor, center: bool) -> Tensor:
@@ -49,14 +54,17 @@ def spline_sums(block: Block, parameters: Tensor) -> Tensor | None:
     return _call(_SPLINE_SUMS, (13 + 2 * block.width,), block.scores, block, parameters=parameters)
 
 
-def sigmoid_sums(block: Block, parameters: Tensor, beta: bool) -> Tensor:
+def sigmoid_sums(block: Block, parameters: Tensor, beta: bool, slopes: Tensor | None = None) -> Tensor:
     if not can_read(block.scores):
-        return torch_backend.sigmoid_sums(block, parameters, beta)
+        return torch_backend.sigmoid_sums(block, parameters, beta, slopes)
     count, parameters = len(parameters), parameters.to(torch.float64).contiguous()
     assert parameters.shape == (count, 8)
     assert block.scores.T.is_contiguous()
+    _check_slopes(slopes, count, block)
     scores = block.scores.as_strided(block.scores.shape, (1, len(block)))  # An axis of length 1 has any stride.
-    return _call(_SIGMOID_SUMS, (count, 11), scores, block, n_derived=count, parameters=parameters, center=beta)
+    return _call(
+        _SIGMOID_SUMS, (count, 11), scores, block, n_derived=count, parameters=parameters, center=beta, out=slopes
+    )
 
 
 def residual_sums(block: Block, scale: float) -> Tensor:
@@ -160,6 +168,13 @@ def _call(
         *(scales, n_derived, n_bins, _address(out), _address(parameters), center),
     )
     return sums
+
+
+def _check_slopes(slopes: Tensor | None, count: int, block: Block) -> None:
+    if slopes is not None:
+        assert (slopes.shape, slopes.dtype) == ((max(count, 1), 2, len(block)), torch.float32)
+        assert slopes.is_contiguous()
+        assert block.width == 1 or not block.sigmoid
 
 
 def _packed(values: Tensor | None, dtype: torch.dtype, count: int) -> Tensor | None:

@@ -26,7 +26,9 @@ typedef struct {
     int n_scales, n_derived, n_chains, n_bins; /* the first n_derived scales, which rise, get derivatives; SIGMOID_SUMS has so many problems */
     Chain chains[MOST_SCALES];
 
-    float *out; /* NULL, or a map's n x k results, or 3 x n confidence, correctness and NLL at the first scale */
+    /* NULL; or a map's n x k results; or n_derived x 2 x n slopes and curvatures; or, with nothing derived, 3 x n
+       confidence, correctness and NLL at the first scale */
+    float *out;
     const double *parameters; /* the divisor, or k weights, k biases and for VECTOR_MAP the depth of a mask; see also spline.h */
     int center; /* for SIGMOID_SUMS, whether the features are beta's */
 } Job;

@@ -1,6 +1,7 @@
 /* The kernel of yes-or-no outputs. _kernels/sigmoid.py has the formulas, and the order of parameters and sums.
 
-   Scores, targets (in true_scores) and weights are k contiguous columns of n. Problem p reads column p % k. */
+   Scores, targets (in true_scores) and weights are k contiguous columns of n. Problem p reads column p % k.
+   Slopes are stored only where k is 1. */
 #define N_SIGMOID_PARAMETERS 8
 #define N_SIGMOID_SUMS 11
 #define SIGMOID_RUN 16 /* vectors that are summed in float32 */
@@ -34,13 +35,14 @@ INLINE void sigmoid_terms(vf score, vf y, const float *p, int beta, vf terms[N_S
     else terms[7] = hxx * x * side * (unlikely - likely), terms[8] = hxx * x * x * (1 - 6 * h), terms[9] = likely, terms[10] = shortfall;
 }
 
-INLINE void sum_problem(const Job *job, int64_t first, int64_t last, const float *p, int beta, double *sums) {
+INLINE void sum_problem(const Job *job, int64_t problem, int64_t first, int64_t last, const float *p, int beta, double *sums) {
     double totals[N_SIGMOID_SUMS][W] = {{0}};
     vf terms[N_SIGMOID_SUMS];
     while (!job->weights && first + W <= last) {
         vf run[N_SIGMOID_SUMS] = {0};
         for (int64_t end = lesser(first + SIGMOID_RUN * W, last); first + W <= end; first += W) {
             sigmoid_terms(load(job, first, 1, W), widen((const char *)(job->true_scores + first), FLOAT32), p, beta, terms);
+            if (!beta && job->out) store_slopes(job, problem, first, W, LANES < W, terms[1], terms[3]);
             UNROLLED for (int i = 0; i < N_SIGMOID_SUMS; i++) run[i] += terms[i];
         }
         UNROLLED for (int i = 0; i < N_SIGMOID_SUMS; i++) EACH_LANE totals[i][lane] += run[i][lane];
@@ -52,6 +54,7 @@ INLINE void sum_problem(const Job *job, int64_t first, int64_t last, const float
         if (rows.count == W) y = widen((const char *)(job->true_scores + first), FLOAT32);
         else memcpy(&y, job->true_scores + first, rows.count * sizeof(float));
         sigmoid_terms(load(job, first, 1, rows.count), y, p, beta, terms);
+        if (!beta && job->out) store_slopes(job, problem, first, rows.count, rows.counted, terms[1], terms[3]);
         UNROLLED for (int i = 0; i < N_SIGMOID_SUMS; i++)
             if (i != 6) add_weighted(totals[i], terms[i], &rows);
         EACH_LANE totals[6][lane] += rows.counted[lane] ? terms[6][lane] : 0;
@@ -65,7 +68,7 @@ static void sigmoid_sums(const Job *job, int64_t first, int64_t last, void *scra
         int64_t start = problem % job->k * job->n;
         float p[N_SIGMOID_PARAMETERS];
         for (int i = 0; i < N_SIGMOID_PARAMETERS; i++) p[i] = (float)job->parameters[problem * N_SIGMOID_PARAMETERS + i];
-        if (job->center) sum_problem(job, start + first, start + last, p, 1, sums);
-        else sum_problem(job, start + first, start + last, p, 0, sums);
+        if (job->center) sum_problem(job, problem, start + first, start + last, p, 1, sums);
+        else sum_problem(job, problem, start + first, start + last, p, 0, sums);
     }
 }

@@ -78,7 +78,7 @@ typedef struct {
 /* Fills in `rows`, and leaves their moments at each scale in `moments`. */
 INLINE void read_rows(const Job *job, Rows *rows, vf *z, vf *moments) {
     int64_t row = rows->row, length = buffer_length(job);
-    int predicts = job->n_bins || job->out, size = job->n_scales * N_MOMENTS;
+    int predicts = job->n_bins || (job->out && !job->n_derived), size = job->n_scales * N_MOMENTS;
     float tops[W] = {0}, truths[W] = {0}, correct[W] = {0};
     if (lanes_are_rows(job)) {
         vf top = load_rows(job, row, rows->count, rows->counted, z);
@@ -132,6 +132,15 @@ INLINE void add_weighted(double *restrict totals, vf values, const Rows *restric
     EACH_LANE totals[lane] += counted[lane] * rows->weights[lane];
 }
 
+INLINE void store_slopes(const Job *job, int64_t which, int64_t row, int64_t count, vi counted, vf slope, vf curvature) {
+    vf values[] = {choose(counted, slope, splat(0)), choose(counted, curvature, splat(0))};
+    UNROLLED for (int i = 0; i < 2; i++) {
+        float *out = job->out + (2 * which + i) * job->n + row;
+        if (count == W) memcpy(out, values + i, sizeof(vf));
+        else memcpy(out, values + i, count * sizeof(float));
+    }
+}
+
 /* For each scale, the N_SUMS of `TemperatureSums`, then N_BIN_SUMS x n_bins of the top class's confidence. */
 static void softmax_sums(const Job *job, int64_t first, int64_t last, void *scratch, double *sums) {
     vf *z = scratch, *moments = z + buffer_length(job) + W;
@@ -151,7 +160,7 @@ static void softmax_sums(const Job *job, int64_t first, int64_t last, void *scra
                 vf confidence = 1 / raw[0], shortfall = rows.gap * scale, nll = logarithm(raw[0]) + shortfall;
                 add_weighted(totals[s][0], nll, &rows);
                 if (job->n_bins) add_to_bins(&rows, confidence, job->n_bins, sums + s * size + N_SUMS);
-                for (int lane = 0; job->out && lane < rows.count; lane++) {
+                for (int lane = 0; job->out && !job->n_derived && lane < rows.count; lane++) {
                     float scores[] = {confidence[lane], rows.correct[lane], nll[lane]};
                     for (int i = 0; i < 3; i++) job->out[i * job->n + row + lane] = rows.counted[lane] ? scores[i] : 0;
                 }
@@ -160,8 +169,10 @@ static void softmax_sums(const Job *job, int64_t first, int64_t last, void *scra
                 vf mean = raw[1] * confidence, square = mean * mean, variance = raw[2] * confidence - square;
                 vf third = raw[3] * confidence - mean * (3 * variance + square);
                 vf fourth = (raw[4] - 4 * mean * raw[3]) * confidence + 3 * square * (2 * variance + square);
-                add_weighted(totals[s][1], mean * unit + shortfall, &rows);
-                add_weighted(totals[s][2], variance * (unit * unit), &rows);
+                vf slope = mean * unit + shortfall, curvature = variance * (unit * unit);
+                if (job->out) store_slopes(job, s, row, rows.count, rows.counted, slope, curvature);
+                add_weighted(totals[s][1], slope, &rows);
+                add_weighted(totals[s][2], curvature, &rows);
                 add_weighted(totals[s][3], third * (unit * unit * unit), &rows);
                 add_weighted(totals[s][4], (fourth - 3 * variance * variance) * (unit * unit * unit * unit), &rows);
                 add_weighted(totals[s][5], confidence, &rows);

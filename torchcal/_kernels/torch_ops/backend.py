@@ -35,14 +35,20 @@ class _Softmax(NamedTuple):
     """(S, n) -y of the true class, in nats."""
 
 
-def softmax_sums(block: Block, scales: tuple[float, ...], n_derived: int, n_bins: int) -> Tensor:
-    sums = None
+def softmax_sums(
+    block: Block, scales: tuple[float, ...], n_derived: int, n_bins: int, slopes: Tensor | None = None
+) -> Tensor:
+    sums, start = None, 0
     for found in _softmaxes(block, scales):
         tile, bins = found.tile, []
         if n_bins:
             forecasts = (found.total.reciprocal().T, _correct(found)[:, None], tile.all_weights()[:, None])
             bins.append(binned_sums(*forecasts, width_edges(n_bins, tile.scores.device)).transpose(0, 1).flatten(1))
-        moments = tile.weighted_sum(_per_row(found, n_derived)).T
+        per_row = _per_row(found, n_derived)
+        if slopes is not None:
+            own = slopes[..., start : (start := start + len(tile))]
+            own[:, 0], own[:, 1] = per_row[1, :n_derived], per_row[2, :n_derived] * _UNITS[2]
+        moments = tile.weighted_sum(per_row).T
         sums = added(sums, torch.cat([moments * constant(_UNITS, moments.dtype, moments.device), *bins], 1))
     assert sums is not None
     return sums

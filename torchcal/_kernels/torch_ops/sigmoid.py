@@ -12,12 +12,14 @@ _LARGEST_ODDS = {torch.float32: 40.0, torch.float64: 700.0}
 """Beyond these, the unlikelier side is taken to have a probability of 0, since denormals are slow."""
 
 
-def sigmoid_sums(block: Block, parameters: Tensor, beta: bool) -> Tensor:
+def sigmoid_sums(block: Block, parameters: Tensor, beta: bool, slopes: Tensor | None = None) -> Tensor:
+    if slopes is not None:  # The caller has cut a tile already.
+        return _tile_sums(block, parameters, beta, slopes)
     shrink = 4 * len(parameters) // block.width
     return summed(lambda tile: _tile_sums(tile, parameters, beta), block.tiles(shrink))
 
 
-def _tile_sums(tile: Block, parameters: Tensor, beta: bool) -> Tensor:
+def _tile_sums(tile: Block, parameters: Tensor, beta: bool, slopes: Tensor | None = None) -> Tensor:
     scores = upcast(tile.scores).T
     gain, level, slope, slope2, centre, centre2, no, miss = parameters.to(scores.dtype).T[..., None]
     s, y = (scores * gain).clamp_(-FARTHEST, FARTHEST), tile.labels.T.to(scores.dtype)
@@ -39,6 +41,8 @@ def _tile_sums(tile: Block, parameters: Tensor, beta: bool) -> Tensor:
     first = curvature * x
     second = first * x
     terms = [tail.log1p_().add_(shortfall), residual * x, residual, second, first, curvature]
+    if slopes is not None:
+        slopes[:, 0], slopes[:, 1] = terms[1], terms[3]
     if beta:
         terms += [residual * other, curvature * other * other, first * other, curvature * other]
     else:

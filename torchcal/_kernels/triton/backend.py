@@ -28,16 +28,21 @@ failures: list[str] = []
 """Once there is one, torch does all the work."""
 
 
-def softmax_sums(block: Block, scales: tuple[float, ...], n_derived: int, n_bins: int) -> Tensor:
+def softmax_sums(
+    block: Block, scales: tuple[float, ...], n_derived: int, n_bins: int, slopes: Tensor | None = None
+) -> Tensor:
     def call(backend: Any, rows: Block) -> Tensor:
-        sums: Tensor = backend.softmax_sums(rows, scales, n_derived, n_bins)
+        sums: Tensor = backend.softmax_sums(rows, scales, n_derived, n_bins, slopes)
         return sums
 
     def probe(backend: Any, rows: Block) -> Tensor:
         # Scales of its own, since an extreme one would hide any fault. The last row's NaN must reach the NLL.
         tame = (0.7, 1.0) if variant.UNSCALED else tuple(0.5 + index / 32 for index in range(len(scales)))
-        sums, poisoned = (backend.softmax_sums(part, tame, n_derived, min(n_bins, 3)) for part in (rows[:-1], rows))
+        own = rows.scores.new_zeros((n_derived, 2, len(rows) - 1), dtype=torch.float32)
+        sums = backend.softmax_sums(rows[:-1], tame, n_derived, min(n_bins, 3), own if n_derived else None)
+        poisoned = backend.softmax_sums(rows, tame, n_derived, min(n_bins, 3))
         defined = (
+            rows[:-1].weighted_sum(own),
             sums[:, 0],
             sums[:n_derived, :N_TEMPERATURE_SUMS],
             sums[:, N_TEMPERATURE_SUMS:],
@@ -64,17 +69,18 @@ def vector_sums(block: Block, weight: Tensor, bias: Tensor, center: bool) -> Ten
     return _run(block, ("vector", block.width, block.soft, center), call, probe, work=block.scores.numel())
 
 
-def sigmoid_sums(block: Block, parameters: Tensor, beta: bool) -> Tensor:
+def sigmoid_sums(block: Block, parameters: Tensor, beta: bool, slopes: Tensor | None = None) -> Tensor:
     def call(backend: Any, rows: Block) -> Tensor:
-        sums: Tensor = backend.sigmoid_sums(rows, parameters, beta)
+        sums: Tensor = backend.sigmoid_sums(rows, parameters, beta, slopes)
         return sums
 
     def probe(backend: Any, rows: Block) -> Tensor:
         scores = rows.scores[:, :1].nan_to_num(1, neginf=-3).contiguous()
         rows = Block(scores, (scores.cos() > 0).float(), rows.all_weights()[:, None], True, False, False)
         tame = constant((0.9, 0.2, 0.7, 0.4, -0.3, 0.5, 0.02, 0.05), torch.float64, scores.device)
-        sums: Tensor = backend.sigmoid_sums(rows, tame[None], beta)
-        return sums
+        own = scores.new_zeros((1, 2, len(rows)), dtype=torch.float32)
+        sums = backend.sigmoid_sums(rows, tame[None], beta, None if beta else own)
+        return torch.cat([sums.flatten(), own.flatten()])
 
     return _run(block, ("sigmoid", beta), call, probe, work=len(block) * len(parameters))
 

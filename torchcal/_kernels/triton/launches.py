@@ -26,7 +26,7 @@ _ELEMENTS_PER_LANE = 256
 _MOST_PROGRAMS = 8192
 _MOST_BIN_SUMS = 2**23
 _TILES_PER_STRIP = 32
-_SIGMOID_BLOCK = 16 * _THREADS
+_SIGMOID_BLOCK = 8 * _THREADS
 
 
 class Variant(NamedTuple):
@@ -52,9 +52,11 @@ def variant_of(scores: Tensor, scales: tuple[float, ...], n_derived: int, predic
     return Variant(_THREADS, n_scales, lanes, _ELEMENTS_AT_ONCE // vector, vector, *flags)
 
 
-def softmax_sums(block: Block, scales: tuple[float, ...], n_derived: int, n_bins: int) -> Tensor:
+def softmax_sums(
+    block: Block, scales: tuple[float, ...], n_derived: int, n_bins: int, slopes: Tensor | None = None
+) -> Tensor:
     variant = variant_of(block.scores, scales, n_derived, n_bins > 0)
-    sums, bins = _softmax(block, variant, scales[: variant.SCALES], n_bins, None)
+    sums, bins = _softmax(block, variant, scales[: variant.SCALES], n_bins, None if slopes is None else slopes.zero_())
     if variant.UNSCALED:
         return torch.stack([sums[0, :N_TEMPERATURE_SUMS], sums[0, -1].expand(N_TEMPERATURE_SUMS)])
     return torch.cat([sums[:, :N_TEMPERATURE_SUMS], bins], 1)[: len(scales)]
@@ -69,6 +71,8 @@ def row_scores(block: Block, scale: float) -> RowScores:
 def _softmax(
     block: Block, variant: Variant, scales: tuple[float, ...], n_bins: int, rows: Tensor | None
 ) -> tuple[Tensor, Tensor]:
+    """`rows` takes the slopes if the variant is DERIVED, and otherwise the `RowScores`."""
+    n_slopes = len(rows) if rows is not None and variant.DERIVED else 0
     scores, slots = block.scores, variant.THREADS // variant.LANES
     most = min(_MOST_PROGRAMS, _MOST_BIN_SUMS // max(1, slots * N_BIN_SUMS * n_bins))
     groups = triton.cdiv(len(block), slots // variant.SCALES)
@@ -82,7 +86,7 @@ def _softmax(
             *(_or_unread(block.true_scores, torch.float32, scores), int(block.soft)),
             *(_or_unread(block.weights, torch.float64, scores), int(block.weights is not None)),
             *(constant(tuple(scale * LOG2_E for scale in scales), torch.float32, scores.device), len(scales), n_bins),
-            *(sums, bins if n_bins else sums, _or_unread(rows, torch.float32, scores)),
+            *(sums, bins if n_bins else sums, _or_unread(rows, torch.float32, scores), n_slopes),
             **variant._asdict(),
             **_OPTIONS,
         )
@@ -116,7 +120,7 @@ def vector_sums(block: Block, weight: Tensor, bias: Tensor, center: bool) -> Ten
     return torch.cat([block.weighted_sum(row_state[:, 3])[None], partials.sum(0)])
 
 
-def sigmoid_sums(block: Block, parameters: Tensor, beta: bool) -> Tensor:
+def sigmoid_sums(block: Block, parameters: Tensor, beta: bool, slopes: Tensor | None = None) -> Tensor:
     scores, n_strips = block.scores, triton.cdiv(len(block), _SIGMOID_BLOCK)
     weights = None if block.weights is None else block.weights.T
     sums = scores.new_empty((n_strips, len(parameters), 11), dtype=torch.float64)
@@ -124,6 +128,7 @@ def sigmoid_sums(block: Block, parameters: Tensor, beta: bool) -> Tensor:
         sigmoid_kernel[n_strips * len(parameters),](
             *(scores, block.labels.T.float().contiguous(), _or_unread(weights, torch.float64, scores)),
             *(int(weights is not None), *scores.shape, len(parameters), parameters.float().contiguous(), sums),
+            *(_or_unread(slopes, torch.float32, scores), int(slopes is not None)),
             BLOCK=_SIGMOID_BLOCK,
             BETA=beta,
             **_OPTIONS,

@@ -15,11 +15,11 @@ def _log_one_plus(t: tl.tensor) -> tl.tensor:
     return 2 * s * (1 + q * (1 / 3 + q * (1 / 5 + q * (1 / 7 + q * (1 / 9 + q * (1 / 11 + q * (1 / 12)))))))
 
 
-@triton.jit(do_not_specialize=["n_rows", "n_columns", "n_problems", "weighted"])
+@triton.jit(do_not_specialize=["n_rows", "n_columns", "n_problems", "weighted", "has_slopes"])
 def sigmoid_kernel(
     scores: tl.tensor, labels: tl.tensor, weights: tl.tensor, weighted: tl.tensor, n_rows: tl.tensor,
     n_columns: tl.tensor, n_problems: tl.tensor, parameters: tl.tensor, sums: tl.tensor,
-    BLOCK: tl.constexpr, BETA: tl.constexpr,
+    slopes: tl.tensor, has_slopes: tl.tensor, BLOCK: tl.constexpr, BETA: tl.constexpr,
 ) -> None:  # fmt: skip
     """`sums` is (strips of rows, problems, 11). Neighbouring programs read the same rows, which are then in cache."""
     program = tl.program_id(0).to(tl.int64)
@@ -48,6 +48,9 @@ def sigmoid_kernel(
         last = (r * other, h * other * other, h * x * other, h * other)
     else:
         last = (h * x * x * x * side * (unlikely - likely), h * x * x * x * x * (1 - 6 * h), likely, shortfall)
+        is_kept = inside & (tl.zeros([BLOCK], tl.int32) + has_slopes != 0)
+        tl.store(slopes + 2 * problem * n_rows + row, first[1], mask=is_kept)
+        tl.store(slopes + (2 * problem + 1) * n_rows + row, first[3], mask=is_kept)
     out = sums + program * 11
     for i in tl.static_range(6):
         tl.store(out + i, tl.sum(first[i].to(tl.float64) * weight))

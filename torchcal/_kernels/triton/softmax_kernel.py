@@ -165,6 +165,7 @@ def _add_to_bins(
         "weighted",
         "n_scales",
         "n_bins",
+        "n_slopes",
     ],
     do_not_specialize_on_alignment=["scores", "labels", "true_scores", "weights"],
 )
@@ -172,7 +173,7 @@ def softmax_kernel(
     scores: tl.tensor, n_rows: tl.tensor, n_classes: tl.tensor, row_stride: tl.tensor, class_stride: tl.tensor,
     skew: tl.tensor, labels: tl.tensor, true_scores: tl.tensor, soft: tl.tensor, weights: tl.tensor,
     weighted: tl.tensor, scales: tl.tensor, n_scales: tl.tensor, n_bins: tl.tensor,
-    sums: tl.tensor, bins: tl.tensor, row_scores: tl.tensor,
+    sums: tl.tensor, bins: tl.tensor, row_scores: tl.tensor, n_slopes: tl.tensor,
     THREADS: tl.constexpr, SCALES: tl.constexpr, LANES: tl.constexpr, VECTORS: tl.constexpr, VECTOR: tl.constexpr,
     DERIVED: tl.constexpr, UNSCALED: tl.constexpr, PREDICTS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -180,6 +181,7 @@ def softmax_kernel(
 
     `sums` is (programs, SCALES, 8): the `TemperatureSums`, then with UNSCALED the NLL at scale 1. With PREDICTS it
     fills `bins`, (programs, rows of a group, SCALES, 6, n_bins), or if there are none the (n, 3) `row_scores`.
+    With DERIVED, that tensor takes the (n_slopes, 2, n) slopes and curvatures instead.
     """
     ROWS: tl.constexpr = THREADS // (SCALES * LANES)
     thread, program = tl.arange(0, THREADS), tl.program_id(0).to(tl.int64)
@@ -220,10 +222,15 @@ def softmax_kernel(
         third = s3 * confidence - mean * (3 * variance + mean * mean)
         fourth = (s4 - 4 * mean * s3) * confidence + 3 * mean * mean * (2 * variance + mean * mean)
         leads = live & (lane == 0)
+        slope, curvature = mean * LN_2 + shortfall, variance * (LN_2 * LN_2)
+        if DERIVED:
+            own_slopes, is_kept = row_scores + (2 * which * n_rows + row), leads & (which < n_slopes)
+            tl.store(own_slopes, slope, mask=is_kept)
+            tl.store(own_slopes + n_rows, curvature, mask=is_kept)
         totals = (
             _plus(totals[0], nll, weight, leads),
-            _plus(totals[1], mean * LN_2 + shortfall, weight, leads),
-            _plus(totals[2], variance * (LN_2 * LN_2), weight, leads),
+            _plus(totals[1], slope, weight, leads),
+            _plus(totals[2], curvature, weight, leads),
             _plus(totals[3], third * (LN_2 * LN_2 * LN_2), weight, leads),
             _plus(totals[4], (fourth - 3 * variance * variance) * (LN_2 * LN_2 * LN_2 * LN_2), weight, leads),
             _plus(totals[5], confidence, weight, leads),

@@ -22,7 +22,7 @@ from torchcal._data.spec import Spec, Task
 from torchcal._storage.arrays import to_outputs, to_tensor
 from torchcal._training.capture.logit_source import LogitSource
 from torchcal._training.epochs import VOCABULARY_MEMORY, WORST_SCORES, Epoch, FittingEpoch
-from torchcal._training.history import BiasNotice, Fit, FitLog, split_template
+from torchcal._training.history import NO_ERRORS, BiasNotice, Fit, FitLog, logged, split_template
 from torchcal._training.huggingface.alignment import IGNORED, aligned, loss_shifts, own_loader
 from torchcal._training.huggingface.fused import FusedStep
 from torchcal._training.huggingface.trainers import Loop, TrainerLink, calling_trainer, matching_weights
@@ -226,7 +226,7 @@ class CalibrationMetrics(HoldsSpec):
             self._applied = applied
             return self._fit_log.test_epoch(applied, Ranks(), self._n_bins)
         budget = self._max_memory or (VOCABULARY_MEMORY if in_batches and self._template is None else None)
-        start = self._fit_log.entry_for(None, True)["temperature"]
+        start = self._fit_log.last_temperature(training=True)
         # The Trainer has gathered the rows of all ranks already.
         epoch = FittingEpoch(Ranks(), self._n_bins, start, budget, self._template)
         epoch.checks_bias = not self._bias.is_said
@@ -235,7 +235,7 @@ class CalibrationMetrics(HoldsSpec):
     def _finish(self, epoch: Epoch, logit_source: LogitSource, link: TrainerLink | None) -> dict[str, float]:
         scored, self._epoch, self._loop = epoch.finish(), None, None
         if not isinstance(epoch, FittingEpoch):
-            entry = _UNFITTED if self._applied is None else self._applied.entry
+            entry = NO_ERRORS | (_UNFITTED if self._applied is None else self._applied.entry)
             entry = entry | (WORST_SCORES if scored is None else scored.scores())
         elif link is None:
             when = dict.fromkeys(("epoch", "step"), len(self._fit_log.history))
@@ -248,7 +248,7 @@ class CalibrationMetrics(HoldsSpec):
             state.stateful_callbacks[self._state_key] = self._fit_log.to_json()
             self._bias.note(scored, is_final=not link.is_training or state.global_step >= 0.75 * state.max_steps)
         warn_of(*epoch.issues)
-        return {f"{self._prefix}_{key}": float(value) for key, value in entry.items() if key not in ("epoch", "step")}
+        return {f"{self._prefix}_{key}": value for key, value in logged(entry).items()}
 
     def _tensors(self, predictions: Any, label_ids: Any) -> tuple[Tensor, Tensor]:
         logits = to_outputs("The logits", self._chosen(predictions, "predictions", first_by_default=True))

@@ -23,7 +23,7 @@ from torchcal._training.capture.logit_source import LogitSource
 from torchcal._training.capture.patching import wrapped
 from torchcal._training.capture.step_capture import Tap
 from torchcal._training.epochs import WORST_SCORES, Epoch, FittingEpoch, Scored, require_room
-from torchcal._training.history import BiasNotice, Fit, FitLog, split_template
+from torchcal._training.history import BiasNotice, Fit, FitLog, logged, split_template
 from torchcal._training.lightning import compat, trainers
 from torchcal._training.lightning.namespaces import Callback
 from torchcal._training.padding import UNKNOWN_ROWS, Padding, find_padding, real_rows
@@ -55,7 +55,8 @@ class CalibrationCallback(Callback):
     or else from the one cross-entropy call that the step makes. `trainer.test` applies T, and never fits.
 
     The keys are `cal_temperature`, `cal_drift` (T less the previous T), `cal_drift_total`, `cal_ece_before`,
-    `cal_ece_after`, `cal_nll_before`, `cal_nll_after` and `cal_converged`.
+    `cal_ece_after`, `cal_nll_before`, `cal_nll_after` and `cal_converged`. `cal_temperature_error`, `cal_drift_error`
+    and `cal_drift_total_error` are the standard errors of the first three, or NaN where there is none.
 
     Args:
         calibrator: Fit a copy of this bare calibrator too. The "after" figures are then its own. Its `output` says
@@ -202,7 +203,7 @@ class CalibrationCallback(Callback):
             )
 
     def on_validation_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        start = self._fit_log.entry_for(None, trainers.is_training(trainer))["temperature"]
+        start = self._fit_log.last_temperature(trainers.is_training(trainer))
         epoch = FittingEpoch(trainers.ranks_of(trainer), self._n_bins, start, self._max_memory, self._template)
         epoch.checks_bias = not self._bias.is_said
         self._begin(trainer, epoch)
@@ -296,6 +297,7 @@ class CalibrationCallback(Callback):
         self._tap.begin_epoch()
         padding = find_padding(compat.loaders_behind(trainer, self._dataloader_idx), epoch.ranks)
         epoch.issues.extend(filter(None, [padding.caveat]))
+        epoch.take_turn(*padding.turn)
         self._run = _Run(epoch, padding, compat.resumes_validation(trainer))
 
     def _serves(self, dataloader_idx: int) -> bool:
@@ -309,15 +311,17 @@ class CalibrationCallback(Callback):
         if logit_source.description not in self._announced:
             self._announced.add(logit_source.description)
             rank_zero_info(f"CalibrationCallback({self._prefix!r}) reads {logit_source.description}.")
+        tensors = tensors_in(batch).values()
+        n_samples = max((len(part) for part in tensors if part.ndim), default=0)
         if run.n_batches == run.padding.batch_index:
-            count = real_rows(logits, labels, run.padding.batch_size, tensors_in(batch).values())
+            count = real_rows(logits, labels, run.padding.batch_size, tensors)
             if count == 0:
                 return
             if count is None:
                 run.epoch.issues.append(UNKNOWN_ROWS)
             else:
-                logits, labels = logits[:count], labels[:count]
-        run.epoch.add(logits, labels, logit_source, f"batch {run.n_batches}")
+                logits, labels, n_samples = logits[:count], labels[:count], n_samples * count // len(logits)
+        run.epoch.add(logits, labels, logit_source, f"batch {run.n_batches}", n_samples=n_samples)
 
     def _finish(self, run: _Run, name: str) -> tuple[Scored | None, list[Issue]]:
         """The epoch's result, and what to warn of."""
@@ -352,11 +356,9 @@ class CalibrationCallback(Callback):
         return self._fit_log.fit_to_apply(trainers.ranks_of(trainer).from_first(self._weights(trainer)), _REFIT)
 
     def _log(self, pl_module: pl.LightningModule, prefix: str, entry: Mapping[str, Any]) -> None:
-        for key, value in entry.items():
-            if key not in ("epoch", "step"):
-                # All ranks hold the same value. Their mean would overflow for the worst NLL.
-                shown = key in _IN_PROGRESS_BAR
-                pl_module.log(f"{prefix}_{key}", float(value), prog_bar=shown, sync_dist=True, reduce_fx="max")
+        for key, value in logged(entry).items():
+            # All ranks hold the same value. Their mean would overflow for the worst NLL.
+            pl_module.log(f"{prefix}_{key}", value, prog_bar=key in _IN_PROGRESS_BAR, sync_dist=True, reduce_fx="max")
 
     def _report(self, trainer: pl.Trainer, prefix: str, scored: Scored | None, issues: list[Issue]) -> None:
         warn_of(*issues)

@@ -1,0 +1,187 @@
+"""The standard error of T, and of the difference between two Ts that were fitted on the same samples.
+
+At the optimum, let g_i be the slope of row i's NLL in log(1/T), and h_i its curvature. With weights w, the row moves
+T by its influence
+
+    f_i = T w_i g_i / sum w h
+
+The standard error is the norm of f, after adding f within each group. This is the sandwich estimate (Huber, 1967;
+White, 1982), which holds however wrong the model is. A frequency weight stands for w rows, and so adds w g^2 and not
+(w g)^2. The error of a difference is the norm of f - f'.
+
+No pass is made at the optimum itself. So each sum comes with its derivative, and is carried there from nearby scales.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchcal._core.block import Block, Column
+from torchcal._core.design_effect import FEW_GROUPS, centred
+from torchcal._core.precision import moved, to_float64, work_dtype
+from torchcal._core.sums import Sums, summed
+from torchcal._data.grouping import Grouping
+from torchcal._data.label_counts import Weighting
+
+SlopeKernel = Callable[[Block, Tensor | None], Tensor]
+"""Gives a row of `TemperatureSums` for each scale, and fills in `slopes` as `Backend.softmax_sums` does."""
+
+Z_95 = 1.96
+"""So many standard errors cover 95%."""
+_GROUP_BUCKETS, _PAIR_BUCKETS = 1024, 256
+"""B buckets give an error to within 1 / sqrt(2 B): 2% and 4%. The second are stored in checkpoints."""
+_CPU_SLOPES, _DEVICE_SLOPES = 2**17, 2**24
+"""So many are held at once: what a CPU's cache holds, and what keeps a GPU busy."""
+_LEAST_ERROR = 1e-5
+"""Relative to T. A smaller difference may be the search's own."""
+
+
+class Influence(NamedTuple):
+    """What pairs one fit with another."""
+
+    by_bucket: list[float]
+    """The sum of f over the samples whose number leaves each remainder."""
+    labels: list[float]
+    """The sum of their labels, which changes if the samples or their order do."""
+
+
+def sums_with_slopes(block: Block, kernel: SlopeKernel, n_scales: int, grouping: Grouping) -> Sums:
+    """The kernel's total as "cards", and for its first scales the sums that `error_at` takes."""
+    n_labels = block.width if block.sigmoid else 1
+    step = max(1, (_CPU_SLOPES if block.scores.is_cpu else _DEVICE_SLOPES) // (n_scales * n_labels))
+    run = block.columns["group"].run
+    if grouping.is_grouped and _shared_rows(block.columns["group"]) == len(block):
+        step = len(block)  # One image, whose sums are those of its group.
+    elif run < step:
+        step -= step % run
+    tiles = [block] if len(block) <= step else (block[start : start + step] for start in range(0, len(block), step))
+    return summed(lambda tile: _tile_sums(tile, kernel, n_scales, grouping), tiles)
+
+
+def _tile_sums(tile: Block, kernel: SlopeKernel, n_scales: int, grouping: Grouping) -> Sums:
+    groups = tile.columns["group"]
+    n_shared = _shared_rows(groups) if grouping.is_grouped else 1
+    if grouping.is_grouped and n_shared == len(tile):
+        cards = kernel(tile, None)
+        slopes = cards[:n_scales, 1:3, None]
+    else:
+        n_labels = tile.scores.numel() if tile.sigmoid else len(tile)
+        slopes = tile.scores.new_empty((n_scales, 2, n_labels), dtype=work_dtype(tile.scores.dtype))
+        cards = kernel(tile, slopes)
+        if tile.weights is not None:
+            slopes = to_float64(slopes) * to_float64(tile.weights).flatten()
+        if n_labels > len(tile) // n_shared:
+            slopes = slopes.view(n_scales, 2, len(tile) // n_shared, -1).sum(3)
+    sums = {"cards": cards}
+    if not grouping.is_grouped:
+        sums["squares"] = _squares(slopes, tile.weights)
+    if grouping.is_grouped or grouping.is_paired:
+        numbers = groups[::n_shared].values()
+        if grouping.is_grouped:
+            sums["groups"] = _by_bucket(slopes, numbers, _GROUP_BUCKETS)
+        if grouping.is_paired:
+            sums["pairs"] = _by_bucket(slopes, numbers, _PAIR_BUCKETS)
+            sums["labels"] = _by_bucket(_label_marks(tile).view(len(numbers), -1).sum(1), numbers, _PAIR_BUCKETS)
+    return sums
+
+
+def _shared_rows(groups: Column) -> int:
+    """A length such that the rows, cut into pieces of it, surely have one group in each piece."""
+    places = groups.places
+    if not isinstance(places, range) or places.step != 1:
+        return 1
+    if places[0] // groups.run == places[-1] // groups.run:
+        return len(places)
+    return math.gcd(groups.run, places.start, len(places))
+
+
+def _squares(slopes: Tensor, weights: Tensor | None) -> Tensor:
+    """(scales, 2, 2) sum (w g)^2 and half its derivative; for sampling weights, and then for frequency weights."""
+    products = slopes * slopes[:, :1]
+    if weights is None:
+        return to_float64(products.sum(2, keepdim=True)).expand(-1, -1, 2)
+    counts = to_float64(weights).reshape(slopes.shape[2], -1).amax(1)
+    return torch.stack([products.sum(2), products @ torch.where(counts > 0, 1 / counts, 0)], 2)
+
+
+def _by_bucket(values: Tensor, numbers: Tensor, n_buckets: int) -> Tensor:
+    values = to_float64(values)
+    buckets = moved(numbers % n_buckets, values.device).expand(values.shape)
+    return values.new_zeros(*values.shape[:-1], n_buckets).scatter_add_(-1, buckets, values)
+
+
+def _label_marks(tile: Block) -> Tensor:
+    """A number for each row that depends on its label, and is 0 if it is ignored."""
+    if not tile.soft:
+        return tile.labels + 1 if tile.weights is None else (tile.labels + 1) * (tile.weights > 0)
+    marks = tile.labels * torch.arange(1, tile.width + 1, device=tile.labels.device) + 1
+    return (marks * (tile.all_weights() > 0).reshape(len(tile), -1)).sum(1)
+
+
+def error_at(
+    sums: Sums, scales: Sequence[float], scale: float, weighting: Weighting | None
+) -> tuple[float | None, Influence | None]:
+    """The standard error of T = 1 / `scale`, from the total of `sums_with_slopes` at the rising `scales`.
+
+    It is None where fewer than `FEW_GROUPS` groups are all the evidence.
+    """
+    first, mix = _interpolation(scales, scale)
+    near = slice(first, first + len(mix))
+
+    def at_optimum(values: Tensor) -> Tensor:
+        return mix.flatten() @ values[near].flatten(0, 1)
+
+    # The kernels' m-th derivatives are in units of b^m, and these in units of 1.
+    nodes = mix.new_tensor(scales[near])[:, None]
+    curvature = float((mix * sums["cards"][near, 2:4] / nodes).sum())
+    variance = 0.0
+    if "squares" in sums:
+        squares = sums["squares"][near, :, int(weighting == "frequency")]
+        variance += float((mix * squares / nodes * mix.new_tensor([1, 2])).sum())
+    if "groups" in sums:
+        shares = sums["groups"][first, 1]
+        if "squares" not in sums and shares.count_nonzero() < FEW_GROUPS:
+            return None, None
+        variance += float(centred(at_optimum(sums["groups"]), shares).square().sum())
+    if not (0 < curvature < math.inf and 0 <= variance < math.inf):
+        return None, None
+    unit = 1 / (curvature * scale**2)
+    if "pairs" not in sums:
+        return unit * math.sqrt(variance), None
+    by_bucket = unit * centred(at_optimum(sums["pairs"]), sums["pairs"][first, 1])
+    return unit * math.sqrt(variance), Influence(by_bucket.tolist(), sums["labels"].tolist())
+
+
+def _interpolation(scales: Sequence[float], scale: float) -> tuple[int, Tensor]:
+    """The first of the nodes to use, and (nodes, 2) factors for a value and its derivative at each, over its scale.
+
+    From one node that is Taylor's formula, and between two the cubic of Hermite.
+    """
+    if len(scales) == 1:
+        first, factors = 0, [[1, scale / scales[0] - 1]]
+    else:
+        first = max(index for index, node in enumerate(scales[:-1]) if node <= scale or index == 0)
+        low, high = scales[first : first + 2]
+        t = (scale - low) / (high - low)
+        factors = [
+            [(1 + 2 * t) * (1 - t) ** 2, t * (1 - t) ** 2 * (high - low) / low],
+            [t**2 * (3 - 2 * t), t**2 * (t - 1) * (high - low) / high],
+        ]
+    over_scale = [[factor / node for factor in pair] for pair, node in zip(factors, scales[first:], strict=False)]
+    return first, torch.tensor(over_scale, dtype=torch.float64, device="cpu")
+
+
+def interval_of_temperature(temperature: float, error: float) -> tuple[float, float]:
+    """The 95% interval. It is symmetric in log T, and so never reaches below 0."""
+    factor = math.exp(min(Z_95 * error / temperature, 100))
+    return temperature / factor, temperature * factor
+
+
+def paired_error(one: Influence, other: Influence, temperature: float) -> float | None:
+    """The standard error of the difference of two Ts; None unless both saw the same labels in the same order."""
+    if not all(math.isclose(*pair, rel_tol=1e-6) for pair in zip(one.labels, other.labels, strict=True)):
+        return None
+    return math.hypot(math.dist(one.by_bucket, other.by_bucket), _LEAST_ERROR * temperature)
