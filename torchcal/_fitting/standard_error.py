@@ -14,17 +14,18 @@ No pass is made at the optimum itself. So each sum comes with its derivative, an
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from torchcal._core.block import Block, Column
 from torchcal._core.design_effect import FEW_GROUPS, centred
-from torchcal._core.precision import moved, to_float64, work_dtype
+from torchcal._core.precision import HOST, moved, to_float64, work_dtype
 from torchcal._core.sums import Sums, summed
 from torchcal._data.grouping import Grouping
 from torchcal._data.label_counts import Weighting
+from torchcal._kernels.backends import native_for
 
 SlopeKernel = Callable[[Block, Tensor | None], Tensor]
 """Gives a row of `TemperatureSums` for each scale, and fills in `slopes` as `Backend.softmax_sums` does."""
@@ -50,6 +51,10 @@ class Influence(NamedTuple):
 
 def sums_with_slopes(block: Block, kernel: SlopeKernel, n_scales: int, grouping: Grouping) -> Sums:
     """The kernel's total as "cards", and for its first scales the sums that `error_at` takes."""
+    native = None if grouping.is_grouped or grouping.is_paired else native_for(block.scores)
+    if native is not None and native.takes_squares(block) and not block.probs:
+        squares = torch.empty(n_scales, 2, dtype=torch.float64, device=HOST)
+        return {"cards": kernel(block, squares), "squares": squares, "repeats": squares}
     n_labels = block.width if block.sigmoid else 1
     step = max(1, (_CPU_SLOPES if block.scores.is_cpu else _DEVICE_SLOPES) // (n_scales * n_labels))
     run = block.columns["group"].run
@@ -77,7 +82,7 @@ def _tile_sums(tile: Block, kernel: SlopeKernel, n_scales: int, grouping: Groupi
             slopes = slopes.view(n_scales, 2, len(tile) // n_shared, -1).sum(3)
     sums = {"cards": cards}
     if not grouping.is_grouped:
-        sums["squares"] = _squares(slopes, tile.weights)
+        sums |= _squares(slopes, tile.weights)
     if grouping.is_grouped or grouping.is_paired:
         numbers = groups[::n_shared].values()
         if grouping.is_grouped:
@@ -98,13 +103,14 @@ def _shared_rows(groups: Column) -> int:
     return math.gcd(groups.run, places.start, len(places))
 
 
-def _squares(slopes: Tensor, weights: Tensor | None) -> Tensor:
-    """(scales, 2, 2) sum (w g)^2 and half its derivative; for sampling weights, and then for frequency weights."""
+def _squares(slopes: Tensor, weights: Tensor | None) -> Sums:
+    """(scales, 2) sum (w g)^2 and half its derivative; and as "repeats" the same for frequency weights."""
     products = slopes * slopes[:, :1]
+    squares = to_float64(products.sum(2))
     if weights is None:
-        return to_float64(products.sum(2, keepdim=True)).expand(-1, -1, 2)
+        return {"squares": squares, "repeats": squares}
     counts = to_float64(weights).reshape(slopes.shape[2], -1).amax(1)
-    return torch.stack([products.sum(2), products @ torch.where(counts > 0, 1 / counts, 0)], 2)
+    return {"squares": squares, "repeats": products @ torch.where(counts > 0, 1 / counts, 0)}
 
 
 def _by_bucket(values: Tensor, numbers: Tensor, n_buckets: int) -> Tensor:
@@ -128,50 +134,47 @@ def error_at(
 
     It is None where fewer than `FEW_GROUPS` groups are all the evidence.
     """
-    first, mix = _interpolation(scales, scale)
-    near = slice(first, first + len(mix))
+    factors = _interpolation(scales, scale)
 
-    def at_optimum(values: Tensor) -> Tensor:
-        return mix.flatten() @ values[near].flatten(0, 1)
+    def of_squares(values: Tensor, growth: int) -> float:
+        """From (scales, 2) sums in units of b^2, whose derivative is `growth` times the second."""
+        rows = values.tolist()
+        return sum((own * rows[k][0] + step * growth * rows[k][1]) / scales[k] ** 2 for k, own, step in factors)
 
-    # The kernels' m-th derivatives are in units of b^m, and these in units of 1.
-    nodes = mix.new_tensor(scales[near])[:, None]
-    curvature = float((mix * sums["cards"][near, 2:4] / nodes).sum())
-    variance = 0.0
+    def of_buckets(values: Tensor) -> Tensor:
+        """From (scales, 2, buckets) slopes and curvatures. What is left of their total is no noise, and goes."""
+        slopes = sum((own * values[k, 0] + step * values[k, 1]) / scales[k] for k, own, step in factors)
+        return centred(cast(Tensor, slopes), values[factors[0][0], 1])
+
+    curvature, variance = of_squares(sums["cards"][:, 2:4], 1), 0.0
     if "squares" in sums:
-        squares = sums["squares"][near, :, int(weighting == "frequency")]
-        variance += float((mix * squares / nodes * mix.new_tensor([1, 2])).sum())
+        variance += of_squares(sums["repeats" if weighting == "frequency" else "squares"], 2)
     if "groups" in sums:
-        shares = sums["groups"][first, 1]
-        if "squares" not in sums and shares.count_nonzero() < FEW_GROUPS:
+        if "squares" not in sums and sums["groups"][factors[0][0], 1].count_nonzero() < FEW_GROUPS:
             return None, None
-        variance += float(centred(at_optimum(sums["groups"]), shares).square().sum())
+        variance += float(of_buckets(sums["groups"]).square().sum())
     if not (0 < curvature < math.inf and 0 <= variance < math.inf):
         return None, None
     unit = 1 / (curvature * scale**2)
     if "pairs" not in sums:
         return unit * math.sqrt(variance), None
-    by_bucket = unit * centred(at_optimum(sums["pairs"]), sums["pairs"][first, 1])
-    return unit * math.sqrt(variance), Influence(by_bucket.tolist(), sums["labels"].tolist())
+    return unit * math.sqrt(variance), Influence((unit * of_buckets(sums["pairs"])).tolist(), sums["labels"].tolist())
 
 
-def _interpolation(scales: Sequence[float], scale: float) -> tuple[int, Tensor]:
-    """The first of the nodes to use, and (nodes, 2) factors for a value and its derivative at each, over its scale.
+def _interpolation(scales: Sequence[float], scale: float) -> list[tuple[int, float, float]]:
+    """The nodes to use, each with the factors of its value and of its derivative in log b.
 
     From one node that is Taylor's formula, and between two the cubic of Hermite.
     """
     if len(scales) == 1:
-        first, factors = 0, [[1, scale / scales[0] - 1]]
-    else:
-        first = max(index for index, node in enumerate(scales[:-1]) if node <= scale or index == 0)
-        low, high = scales[first : first + 2]
-        t = (scale - low) / (high - low)
-        factors = [
-            [(1 + 2 * t) * (1 - t) ** 2, t * (1 - t) ** 2 * (high - low) / low],
-            [t**2 * (3 - 2 * t), t**2 * (t - 1) * (high - low) / high],
-        ]
-    over_scale = [[factor / node for factor in pair] for pair, node in zip(factors, scales[first:], strict=False)]
-    return first, torch.tensor(over_scale, dtype=torch.float64, device="cpu")
+        return [(0, 1, scale / scales[0] - 1)]
+    first = max(index for index, node in enumerate(scales[:-1]) if node <= scale or index == 0)
+    low, high = scales[first : first + 2]
+    t = (scale - low) / (high - low)
+    return [
+        (first, (1 + 2 * t) * (1 - t) ** 2, t * (1 - t) ** 2 * (high - low) / low),
+        (first + 1, t**2 * (3 - 2 * t), t**2 * (t - 1) * (high - low) / high),
+    ]
 
 
 def interval_of_temperature(temperature: float, error: float) -> tuple[float, float]:

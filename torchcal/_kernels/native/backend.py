@@ -1,5 +1,7 @@
 """The native back end: hands a block's addresses to the C kernels. What they do not take goes to torch."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
@@ -101,6 +103,12 @@ def takes_classes(block: Block) -> bool:
     return block.weights is None or 1e-9 < float(block.weights.max()) < 1e15
 
 
+def takes_squares(block: Block) -> bool:
+    """Whether `slopes` may be (scales, 2), and is then filled with the sums of slope^2 and of slope x curvature."""
+    is_plain = block.width == 1 and block.scores.is_contiguous() if block.sigmoid else not block.soft
+    return is_plain and block.weights is None and can_read(block.scores)
+
+
 def row_scores(block: Block, scale: float) -> RowScores:
     if not can_read(block.scores) or block.soft:
         return torch_backend.row_scores(block, scale)
@@ -160,18 +168,26 @@ def _call(
         labels = None if block.soft else _packed(block.labels, torch.int64, len(block))
         true_scores = _packed(block.true_scores, torch.float32, len(block))
         weights = _packed(block.weights, torch.float64, len(block))
-    sums = torch.empty(shape, dtype=torch.float64, device=HOST)
+    squares, size = None, math.prod(shape)
+    if out is not None and out.ndim == 2 and n_derived:
+        squares, out = out, None
+    sums = torch.empty(shape if squares is None else size + 2 * n_derived, dtype=torch.float64, device=HOST)
     _compiled.call(
         *(kernel, len(INSTRUCTION_SETS) - 1, torch.get_num_threads(), sums.data_ptr(), sums.numel()),
         *(scores.data_ptr(), _DTYPES[scores.dtype], *scores.shape, *scores.stride()),
         *(_address(labels), _address(true_scores), _address(weights)),
-        *(scales, n_derived, n_bins, _address(out), _address(parameters), center),
+        *(scales, n_derived, n_bins, _address(out), _address(parameters), center, squares is not None),
     )
-    return sums
+    if squares is None:
+        return sums
+    squares.copy_(sums[size:].view(-1, 2))
+    return sums[:size].view(shape)
 
 
 def _check_slopes(slopes: Tensor | None, count: int, block: Block) -> None:
-    if slopes is not None:
+    if slopes is not None and slopes.ndim == 2:
+        assert slopes.shape == (count, 2)
+    elif slopes is not None:
         assert (slopes.shape, slopes.dtype) == ((max(count, 1), 2, len(block)), torch.float32)
         assert slopes.is_contiguous()
         assert block.width == 1 or not block.sigmoid

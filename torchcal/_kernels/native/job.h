@@ -25,6 +25,7 @@ typedef struct {
     /* SOFTMAX_SUMS */
     int n_scales, n_derived, n_chains, n_bins; /* the first n_derived scales, which rise, get derivatives; SIGMOID_SUMS has so many problems */
     Chain chains[MOST_SCALES];
+    int squares; /* after all other sums come those of slope^2 and slope x curvature, unweighted, for each derived scale */
 
     /* NULL; or a map's n x k results; or n_derived x 2 x n slopes and curvatures; or, with nothing derived, 3 x n
        confidence, correctness and NLL at the first scale */

@@ -120,10 +120,10 @@ static PyObject *call(PyObject *module, PyObject *arguments) {
     long long n, k, row_stride, class_stride, size;
     int kernel, set, threads, done;
     (void)module;
-    if (!PyArg_ParseTuple(arguments, "iiiO&LO&iLLLLO&O&O&O!iiO&O&p", &kernel, &set, &threads, address, &sums, &size,
+    if (!PyArg_ParseTuple(arguments, "iiiO&LO&iLLLLO&O&O&O!iiO&O&pp", &kernel, &set, &threads, address, &sums, &size,
                           address, &job.scores, &job.dtype, &n, &k, &row_stride, &class_stride, address, &job.labels,
                           address, &job.true_scores, address, &job.weights, &PyTuple_Type, &scales, &job.n_derived,
-                          &job.n_bins, address, &job.out, address, &job.parameters, &job.center) ||
+                          &job.n_bins, address, &job.out, address, &job.parameters, &job.center, &job.squares) ||
         !chain_scales(&job, scales))
         return NULL;
     if (kernel < 0 || kernel >= N_KERNELS || set < 0 || set >= n_instruction_sets)

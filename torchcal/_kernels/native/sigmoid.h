@@ -37,12 +37,12 @@ INLINE void sigmoid_terms(vf score, vf y, const float *p, int beta, vf terms[N_S
 
 INLINE void sum_problem(const Job *job, int64_t problem, int64_t first, int64_t last, const float *p, int beta, double *sums) {
     double totals[N_SIGMOID_SUMS][W] = {{0}};
-    vf terms[N_SIGMOID_SUMS];
+    vf terms[N_SIGMOID_SUMS], squares[2] = {0};
     while (!job->weights && first + W <= last) {
         vf run[N_SIGMOID_SUMS] = {0};
         for (int64_t end = lesser(first + SIGMOID_RUN * W, last); first + W <= end; first += W) {
             sigmoid_terms(load(job, first, 1, W), widen((const char *)(job->true_scores + first), FLOAT32), p, beta, terms);
-            if (!beta && job->out) store_slopes(job, problem, first, W, LANES < W, terms[1], terms[3]);
+            if (!beta) keep_slopes(job, problem, first, W, LANES < W, terms[1], terms[3], squares);
             UNROLLED for (int i = 0; i < N_SIGMOID_SUMS; i++) run[i] += terms[i];
         }
         UNROLLED for (int i = 0; i < N_SIGMOID_SUMS; i++) EACH_LANE totals[i][lane] += run[i][lane];
@@ -54,17 +54,18 @@ INLINE void sum_problem(const Job *job, int64_t problem, int64_t first, int64_t 
         if (rows.count == W) y = widen((const char *)(job->true_scores + first), FLOAT32);
         else memcpy(&y, job->true_scores + first, rows.count * sizeof(float));
         sigmoid_terms(load(job, first, 1, rows.count), y, p, beta, terms);
-        if (!beta && job->out) store_slopes(job, problem, first, rows.count, rows.counted, terms[1], terms[3]);
+        if (!beta) keep_slopes(job, problem, first, rows.count, rows.counted, terms[1], terms[3], squares);
         UNROLLED for (int i = 0; i < N_SIGMOID_SUMS; i++)
             if (i != 6) add_weighted(totals[i], terms[i], &rows);
         EACH_LANE totals[6][lane] += rows.counted[lane] ? terms[6][lane] : 0;
     }
-    for (int i = 0; i < N_SIGMOID_SUMS; i++) EACH_LANE sums[i] += totals[i][lane];
+    for (int i = 0; i < N_SIGMOID_SUMS; i++) EACH_LANE sums[problem * N_SIGMOID_SUMS + i] += totals[i][lane];
+    for (int i = 0; job->squares && i < 2; i++) sums[job->n_derived * N_SIGMOID_SUMS + 2 * problem + i] += sum_of_lanes(squares[i])[0];
 }
 
 static void sigmoid_sums(const Job *job, int64_t first, int64_t last, void *scratch, double *sums) {
     (void)scratch;
-    for (int64_t problem = 0; problem < job->n_derived; problem++, sums += N_SIGMOID_SUMS) {
+    for (int64_t problem = 0; problem < job->n_derived; problem++) {
         int64_t start = problem % job->k * job->n;
         float p[N_SIGMOID_PARAMETERS];
         for (int i = 0; i < N_SIGMOID_PARAMETERS; i++) p[i] = (float)job->parameters[problem * N_SIGMOID_PARAMETERS + i];

@@ -132,9 +132,12 @@ INLINE void add_weighted(double *restrict totals, vf values, const Rows *restric
     EACH_LANE totals[lane] += counted[lane] * rows->weights[lane];
 }
 
-INLINE void store_slopes(const Job *job, int64_t which, int64_t row, int64_t count, vi counted, vf slope, vf curvature) {
+/* A standard error needs few digits, so float32 will do for its squares. */
+INLINE void keep_slopes(const Job *job, int64_t which, int64_t row, int64_t count, vi counted, vf slope, vf curvature, vf squares[2]) {
     vf values[] = {choose(counted, slope, splat(0)), choose(counted, curvature, splat(0))};
     UNROLLED for (int i = 0; i < 2; i++) {
+        squares[i] += values[0] * values[i];
+        if (!job->out) continue;
         float *out = job->out + (2 * which + i) * job->n + row;
         if (count == W) memcpy(out, values + i, sizeof(vf));
         else memcpy(out, values + i, count * sizeof(float));
@@ -146,7 +149,8 @@ static void softmax_sums(const Job *job, int64_t first, int64_t last, void *scra
     vf *z = scratch, *moments = z + buffer_length(job) + W;
     size_t size = N_SUMS + (size_t)N_BIN_SUMS * job->n_bins;
     double totals[MOST_SCALES][N_SUMS][W];
-    memset(totals, 0, job->n_scales * sizeof totals[0]);
+    vf squares[MOST_SCALES][2];
+    memset(totals, 0, job->n_scales * sizeof totals[0]), memset(squares, 0, job->n_scales * sizeof squares[0]);
     for (int64_t row = first; row < last; row += W) {
         Rows rows;
         rows.row = row, rows.count = lesser(last - row, W);
@@ -170,7 +174,7 @@ static void softmax_sums(const Job *job, int64_t first, int64_t last, void *scra
                 vf third = raw[3] * confidence - mean * (3 * variance + square);
                 vf fourth = (raw[4] - 4 * mean * raw[3]) * confidence + 3 * square * (2 * variance + square);
                 vf slope = mean * unit + shortfall, curvature = variance * (unit * unit);
-                if (job->out) store_slopes(job, s, row, rows.count, rows.counted, slope, curvature);
+                keep_slopes(job, s, row, rows.count, rows.counted, slope, curvature, squares[s]);
                 add_weighted(totals[s][1], slope, &rows);
                 add_weighted(totals[s][2], curvature, &rows);
                 add_weighted(totals[s][3], third * (unit * unit * unit), &rows);
@@ -181,6 +185,7 @@ static void softmax_sums(const Job *job, int64_t first, int64_t last, void *scra
     }
     for (int s = 0; s < job->n_scales; s++)
         for (int i = 0; i < N_SUMS; i++) EACH_LANE sums[s * size + i] += totals[s][i][lane];
+    for (int i = 0; job->squares && i < 2 * job->n_derived; i++) sums[job->n_scales * size + i] += sum_of_lanes(squares[i / 2][i % 2])[0];
 }
 
 /* The NLL of v = weight u + bias, then its gradients sum(r u) and sum(r), where r = softmax(v) - onehot(label). */
