@@ -9,6 +9,7 @@ SUITES = (
     "temperature",
     "affine",
     "spline",
+    "segments",
     "layer",
     "metrics",
     "binary",

@@ -20,7 +20,7 @@ class Outcome(NamedTuple):
     kind: str
     repair: str
     gain: float
-    """On new rows, over the raw outputs and over each repair of all rows that the report gave before it."""
+    """The least on new rows, all or a segment's own, over the raw outputs and the earlier repairs of all rows."""
 
 
 def faulty_model(seed):
@@ -67,7 +67,8 @@ def outcomes(seed):
         preds, target = new["preds"][chosen], new["target"][chosen]
         if calibrator is None:
             return float(F.nll(preds, target, **options))
-        return float(F.nll(calibrator(preds), target, task=options.get("task")))
+        by = {"by": new["by"][chosen]} if isinstance(calibrator, torchcal.SegmentScaler) else {}
+        return float(F.nll(calibrator(preds, **by), target, task=options.get("task")))
 
     with warnings.catch_warnings(action="ignore", category=torchcal.CalibrationWarning):
         for finding in torchcal.report(**rows, **options).findings:
@@ -76,7 +77,9 @@ def outcomes(seed):
                 continue
             repair = eval(finding.repair, {"torchcal": torchcal, **rows})
             chosen = torch.from_numpy(new["by"] == finding.where[0]) if finding.kind == "segment" else slice(None)
-            gain = min(nll(other, chosen) for other in (None, *earlier)) - nll(repair, chosen)
+            gain = min(
+                nll(other, rows) - nll(repair, rows) for other in (None, *earlier) for rows in (chosen, slice(None))
+            )
             found.append(Outcome(finding.kind, finding.repair, gain))
             earlier += [] if finding.kind == "segment" else [repair]
     return found

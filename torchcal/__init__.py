@@ -12,7 +12,7 @@ import sys
 from torchcal._calibrators.registry import METHODS as _METHODS
 from torchcal._core.released import MovedModules as _MovedModules
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 sys.meta_path.append(_MovedModules())
 

@@ -14,6 +14,7 @@ from torchcal._calibrators.loading import load as load
 from torchcal._calibrators.matrix import MatrixScaler as MatrixScaler
 from torchcal._calibrators.platt import PlattScaler as PlattScaler
 from torchcal._calibrators.prior_shift import PriorShift as PriorShift
+from torchcal._calibrators.segment import SegmentScaler as SegmentScaler
 from torchcal._calibrators.spline import SplineScaler as SplineScaler
 from torchcal._calibrators.temperature import TemperatureScaler as TemperatureScaler
 from torchcal._calibrators.vector import VectorScaler as VectorScaler
@@ -23,6 +24,7 @@ from torchcal._core.linear_logits import LinearLogits as LinearLogits
 from torchcal._data.batches import causal_lm_step as causal_lm_step
 from torchcal._fitting.solution import FitResult as FitResult
 from torchcal._kernels.backends import backend as backend
+from torchcal._review.page import review as review
 from torchcal._storage.shards import Shards as Shards
 from torchcal._training.lightning.callback import CalibrationCallback as CalibrationCallback
 from torchcal._training.lightning.checkpoints import load_calibrated as load_calibrated

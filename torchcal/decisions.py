@@ -42,6 +42,7 @@ __all__ = [
     "CostCurve",
     "PredictionSets",
     "RiskCoverage",
+    "confusion_counts",
     "cost_curve",
     "decide",
     "expected_cost",
@@ -149,7 +150,34 @@ def expected_cost(
         >>> float(expected_cost([1, 1, 0, 0], [1, 0, 1, 0], [[0, 5], [20, 0]]))
         6.25
     """
-    table, chosen = _cost_table(costs, abstain), to_tensor("actions", actions)
+    table = _cost_table(costs, abstain)
+    truth, taken, counted = _outcomes(actions, target, table, weights, ignore_index)
+    samples = torch.arange(len(taken), device=counted.device) // (len(taken) // len(table))
+    return (table.to(counted.device)[samples, truth, taken] * counted).sum() / counted.sum()
+
+
+def confusion_counts(
+    actions: Any, target: Any, costs: Any, *, abstain: Any = None, weights: Any = None, ignore_index: int | None = -100
+) -> Tensor:
+    """How many rows of each true class got each action. The arguments are those of `expected_cost`.
+
+    Returns:
+        A float64 tensor in the shape of the cost matrix.
+
+    Examples:
+        >>> confusion_counts([1, 1, 0, 1], [1, 0, 0, 1], [[0, 5], [20, 0]]).tolist()
+        [[1.0, 1.0], [0.0, 2.0]]
+    """
+    table = _cost_table(costs, abstain)
+    truth, taken, counted = _outcomes(actions, target, table, weights, ignore_index)
+    return counted.new_zeros(table.shape[1:]).index_put_((truth, taken), counted, accumulate=True)
+
+
+def _outcomes(
+    actions: Any, target: Any, table: Tensor, weights: Any, ignore_index: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's true class, action and weight, checked against the table of costs."""
+    chosen = to_tensor("actions", actions)
     if chosen.is_floating_point() and not (chosen == chosen.round()).all():
         raise ValueError("actions must be whole numbers, but has fractions. Turn scores into actions with decide.")
     if chosen.numel() == 0:
@@ -170,8 +198,7 @@ def expected_cost(
     if counted.sum() == 0:
         raise NoRowsError
     _check_samples("costs", table, chosen)
-    samples = torch.arange(len(taken), device=counted.device) // (len(taken) // len(table))
-    return (table.to(counted.device)[samples, rows.labels.to(counted.device), taken] * counted).sum() / counted.sum()
+    return rows.labels.to(counted.device), taken, counted
 
 
 @naming_unknown_keywords(Options)

@@ -17,6 +17,7 @@ from torchcal._data.label_counts import Weighting
 from torchcal._data.spec import Inputs, Task
 from torchcal._measures.bin_noise import warn_of_little_evidence
 from torchcal._measures.binned import BinSums, Norm, ReliabilityCurve, check_norm, curve_of, error_of, table_of
+from torchcal._measures.by_row import ScoreInterval, area_under_roc, interval_of_score
 from torchcal._measures.decomposition import BrierParts
 from torchcal._measures.forecasts import Kind, check_kind
 from torchcal._measures.tallies import BrierTally, DecompositionTally, ForecastTally, NLLTally
@@ -27,12 +28,15 @@ __all__ = [
     "ErrorInterval",
     "Options",
     "ReliabilityCurve",
+    "ScoreInterval",
     "brier_decomposition",
     "brier_score",
     "calibration_error",
     "calibration_interval",
     "nll",
     "reliability_curve",
+    "roc_auc",
+    "score_interval",
 ]
 
 
@@ -222,6 +226,50 @@ def brier_decomposition(
     """
     tally = DecompositionTally(kind, None if n_bins is None else check_bins(n_bins))
     return tally.parts(*tally.of(preds, target, **options))
+
+
+@naming_unknown_keywords(Options)
+def score_interval(
+    preds: Any,
+    target: Any = None,
+    *,
+    score: Literal["nll", "brier"] = "nll",
+    level: float = 0.95,
+    weighting: Weighting | None = None,
+    groups: Any = None,
+    **options: Unpack[Options],
+) -> ScoreInterval:
+    """The NLL or the Brier score with Student's interval for its true value. It keeps a few numbers of each row.
+
+    `weighting` and `groups` say which rows are independent evidence, as in `Calibrator.fit`.
+
+    Returns:
+        A `ScoreInterval` of floats.
+
+    Examples:
+        >>> probs, labels = torch.tensor([0.2, 0.9] * 500), torch.tensor([0, 1] * 400 + [1, 0] * 100)
+        >>> [round(part, 3) for part in score_interval(probs, labels, score="brier", inputs="probs")]
+        [0.165, 0.147, 0.183]
+    """
+    check_choice("score", score, ("nll", "brier"))
+    check_level(level, 0)
+    return interval_of_score(preds, target, score, level, weighting=weighting, groups=groups, **options)
+
+
+@naming_unknown_keywords(Options)
+def roc_auc(preds: Any, target: Any = None, **options: Unpack[Options]) -> Tensor:
+    """The chance that a positive outranks a negative, with ties as half. Multilabel outputs are pooled.
+
+    It measures ranking alone, so it cannot see miscalibration. It keeps every score.
+
+    Returns:
+        A 0-d tensor; NaN if only one outcome occurs.
+
+    Examples:
+        >>> float(roc_auc(torch.tensor([-2.0, 1.0, -1.0, 3.0]), torch.tensor([0, 0, 1, 1])))
+        0.75
+    """
+    return area_under_roc(preds, target, **options)
 
 
 def _table(

@@ -39,7 +39,7 @@ def assert_close(actual, expected):
 
 def test_every_export_resolves():
     exported = [name for name in torchcal.__all__ if name.endswith(("Scaler", "Calibrator", "Shift"))]
-    assert set(exported) == {*NAMES, "Calibrator"}
+    assert set(exported) == {*NAMES, "Calibrator", "SegmentScaler"}
     assert all(getattr(torchcal, name) is not None for name in torchcal.__all__)
 
 

@@ -8,7 +8,7 @@ import pytest
 from scipy.stats import binom
 
 from benchmarks import verdicts
-from tests.workflows.test_report import false_alarms_in_down_sampled_segments
+from tests.workflows.test_report import false_alarms_in_down_sampled_segments, false_alarms_in_several_columns
 
 pytestmark = pytest.mark.study
 
@@ -31,4 +31,10 @@ def test_false_alarms_and_missed_intervals_stay_at_5_percent(setting):
 def test_false_alarms_in_segments_of_down_sampled_rows_stay_at_5_percent():
     false_alarms = false_alarms_in_down_sampled_segments(RUNS)
     print(f"segments of down-sampled rows, of {RUNS}: {false_alarms} false alarms")
+    assert false_alarms <= MOST_ERRORS
+
+
+def test_false_alarms_in_several_columns_stay_at_5_percent():
+    false_alarms = false_alarms_in_several_columns(RUNS)
+    print(f"five columns of segments, of {RUNS}: {false_alarms} false alarms")
     assert false_alarms <= MOST_ERRORS

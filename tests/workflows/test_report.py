@@ -131,7 +131,7 @@ def test_one_bad_segment_is_found_only_with_by():
     assert (found.verdict, [finding.where for finding in found.findings]) == (BEYOND, [("日本",)])
     assert found.segments["日本"].observed == pytest.approx(float(target[by == "日本"].mean()))
     assert found.segments["DE"].ece == pytest.approx(float(F.calibration_error(preds[by == "DE"], target[by == "DE"])))
-    assert eval(found.findings[0].repair).result.n_samples == (by == "日本").sum()
+    assert max(eval(found.findings[0].repair).effects, key=lambda effect: abs(effect.slope)).segment == "日本"
     json.dumps(found.to_dict(), allow_nan=False)
 
 
@@ -232,6 +232,18 @@ def false_alarms_in_down_sampled_segments(runs):
     for seed in range(runs):
         logits, labels, options = drawn(verdicts.few_negatives, seed)
         alarms += report(logits, labels, by=np.arange(len(labels)) % 20, **options).verdict != CLEARED
+    return alarms
+
+
+def false_alarms_in_several_columns(runs):
+    alarms = 0
+    for seed in range(runs):
+        rng, data = (
+            np.random.default_rng(seed),
+            (simulated if seed % 2 else simulated_binary)(2000, temperature=1, seed=seed),
+        )
+        by = {str(size): rng.integers(size, size=2000) for size in (2, 5, 12, 40)} | {"amount": rng.random(2000)}
+        alarms += report(*data, by=by).verdict != CLEARED
     return alarms
 
 

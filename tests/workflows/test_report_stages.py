@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.stats import binomtest
 from torch import nn
 
 import torchcal
@@ -46,7 +47,7 @@ def test_a_segment_is_described_after_the_named_repair_and_its_own_beats_that(sh
     assert found.segments["c"].stated == pytest.approx(float(preds[by == "c"].sigmoid().mean()))
     assert "confident" not in "".join(each.message for each in found.findings)
     preds, target, by = overstating(shift, seed=1)
-    assert F.nll(own(preds[by == "c"]), target[by == "c"]) < F.nll(platt(preds[by == "c"]), target[by == "c"])
+    assert F.nll(own(preds[by == "c"], by="c"), target[by == "c"]) < F.nll(platt(preds[by == "c"]), target[by == "c"])
 
 
 @pytest.mark.parametrize("k", [2, 4])
@@ -94,7 +95,7 @@ def test_a_quantity_is_cut_into_tenths(form):
     found = report(preds, target, by=by)
     assert [row.weight for row in found.segments.values()] == [600] * 10
     assert found.findings[0].where[0].startswith("over ")
-    assert pasted(found.findings[0], preds=preds, target=target, by=by).result.n_samples == 600
+    assert pasted(found.findings[0], preds=preds, target=target, by=by).effects[9].bias == pytest.approx(-1.7, abs=0.4)
 
 
 def test_many_scattered_whole_numbers_draw_a_warning_and_codes_none():
@@ -183,23 +184,33 @@ CODES = np.arange(3000) % 4
 
 
 @pytest.mark.parametrize(
-    ("by", "weights", "is_written"),
+    ("by", "weights"),
     [
-        (torch.tensor([1, 2, 3, np.nan])[CODES], None, True),
-        (torch.from_numpy(CODES).bfloat16(), torch.ones(3000).bfloat16(), True),
-        (pd.Series(list("abcd"), dtype="category")[CODES], pd.Series(np.ones(3000)), True),
-        (pd.Series([None, 1, 2, 3], dtype="Int64")[CODES], None, False),
-        (pd.Series(pd.date_range("2020", periods=4), dtype="category")[CODES], None, False),
-        ([b"abcd"[k : k + 1] for k in CODES], None, False),
-        (CODES, pd.DataFrame(np.ones(3000)), False),
+        (torch.tensor([1, 2, 3, np.nan])[CODES], None),
+        (torch.from_numpy(CODES).bfloat16(), torch.ones(3000).bfloat16()),
+        (pd.Series(list("abcd"), dtype="category")[CODES], pd.Series(np.ones(3000))),
+        (pd.Series([None, 1, 2, 3], dtype="Int64")[CODES], None),
+        (pd.Series(pd.date_range("2020", periods=4), dtype="category")[CODES], None),
+        ([b"abcd"[k : k + 1] for k in CODES], None),
+        (pd.DataFrame({"code": CODES, "noise": np.arange(3000) % 7}), pd.DataFrame(np.ones(3000))),
     ],
 )
-def test_a_segments_repair_runs_on_the_users_own_objects_or_is_not_written(by, weights, is_written):
+@pytest.mark.sweep
+def test_a_segments_repair_runs_on_the_users_own_objects(by, weights):
     preds, target, _ = four_segments(lambda truth: truth + 2)
     (finding,) = report(preds, target, by=by, weights=weights).findings
-    assert bool(finding.repair) == is_written
-    if is_written:
-        assert pasted(finding, preds=preds, target=target, by=by, weights=weights).result.n_samples == 750
+    repaired = pasted(finding, preds=preds, target=target, by=by, weights=weights).predict_proba(preds, by=by)
+    assert float(repaired[CODES == 3].mean()) == pytest.approx(float(target[CODES == 3].mean()), abs=0.01)
+
+
+def test_several_columns_name_the_one_that_is_at_fault():
+    preds, target, by = four_segments(lambda truth: truth + 2)
+    found = report(preds, target, by={"day": np.arange(3000) % 7, "shop": by})
+    assert [(finding.where, finding.method) for finding in found.findings] == [(("shop=3",), "segment")]
+    alone = report(preds, target, by=by)
+    assert found.segments["shop=3"][:4] == pytest.approx(alone.segments[3][:4])
+    interval = binomtest(int(target[by == 3].sum()), 750).proportion_ci(method="wilson")
+    assert found.segment_intervals["shop=3"] == pytest.approx(interval, abs=1e-5)
 
 
 def test_no_repair_is_written_for_a_spent_iterator():
@@ -211,9 +222,10 @@ def test_no_repair_is_written_for_a_spent_iterator():
 def test_a_segment_with_a_wrong_slope_is_called_overconfident_and_its_gain_is_the_repairs(fault):
     preds, target, by = four_segments(fault)
     (finding,) = (each for each in report(preds, target, by=by).findings if each.where == (3,))
-    result = pasted(finding, preds=preds, target=target, by=by).result
+    repaired, own = pasted(finding, preds=preds, target=target, by=by)(preds, by=by), by == 3
+    gain = float(F.nll(preds[own], target[own]) - F.nll(repaired[own], target[own]))
     assert "is overconfident" in finding.message
-    assert finding.gain == pytest.approx(result.nll_before - result.nll_after, rel=0.05)
+    assert finding.gain == pytest.approx(gain, rel=0.05)
 
 
 def test_a_segments_words_are_of_the_class_that_its_figures_are():
@@ -229,7 +241,8 @@ def test_a_segments_words_are_of_the_class_that_its_figures_are():
 def test_a_quantity_that_became_text_draws_a_warning():
     preds, target, _ = four_segments(lambda truth: truth)
     with pytest.warns(CalibrationWarning, match="3,000 different texts"):
-        report(preds, target, by=[None, *np.linspace(0, 1, 2999)])
+        report(preds, target, by=["none", *np.linspace(0, 1, 2999)])
+    assert len(report(preds, target, by=[None, *np.linspace(0, 1, 2999)]).segments) == 11
 
 
 @pytest.mark.parametrize(("dtype", "factor"), [(torch.float32, 1e9), (torch.bfloat16, 2000), (torch.float16, 1e4)])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
+from torchcal import __version__
 from torchcal._calibrators.state import FittedMap
 from torchcal._core.block import Block
 from torchcal._core.errors import first_few
@@ -72,6 +73,7 @@ class Calibrator(FittedMap):
     """Without labels the input is taken to be calibrated, so a probability of 0 means 0, and gets no floor."""
     _fits_on_logits: ClassVar[bool] = True
     _any_width: ClassVar[bool] = False
+    _takes_by: ClassVar[bool] = False
     _fits_in_one_pass: ClassVar[bool] = False
     """From `grid_summary`, and with a first pass that notices bad logits, so that they need no read of their own."""
 
@@ -187,6 +189,17 @@ class Calibrator(FittedMap):
                     f"from {low:g} to {high:g}. Pass probabilities, or fit it on logits or margins."
                 )
         return self._calibrate(outputs)
+
+    @staticmethod
+    def _spec_as_part(part: Any, name: str, spec: Spec) -> Spec:
+        """Check a calibrator that something else will fit, and give what the two declare together."""
+        if not isinstance(part, Calibrator):
+            raise TypeError(f"{name} must be an instance such as torchcal.VectorScaler(), but is {part!r}.")
+        if part.model is not None:
+            raise ValueError(f"{name} must wrap no model, since it is given the logits.")
+        if part._takes_by:
+            raise ValueError(f"{name} cannot be a {type(part).__name__}, since it would not be given the segments.")
+        return spec.joined_with(part._spec, name)
 
     def _as_outputs(self, values: Any) -> Tensor:
         if not isinstance(values, Tensor):
@@ -305,15 +318,18 @@ class Calibrator(FittedMap):
         options |= {"as_logits": self._fits_on_logits, "admit": self._admit}
         if self._fits_in_one_pass:
             options |= {"summary": grid_with_slopes, "on_trust": group is None}
+        in_training = [] if model is None else mode_issues(model)
         with read_rows(data, labels, reader, **options) as rows:
-            solution = self._solve_rows(rows)
-        issues = reader.issues(fitting=True) + (rows.counts.issues(reader.spec.floor) if labelled else [])
-        # The values go where forward will find the outputs. Stored or moved ones do not show that.
-        device = rows.device
-        if self.model is not None and (model is None or options["device"] is not None):
-            device = device_of(self.model) or device
-        self._store(rows, solution, issues if model is None else issues + mode_issues(model), device)
+            issues = reader.issues(fitting=True) + (rows.counts.issues(reader.spec.floor) if labelled else [])
+            # The values go where forward will find the outputs. Stored or moved ones do not show that.
+            device = rows.device
+            if self.model is not None and (model is None or options["device"] is not None):
+                device = device_of(self.model) or device
+            self._fit_rows(rows, issues + in_training, device)
         return self
+
+    def _fit_rows(self, rows: Rows, issues: list[Issue], device: torch.device | None) -> None:
+        self._store(rows, self._solve_rows(rows), issues, device)
 
     def _solve_rows(self, rows: Rows) -> Solution:
         """Bring rows into the form that `_solve` takes, for good, and solve."""
@@ -367,7 +383,7 @@ class Calibrator(FittedMap):
         """Warn first, so that a warning that is turned into an error leaves the calibrator as it was."""
         warn_of(*issues, solution.problem, *solution.caveats, *self._missing_classes(rows))
         self._adopt(solution.parameters, device)
-        self._result = result_of(solution, rows)
+        self._result, self._fitted_by = result_of(solution, rows), __version__
         self._spec = replace(self._spec, layout=rows.layout, floor=rows.reader.spec.floor)
         self._mask_depth = solution.mask_depth
         self._dtype = None if rows.reader.dtype is None else str(rows.reader.dtype).removeprefix("torch.")

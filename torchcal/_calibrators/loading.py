@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchcal._calibrators.base import Calibrator
-from torchcal._calibrators.registry import METHODS, class_of
+from torchcal._calibrators.registry import KINDS, class_of
 from torchcal._data.model import device_of
 from torchcal._storage.arrays import naming_damage
 from torchcal._storage.atomic import PathLike
@@ -27,7 +27,7 @@ def load(path: PathLike, model: nn.Module | None = None) -> Calibrator:
         2.0
     """
     description, tensors = read_calibrator(path)
-    if description.get("kind") not in METHODS:
+    if description.get("kind") not in KINDS:
         raise ValueError(f"{path} holds a calibrator of unknown kind {description.get('kind')!r}; upgrade torchcal.")
     with naming_damage(Path(path)):
         calibrator = restored(description, tensors)

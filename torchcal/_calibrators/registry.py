@@ -37,14 +37,14 @@ METHODS = {
     "prior_shift": Method("PriorShift", fits_labels=False),
 }
 """By the name under which each is stored, from the simplest."""
+KINDS = {name: method.class_name for name, method in METHODS.items()} | {"segment": "SegmentScaler"}
+"""All that can be stored. The last builds on one of the methods, and needs segments."""
 
 FITTED_ON_LABELS = tuple(name for name, method in METHODS.items() if method.fits_labels)
 
 
 def class_of(name: str) -> "type[Calibrator]":
-    found: type[Calibrator] = getattr(
-        importlib.import_module(f"torchcal._calibrators.{name}"), METHODS[name].class_name
-    )
+    found: type[Calibrator] = getattr(importlib.import_module(f"torchcal._calibrators.{name}"), KINDS[name])
     return found
 
 

@@ -19,6 +19,7 @@ from torchcal._storage.atomic import PathLike
 from torchcal._storage.calibrator_file import FORMAT_VERSION, check_version, write_calibrator
 
 _EXTRA_STATE = "_extra_state"
+_MOST_SHOWN = 5
 
 
 class FittedMap(nn.Module):
@@ -32,6 +33,9 @@ class FittedMap(nn.Module):
     output: str | int | None = None
     _dtype: str | None = None
     """Of the outputs that it was fitted on."""
+    _fitted_by: str | None = None
+    notes: str | None = None
+    """Your own text, such as which data and which model it was fitted on. It is saved with the map."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
@@ -60,8 +64,20 @@ class FittedMap(nn.Module):
         names = super().__dir__()  # type: ignore[no-untyped-call]
         return [name for name in names if name != "result" or self._result is not None]
 
-    def save(self, path: PathLike) -> None:
-        """Write the map, without the wrapped model, to a file that `torchcal.load` opens."""
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """The version of "torchcal" that fitted the map, its "rows", its "result" and your "notes"; None if unknown."""
+        result = self._result and asdict(self._result)
+        return {
+            "torchcal": self._fitted_by,
+            "rows": result and result["n_samples"],
+            "result": result,
+            "notes": self.notes,
+        }
+
+    def save(self, path: PathLike, notes: str | None = None) -> None:
+        """Write the map, without the wrapped model, to a file that `torchcal.load` opens. `notes` replace its own."""
+        self.notes = self.notes if notes is None else notes
         write_calibrator(path, self._description(), self._fitted_values())
 
     def extra_repr(self) -> str:
@@ -69,7 +85,20 @@ class FittedMap(nn.Module):
         if self.output is not None:
             changed["output"] = self.output
         shown = [f"{name}={value!r}" for name, value in (self._settings() | changed).items()]
-        return ", ".join(shown if self.is_fitted else [*shown, "not fitted"])
+        if not self.is_fitted:
+            return ", ".join([*shown, "not fitted"])
+        return ", ".join(shown if self._home().type == "meta" else [*self._shown_values(), *shown])
+
+    def _shown_values(self) -> list[str]:
+        """The few numbers of each parameter, or else its shape."""
+
+        def shown(values: Tensor) -> str:
+            if values.numel() > _MOST_SHOWN or values.squeeze().ndim > 1:
+                return f"<{' x '.join(map(str, values.shape))} values>"
+            numbers = ", ".join(f"{value:.4g}" for value in values.flatten().tolist())
+            return f"[{numbers}]" if values.ndim else numbers
+
+        return [f"{name.lstrip('_')}={shown(values)}" for name, values in self._parameter_values().items()]
 
     def _settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._setting_names}
@@ -144,6 +173,8 @@ class FittedMap(nn.Module):
             "mask_depth": None if self._mask_depth == math.inf else self._mask_depth,
             "dtype": self._dtype,
             "output": self.output,
+            "fitted_by": self._fitted_by,
+            "notes": self.notes,
         }
 
     def _restore(self, description: Mapping[str, Any]) -> None:
@@ -154,7 +185,7 @@ class FittedMap(nn.Module):
         settings = {name: description["settings"][name] for name in self._setting_names}
         self.__dict__.update(settings, _spec=Spec.described(description), _result=result)
         self._mask_depth = (description["mask_depth"] or math.inf) if "mask_depth" in description else None
-        self._dtype = description.get("dtype")
+        self._dtype, self._fitted_by, self.notes = (description.get(key) for key in ("dtype", "fitted_by", "notes"))
         self.output = self.output if description.get("output") is None else description["output"]
 
     def get_extra_state(self) -> Tensor:

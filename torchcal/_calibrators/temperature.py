@@ -66,9 +66,8 @@ class TemperatureScaler(Calibrator):
         """T, never 1/T. Above 1, the model was overconfident."""
         return float(self._fitted_values()["divisor"])
 
-    def extra_repr(self) -> str:
-        shown = [f"temperature={self.temperature:.6g}"] if self.is_fitted and not self.divisor.is_meta else []
-        return ", ".join(filter(None, [*shown, super().extra_repr()]))
+    def _shown_values(self) -> list[str]:
+        return [f"temperature={self.temperature:.6g}"]
 
     def calibrate(self, logits: Any) -> Any:
         """Divide the logits by T. `LinearLogits` come back as `LinearLogits`, and are still not computed."""

@@ -13,10 +13,12 @@ from torch import Tensor
 
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.loading import load
-from torchcal._cli.from_arrays import stored_scores
-from torchcal._cli.from_table import complete_rows, open_table, read_scores
+from torchcal._calibrators.segment import SegmentScaler
+from torchcal._cli.from_arrays import array_segments, stored_scores
+from torchcal._cli.from_table import complete_rows, open_table, read_scores, read_segments
 from torchcal._cli.outputs import Outcome, aligned, check_output
 from torchcal._cli.predictions import Predictions, declared_inputs, is_table
+from torchcal._data.segments import UNNAMED
 from torchcal._storage.array_writer import write_arrays
 from torchcal._storage.arrays import ARRAY_SUFFIXES
 from torchcal._storage.calibrator_file import read_calibrator
@@ -42,6 +44,8 @@ def apply(args: Namespace) -> Outcome:
         )
     check_output(args.output, [args.calibrator, args.file], may_be_folder=True)
     calibrator = saved_calibrator(args)
+    if args.by and not calibrator._takes_by:
+        raise ValueError(f"--by changes nothing, since {args.calibrator} was not fitted with it.")
     n_rows, skipped = _from_table(calibrator, args) if is_table(args.file) else (_from_arrays(calibrator, args), 0)
     fields = {"method": calibrator._kind, "n_rows": n_rows, "rows_skipped": skipped, "written": args.write}
     shown = {"method": calibrator._kind, "rows": n_rows} | ({"left empty": skipped} if skipped else {})
@@ -60,14 +64,25 @@ def saved_calibrator(args: Namespace) -> Calibrator:
     for name, value in fitted.items():
         if getattr(args, name) not in (None, value):
             raise ValueError(f"--{name} is {getattr(args, name)}, but {args.calibrator} was fitted with {value}.")
+    if isinstance(calibrator, SegmentScaler):
+        _add_fitted_columns(calibrator, args)
     return calibrator
+
+
+def _add_fitted_columns(calibrator: SegmentScaler, args: Namespace) -> None:
+    """Those that --by leaves out are sought under their own names. Each is read as it was for the fit."""
+    rules, given = calibrator._columns, [Path(name).stem if Path(name).is_file() else name for name in args.by]
+    if len(rules) == len(given) == 1 and (args.command == "apply" or rules[0].column == UNNAMED):
+        calibrator._columns = rules = [replace(rules[0], column=given[0])]
+    args.by += [rule.column for rule in rules if rule.column not in given]
+    args.quantities = {rule.column: rule.edges is not None for rule in rules}
 
 
 def _parts(calibrator: Calibrator, found: Predictions, args: Namespace) -> Iterator[Part]:
     if calibrator._spec.inputs == "logits":
         declared_inputs(args, found, f"{args.calibrator} was fitted on logits: if they are, pass --inputs logits.")
     found = found.exponentiated() if args.log else found
-    reading = {"weights": found.weights, "device": args.device, "whole_samples": True}
+    reading = {"weights": found.weights, "device": args.device, "whole_samples": True, "by": found.segments}
     batches = calibrated_batches(calibrator, found.scores, found.labels, probabilities=args.write == "probs", **reading)
     with found.naming_lines():
         yield from named_parts(batches, args.write, args.progress)
@@ -77,7 +92,7 @@ def _from_arrays(calibrator: Calibrator, args: Namespace) -> int:
     counts = []
 
     def counted() -> Iterator[Part]:
-        for part in _parts(calibrator, stored_scores(args), args):
+        for part in _parts(calibrator, replace(stored_scores(args), segments=array_segments(args)), args):
             counts.append(len(part[args.write]))
             yield part
         if not sum(counts):
@@ -104,7 +119,7 @@ def _write(path: Path, name: str, parts: Iterator[Part]) -> None:
 
 def _from_table(calibrator: Calibrator, args: Namespace) -> tuple[int, int]:
     fitted_on = fitted_names(args.calibrator, "columns")
-    table = open_table(args.file, args, args.scores or fitted_on)
+    table = open_table(args.file, args, [*(args.scores or fitted_on), *args.by])
     if not (args.scores or fitted_on):
         raise ValueError(f"Name the score columns of {args.file} with --scores. {table.listing()}")
     columns = table.select(args.scores or fitted_on)
@@ -114,10 +129,11 @@ def _from_table(calibrator: Calibrator, args: Namespace) -> tuple[int, int]:
         columns = table.select(fitted_on)
     decimal = args.decimal or decimal_mark(table, columns)
     scores, layout = read_scores(table, columns, decimal), calibrator._spec.layout or calibrator._spec
-    by_entry = layout.task == "multilabel" and calibrator._kind != "matrix"
+    by_entry = layout.task == "multilabel" and getattr(calibrator, "base", calibrator)._kind != "matrix"
     kept = complete_rows(table, scores, [], "given no result", by_entry)
     filled = torch.from_numpy(np.where(np.isnan(scores), -1 if args.log else 0.5, scores)[kept])
-    found = Predictions(args.file, filled, lines=None if table.lines is None else table.lines[kept])
+    lines, segments = None if table.lines is None else table.lines[kept], read_segments(table, args, decimal, kept)
+    found = Predictions(args.file, filled, lines=lines, segments=segments)
     values = np.full_like(scores, math.nan)
     values[kept] = torch.cat([part[args.write] for part in _parts(calibrator, found, args)]).numpy()
     values[np.isnan(scores)] = math.nan

@@ -38,7 +38,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     report = command("report", "say how well predictions are calibrated")
     _add_labelled_data(report)
     report.add_argument("--plot", type=_path, metavar="IMAGE", help="draw a reliability diagram: .png, .svg or .pdf")
-    report.add_argument("--by", type=_name, metavar="COLUMN", help="a column, array or array file of segments to test")
+    _add_by(report, "to test")
     report.add_argument("--calibrator", type=_path, metavar="FILE", help="also report after this saved calibrator")
 
     fit = command("fit", "fit a calibrator and save it")
@@ -47,9 +47,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
     fit.add_argument(
         "--method",
         choices=(*FITTED_ON_LABELS, "auto"),
-        default="temperature",
-        help="auto cross-validates (default: temperature)",
+        help="auto cross-validates (default: temperature, or with --by spline)",
     )
+    _add_by(fit, "to repair, on top of the method")
+    fit.add_argument("--notes", type=_name, metavar="TEXT", help="saved with the calibrator")
     fit.add_argument(
         "--no-smooth", dest="smooth", action="store_false", help="the textbook platt, isotonic or histogram fit"
     )
@@ -61,7 +62,18 @@ def parse(argv: list[str]) -> argparse.Namespace:
         "-o", "--output", type=_path, required=True, metavar="OUT", help="a file of any such kind, or a new folder"
     )
     apply.add_argument("--write", choices=("probs", "logits"), default="probs", help="what to write (default: probs)")
+    _add_by(apply, "(default: those of the fit)")
     _add_common(apply)
+
+    review = command("review", "write one HTML page for a reviewer")
+    _add_labelled_data(review)
+    _add_by(review, "to test")
+    add = review.add_argument
+    add("-o", "--output", type=_path, default=Path("review.html"), metavar="OUT", help="default: review.html")
+    add("--calibrator", type=_path, metavar="FILE", help="show each figure before and after this saved calibrator")
+    add("--costs", type=_two_costs, metavar="FP,FN", help="of a false positive and of a false negative")
+    add("--threshold", type=float, metavar="P", help="call positive each probability above this")
+    add("--title", type=_name, default="Calibration review", help="of the page")
 
     compare = command("compare", "cross-validate the calibration methods")
     _add_labelled_data(compare)
@@ -86,17 +98,22 @@ def parse(argv: list[str]) -> argparse.Namespace:
     # Parsed apart, since argparse otherwise refuses a LABELS that follows a flag.
     args = commands.choices[argv[0]].parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0], by=None))
     args.log, args.inputs = args.inputs == "log-probs", args.inputs and args.inputs.removeprefix("log-")
-    args.argv = argv
+    args.argv, args.by, args.quantities = argv, list(dict.fromkeys(args.by or ())), {}
     return args
 
 
-def reading_flags(argv: list[str]) -> list[str]:
+def reading_flags(argv: list[str], with_by: bool) -> list[str]:
     """The arguments of a `report` that say how to read its files, which a `fit` takes too."""
     own = _Parser(add_help=False)
-    for flag in ("--plot", "--by", "--calibrator"):
+    for flag in ("--plot", "--calibrator") if with_by else ("--plot", "--calibrator", "--by"):
         own.add_argument(flag)
     own.add_argument("--json", action="store_true")
     return own.parse_known_args(argv[1:])[1]
+
+
+def _add_by(parser: argparse.ArgumentParser, purpose: str) -> None:
+    summary = f"a column, array or array file of segments {purpose}; give it once for each"
+    parser.add_argument("--by", type=_name, action="append", metavar="COLUMN", help=summary)
 
 
 def _add_common(parser: argparse.ArgumentParser) -> Any:
@@ -166,6 +183,14 @@ def _names(text: str) -> list[str]:
     if not names or not all(names):
         raise argparse.ArgumentTypeError(f"must be names with commas between them, but is {text!r}")
     return names
+
+
+def _two_costs(text: str) -> list[list[float]]:
+    try:
+        false_positive, false_negative = map(float, text.split(","))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be two numbers such as 5,20, but is {text!r}") from None
+    return [[0, false_positive], [false_negative, 0]]
 
 
 def _positive(text: str) -> int:

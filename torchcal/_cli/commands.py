@@ -1,4 +1,4 @@
-"""`torchcal report`, `fit` and `compare`."""
+"""`torchcal report`, `review`, `fit` and `compare`."""
 
 import shlex
 from argparse import Namespace
@@ -13,6 +13,7 @@ import torchcal
 from torchcal import functional
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.registry import METHODS, build
+from torchcal._calibrators.segment import SegmentScaler
 from torchcal._cli.apply import fitted_names, saved_calibrator
 from torchcal._cli.arguments import reading_flags
 from torchcal._cli.from_arrays import labelled_arrays
@@ -36,15 +37,7 @@ def report(args: Namespace) -> Outcome:
     calibrator = None if args.calibrator is None else saved_calibrator(args)
     found = read_predictions(args) if calibrator is None else _read_as_fitted(args, calibrator)
     contract, running = library_options(args, found)
-    names = found.classes or (
-        found.columns if contract["task"] == "multilabel" and len(found.columns or ()) > 1 else None
-    )
-    options: dict[str, Any] = {
-        "n_bins": args.bins,
-        "top_label": found.top_label,
-        "by": found.segments,
-        "classes": names,
-    }
+    options = _report_options(args, found, contract)
     with found.naming_lines():
         result = _for_the_shell(
             torchcal.report(found.scores, found.labels, **options, **contract, **running), args.argv
@@ -69,8 +62,29 @@ def report(args: Namespace) -> Outcome:
     return with_reading(fields, text, found, contract)
 
 
+def review(args: Namespace) -> Outcome:
+    check_output(args.output, [args.file, args.labels, args.weights, args.groups, args.calibrator, *args.by])
+    calibrator = None if args.calibrator is None else saved_calibrator(args)
+    found = read_predictions(args) if calibrator is None else _read_as_fitted(args, calibrator)
+    contract, running = library_options(args, found)
+    options = _report_options(args, found, contract) | {"costs": args.costs, "threshold": args.threshold}
+    with found.naming_lines():
+        torchcal.review(
+            found.scores, found.labels, args.output, calibrator, title=args.title, **options, **contract, **running
+        )
+    return with_reading({"output": str(args.output)}, f"wrote {args.output}", found, contract)
+
+
+def _report_options(args: Namespace, found: Predictions, contract: dict[str, Any]) -> dict[str, Any]:
+    names = found.classes
+    if not names and contract["task"] == "multilabel" and len(found.columns or ()) > 1:
+        names = found.columns
+    return {"n_bins": args.bins, "top_label": found.top_label, "by": found.segments, "classes": names}
+
+
 def fit(args: Namespace) -> Outcome:
-    check_output(args.output, [args.file, args.labels, args.weights, args.groups])
+    check_output(args.output, [args.file, args.labels, args.weights, args.groups, *args.by])
+    args.method = args.method or ("spline" if args.by else "temperature")
     found = read_predictions(args)
     contract, running = library_options(args, found)
     comparison = None
@@ -82,9 +96,15 @@ def fit(args: Namespace) -> Outcome:
             if not args.smooth and METHODS[args.method].smoothing is None:
                 warn("unused_flag", f"--no-smooth changes nothing in --method {args.method}.")
             calibrator = build(args.method, n_bins=args.bins, smooth=args.smooth, **contract)
+        if args.by:
+            calibrator = SegmentScaler(base=calibrator).fit(found.scores, found.labels, by=found.segments, **running)
+        elif comparison is None:
             calibrator.fit(found.scores, found.labels, **running)
     method = args.method if comparison is None else comparison.method
-    values: dict[str, Any] = {name: getattr(calibrator, name) for name in METHODS[calibrator._kind].shown}
+    method, calibrator.notes = "segment" if args.by else method, args.notes
+    values: dict[str, Any] = {
+        name: getattr(calibrator, name) for name in ([] if args.by else METHODS[calibrator._kind].shown)
+    }
     values = {name: float(value) for name, value in values.items() if isinstance(value, float) or value.numel() == 1}
     before, after = _errors(calibrator, found, args, contract)
     ece_before, ece_after = before.estimate, after.estimate
@@ -108,6 +128,9 @@ def fit(args: Namespace) -> Outcome:
     shown = {"method": method, **values, "samples": n_samples, "NLL before": nll_before, "NLL after": nll_after}
     shown |= {"ECE before": ece_before, "ECE after": ece_after, "converged": "yes" if converged else "no"}
     text = f"{aligned(shown)}\nscored on the rows that it was fitted on; saved to {args.output}"
+    if isinstance(calibrator, SegmentScaler):
+        fields |= {"base": calibrator.base._kind, "effects": [effect._asdict() for effect in calibrator.effects]}
+        text = f"{calibrator.effects}\n\n{text}"
     if comparison is None and error_remains(before, after):
         text += "\nmost of the calibration error remains: --method auto tries the other methods"
     if comparison is not None:
@@ -148,13 +171,14 @@ def _read_as_fitted(args: Namespace, calibrator: Calibrator) -> Predictions:
 
 
 def _for_the_shell(found: "torchcal.Report", argv: list[str] | None) -> "torchcal.Report":
-    """With commands where it names calls. No command fits one segment, or what a calibrator has left."""
+    """With commands where it names calls. No command fits what a calibrator has left."""
 
     def command(finding: Finding) -> str:
-        if argv is None or not finding.repair or finding.kind == "segment":
+        if argv is None or not finding.repair:
             return ""
-        flags = ["--method", str(finding.method), "-o", "repair.safetensors"]
-        return shlex.join(["torchcal", "fit", *reading_flags(argv), *flags])
+        with_by = finding.method == "segment"
+        flags = reading_flags(argv, with_by) + ([] if with_by else ["--method", str(finding.method)])
+        return shlex.join(["torchcal", "fit", *flags, "-o", "repair.safetensors"])
 
     findings = tuple(finding._replace(repair=command(finding)) for finding in found.findings)
     return replace(found, findings=findings)
@@ -168,7 +192,8 @@ def _calibrated(
         "weights": found.weights,
         "device": args.device,
         "max_memory": args.max_memory,
-        "whole_samples": whole_samples,
+        "whole_samples": whole_samples or calibrator._takes_by,
+        "by": found.segments,
     }
     batches = calibrated_batches(calibrator, found.scores, found.labels, probabilities=False, check=False, **reading)
     class_dim = contract["class_dim"] if calibrator._spec.layout is None else calibrator._spec.layout.class_dim

@@ -33,7 +33,7 @@ def labelled_arrays(args: Namespace) -> Predictions:
     found = stored_scores(args)
     if args.weights is not None:
         found = replace(found, weights=_weights(args))
-    found = replace(found, groups=_ids(args.file, "--groups", args.groups), segments=_ids(args.file, "--by", args.by))
+    found = replace(found, groups=_ids(args.file, "--groups", args.groups), segments=array_segments(args))
     if table_of_labels:
         return _with_table_of_labels(found, args)
     found = _with_array_of_labels(found, args)
@@ -63,6 +63,14 @@ def _weights(args: Namespace) -> Array:
     if Path(args.weights).is_file():
         return open_column(Path(args.weights), "weights")
     return _named(args.file, _arrays_of(args.file, "--weights"), "--weights", [args.weights])
+
+
+def array_segments(args: Namespace) -> dict[str, Any] | None:
+    """A file of its own is named by its stem, so that a fit's column is found again in another folder."""
+    columns = {Path(name).stem if Path(name).is_file() else name: _ids(args.file, "--by", name) for name in args.by}
+    if len(columns) < len(args.by):
+        raise ValueError(f"The files of --by must differ in more than their folder and suffix: {listed(args.by)}.")
+    return columns or None
 
 
 def _ids(path: Path, flag: str, name: str | None) -> Any:

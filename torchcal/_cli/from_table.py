@@ -25,11 +25,11 @@ from torchcal._cli.labels import (
 from torchcal._cli.predictions import Predictions, is_table
 from torchcal._core.errors import first_few
 from torchcal._core.issues import warn, warn_of
+from torchcal._data.segments import MOST_LEVELS, is_a_quantity, looks_like_a_quantity
 from torchcal._storage.cells import as_text, decimal_mark, is_list, is_missing, number_in, read_numbers, spellings
 from torchcal._storage.shards import LABEL_KEYS, open_column
 from torchcal._storage.table import Table, listed, tidied
 from torchcal._storage.table_reader import read_table
-from torchcal._workflows.segments import MOST_LEVELS, looks_like_a_quantity
 
 _TRUE_NAMES = ("true_label", "y_true", *LABEL_KEYS)
 _PREDICTED_NAMES = ("pred_label", "predicted_label")
@@ -88,7 +88,7 @@ def _refuse_summary(table: Table, scores: Values) -> None:
 
 def labelled_table(args: Namespace) -> Predictions:
     own_labels = args.labels is None
-    sought = [*(args.scores or [_CONFIDENCE]), *filter(None, [args.predicted, args.weights, args.groups, args.by])]
+    sought = [*(args.scores or [_CONFIDENCE]), *filter(None, [args.predicted, args.weights, args.groups]), *args.by]
     table = open_table(args.file, args, [*sought, *(args.label or _TRUE_NAMES if own_labels else ())])
     label_columns = _label_columns(table, args.label) if own_labels else []
     weight_columns = table.select([args.weights]) if args.weights else []
@@ -98,8 +98,9 @@ def labelled_table(args: Namespace) -> Predictions:
     if args.scores is None and (predicted is None or table.find(_CONFIDENCE) is None):
         raise ValueError(f"Name the score columns of {args.file} with --scores. {table.listing()}")
     others = [*label_columns, *weight_columns, *([] if predicted is None else [predicted])]
-    ids = {role: _one_column(table, role, name) for role, name in (("groups", args.groups), ("by", args.by)) if name}
-    columns = table.select(args.scores or [_CONFIDENCE], other_than={*others, *ids.values()})
+    ids = [_one_column(table, "groups", args.groups)] if args.groups else []
+    ids += [_one_column(table, "by", name) for name in args.by]
+    columns = table.select(args.scores or [_CONFIDENCE], other_than={*others, *ids})
     for column, count in Counter([*others, *set(columns)]).items():
         if count > 1:
             raise ValueError(f"Column {table.names[column]!r} is named for two roles. Choose one.")
@@ -130,9 +131,6 @@ def labelled_table(args: Namespace) -> Predictions:
             np.where(blank, np.nan_to_num(as_read, nan=0.5), scores),
             np.where(blank, args.ignore_index, labels),
         )
-    groups, segments = (
-        _ids(table, ids[role], role, decimal)[kept] if role in ids else None for role in ("groups", "by")
-    )
     rows = slice(None) if kept.all() else kept
     return Predictions(
         args.file,
@@ -144,20 +142,30 @@ def labelled_table(args: Namespace) -> Predictions:
         classes=classes,
         lines=None if table.lines is None else table.lines[rows],
         rows_skipped=int((~kept).sum()),
-        groups=groups,
-        segments=segments,
+        groups=_groups(table, ids[0])[kept] if args.groups else None,
+        segments=read_segments(table, args, decimal, kept),
     )
 
 
-def _ids(table: Table, column: int, role: str, decimal: str) -> Any:
+def read_segments(table: Table, args: Namespace, decimal: str, kept: Any) -> dict[str, Any] | None:
+    """The columns of --by. A quantity is given as numbers, for the library to cut, and all else as it was written."""
+    found = {}
+    for name in args.by:
+        column = _one_column(table, "by", name)
+        texts, codes = spellings(as_text(table, column))
+        mark = "." if table.text is None or not table.text.separator else decimal
+        numbers = [math.nan if is_missing(text) else number_in(text, mark) for text in texts]
+        is_quantity = args.quantities.get(name)
+        if is_quantity is None and len(texts) > MOST_LEVELS and None not in numbers:
+            is_quantity = is_a_quantity(np.unique(np.array(numbers)))
+            warn_of(*([] if is_quantity else looks_like_a_quantity(np.array(numbers))))
+        values = read_numbers(table, column, mark) if is_quantity else np.array(tidied(texts), dtype=object)[codes]
+        found[name] = values[kept]
+    return found or None
+
+
+def _groups(table: Table, column: int) -> Any:
     texts, codes = spellings(as_text(table, column))
-    if role == "by":
-        numbers = [math.nan if is_missing(text) else number_in(text, decimal) for text in texts]
-        if len(texts) > MOST_LEVELS and None not in numbers:
-            if (np.array(numbers) % 1 > 0).any():  # The report cuts a quantity into bins.
-                return np.array(numbers)[codes]
-            warn_of(*looks_like_a_quantity(np.array(numbers)))
-        return np.array(tidied(texts), dtype=object)[codes]
     # A row with no id shares it with no other.
     return np.where(np.array([is_missing(text, True) for text in texts])[codes], -1 - np.arange(len(codes)), codes)
 

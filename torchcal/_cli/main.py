@@ -62,7 +62,7 @@ def _run(args: argparse.Namespace, owns_process: bool) -> tuple[dict[str, Any], 
         gc.enable()
 
     runners = {"report": commands.report, "fit": commands.fit, "compare": commands.compare, "apply": apply.apply}
-    return (runners | {"monitor": monitor.monitor})[args.command](args)
+    return (runners | {"monitor": monitor.monitor, "review": commands.review})[args.command](args)
 
 
 @contextlib.contextmanager

@@ -82,7 +82,7 @@ class Block:
     checked: bool = True
     """False if the logits were taken on trust. A back end's NLL is then not finite if they break a rule."""
     columns: Mapping[str, Column] = field(default_factory=dict)
-    """What else each row carries: its number in the input as "row", its "group", and perhaps its "segment"."""
+    """What else each row carries: its number in the input as "row", its "group", and any segments."""
     floor: Floor = Floor()  # noqa: RUF009 (it is a tuple)
     """What a stated probability of 0 means."""
 

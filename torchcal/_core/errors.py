@@ -5,7 +5,7 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -79,3 +79,11 @@ def check_number(name: str, value: object, *, allow_zero: bool = False) -> float
         sign = "non-negative" if allow_zero else "positive"
         raise ValueError(f"{name} must be finite and {sign}, but is {number}.")
     return number
+
+
+def shortened(name: Any, printable: bool = False) -> Any:
+    """A user's name for a message. With `printable`, one that would break a line of a table is quoted."""
+    if not isinstance(name, str):
+        return name
+    name = f"{name[:40]}..." if len(name) > 43 else name
+    return repr(name) if printable and not name.isprintable() else name

@@ -41,6 +41,7 @@ class Wording:
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _QUIET = ContextVar("quiet", default=False)
+_HEARD = ContextVar[list[str] | None]("heard", default=None)
 _WORDING = ContextVar("wording", default=Wording())  # noqa: B039 (it has no state)
 
 
@@ -63,6 +64,14 @@ def quietly() -> contextlib.AbstractContextManager[None]:
     return _set(_QUIET, True)
 
 
+@contextlib.contextmanager
+def listening() -> Iterator[list[str]]:
+    """Gives a list that also gets the text of each of our warnings in this thread."""
+    texts: list[str] = []
+    with _set(_HEARD, texts):
+        yield texts
+
+
 def warnings_enabled() -> bool:
     """False inside `quietly`, where a check that can only warn is not worth its time."""
     return not _QUIET.get()
@@ -72,6 +81,8 @@ def warn(code: str, text: str) -> None:
     """Issue a CalibrationWarning that points at the caller's own line."""
     if _QUIET.get():
         return
+    if (heard := _HEARD.get()) is not None:
+        heard.append(text)
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):

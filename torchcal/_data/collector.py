@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,6 +29,7 @@ from torchcal._data.model import preserving_state, spec_for
 from torchcal._data.progress import Progress
 from torchcal._data.reader import Batch, Reader
 from torchcal._data.rows import Mode, Reservoir, Rows
+from torchcal._data.segments import Segments
 from torchcal._data.spec import Layout, Spec
 
 Summary = Callable[[Block, Reader], Sums]
@@ -57,7 +58,7 @@ def read_rows(
     model: nn.Module | None = None,
     weighting: Weighting | None = None,
     groups: Any = None,
-    by: Any = None,
+    by: Sequence[Segments] = (),
     progress: bool | None = False,
     ranks: Ranks = Ranks(),  # noqa: B008 (it is frozen)
     summary: Summary | None = None,

@@ -125,7 +125,7 @@ class Feed:
                 reader.recheck()
             raise reader.fault
         grouping = reader.grouping
-        for ids in filter(None, (grouping.groups, grouping.segments)) if grouping is not None else ():
+        for ids in grouping.ids.values() if grouping is not None else ():
             ids.check(grouping.n_rows, grouping.n_samples)
         if self.names is not None and reader.spec.layout is not None:
             self.names.check(reader.spec.layout)

@@ -5,8 +5,9 @@ number of buckets (the method of random groups). A bucket's total is a sum over 
 ranks like any other, and the buckets are as independent as the groups.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,39 +19,53 @@ from torchcal._core.precision import HOST
 from torchcal._core.ranks import Ranks
 from torchcal._data.spec import Layout
 
+if TYPE_CHECKING:
+    from torchcal._data.segments import Segments
+
 _LEAST_BUCKETS, _MOST_BUCKETS = 32, 1024
 _BUCKET_CELLS = 2**22
 """32 MB of float64 sums."""
 
 
-def factorised(argument: str, values: Any) -> tuple[list[Any], Any]:
-    """The sorted, distinct values, as numbers or else as text; and each value's index into them."""
+def id_array(values: Any, argument: str | None = None) -> Any:
+    """As NumPy holds them. With the name of an `argument`, a single value is refused."""
     if isinstance(values, Tensor):
         values = values.detach().to(HOST, torch.float32 if values.dtype == torch.bfloat16 else values.dtype)
     # NumPy would give every text the room of the longest.
     has_text = isinstance(values, list | tuple) and any(isinstance(value, str) for value in values)
     array = np.asarray(values, dtype=object if has_text else None)
-    if array.ndim == 0:
+    if array.dtype.kind == "f" and (abs(array) > 2**53).any():  # Whole ids with a gap among them were rounded.
+        array = np.asarray(values, dtype=object)
+    if array.ndim == 0 and argument is not None:
         raise TypeError(f"{argument} must be an array with an id for each sample, but is {values!r}.")
+    return array
+
+
+def segment_column(index: int) -> str:
+    """The name in `Block.columns` of one column of `by`."""
+    return f"segment {index}"
+
+
+def _factorised(array: Any) -> tuple[list[Any], Any]:
+    """The sorted, distinct values, as numbers or else as text; and each value's index into them."""
     if array.dtype.kind not in "OT":
         distinct, codes = np.unique(array if array.dtype.kind in "biuf" else array.astype(str), return_inverse=True)
-        return distinct.tolist(), codes.reshape(array.shape)
+        return [name if name == name else "nan" for name in distinct.tolist()], codes.reshape(array.shape)
     texts = list(map(str, array.flat))
     places = {name: place for place, name in enumerate(sorted(set(texts)))}
     return list(places), np.fromiter(map(places.get, texts), np.int64).reshape(array.shape)
 
 
 class Ids:
-    """A user's id for each sample, or for each row, as codes that index the sorted `names`."""
+    """A user's id for each sample, or for each row, as codes that index the `names`."""
 
-    def __init__(self, argument: str, values: Any, data: Any) -> None:
-        names, array = factorised(argument, values)
+    def __init__(self, argument: str, names: list[Any], array: Any, data: Any) -> None:
         if isinstance(data, DataLoader) and not keeps_order(data):
             raise ValueError(
                 "groups and by are matched to samples in order, but this loader has a sampler of its own, or "
                 "shuffles. Use one with shuffle=False."
             )
-        self.names = [name if name == name else "nan" for name in names]
+        self.names = names
         n_samples = data.shape[0] if getattr(data, "shape", ()) else len(array)
         self._per_row = array.size > min(n_samples, len(array))
         self._argument, self._shape, self._codes = argument, array.shape, torch.from_numpy(array.ravel())
@@ -89,9 +104,12 @@ class Grouping:
     Each sample is a group unless `groups` has ids, or is False, which makes every row independent.
     """
 
-    def __init__(self, groups: Any = None, by: Any = None, data: Any = None) -> None:
-        self.groups = None if groups is None or groups is False else Ids("groups", groups, data)
-        self.segments = None if by is None else Ids("by", by, data)
+    def __init__(self, groups: Any = None, by: Sequence["Segments"] = (), data: Any = None) -> None:
+        self.groups, self.segments = None, by
+        self.ids = {segment_column(k): Ids("by", column.names, column.codes, data) for k, column in enumerate(by)}
+        """By the names of their columns in a block."""
+        if groups is not None and groups is not False:
+            self.groups = self.ids["group"] = Ids("groups", *_factorised(id_array(groups, "groups")), data)
         self._all_independent = groups is False
         self.is_grouped = self.groups is not None
         """Some rows may depend on each other."""
@@ -106,10 +124,6 @@ class Grouping:
     @property
     def n_groups(self) -> int:
         return self.n_samples + self.n_elsewhere if self.groups is None else len(self.groups.names)
-
-    @property
-    def n_segments(self) -> int:
-        return 0 if self.segments is None else len(self.segments.names)
 
     def n_buckets(self, layout: Layout, n_cells: int) -> int:
         """As many as memory allows, when each holds `n_cells` sums; 0 if no two labels may depend on each other."""
@@ -134,16 +148,15 @@ class Grouping:
         self.n_rows += n_rows
         self.is_grouped |= longest > 1 and not self._all_independent
         columns = {"row": rows, "group": samples}
-        for name, ids in (("group", self.groups), ("segment", self.segments)):
-            if ids is not None and n_rows:
-                columns[name] = ids.column(rows, samples, self.n_samples)
+        for name, ids in self.ids.items() if n_rows else ():
+            columns[name] = ids.column(rows, samples, self.n_samples)
         return columns
 
     def share(self, ranks: Ranks) -> None:
-        if len(set(ranks.gather((self.groups is None, self.segments is None)))) > 1:
-            raise ValueError("groups and by must each be given on all ranks or on none.")
-        for ids in filter(None, (self.groups, self.segments)):
-            ids.share(ranks)
+        if len(set(ranks.gather(self.groups is None))) > 1:
+            raise ValueError("groups must be given on all ranks or on none.")
+        if self.groups is not None:
+            self.groups.share(ranks)
 
 
 def keeps_order(loader: "DataLoader[Any]") -> bool:

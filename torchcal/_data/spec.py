@@ -99,6 +99,14 @@ class Spec:
         declared = {name: getattr(self, name) for name in ("task", "inputs", "class_dim", "ignore_index")}
         return {name: value for name, value in declared.items() if not only_changed or value != getattr(Spec, name)}
 
+    def joined_with(self, other: "Spec", name: str) -> "Spec":
+        """What either declares. `other` is that of the argument `name`."""
+        theirs = other.arguments(only_changed=True)
+        for key, value in self.arguments(only_changed=True).items():
+            if theirs.get(key, value) != value:
+                raise ValueError(f"{key} is {value!r} here, but {theirs[key]!r} in the {name}.")
+        return replace(self, **theirs)
+
     def logits(self, outputs: Tensor, sigmoid: bool) -> Tensor:
         """A copy of outputs with their classes last as logits, in float32 or better, with every mask as -inf."""
         return upcast(outputs) if self.inputs == "logits" else self.floor.logits(outputs, sigmoid)

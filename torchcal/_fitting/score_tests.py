@@ -81,8 +81,8 @@ class Residuals(NamedTuple):
         return effect if shows_dependence(effect, effective_count(weights)) else 1.0
 
 
-def residual_sums(block: Block, scale: float, n_buckets: int = 0, n_segments: int = 1) -> Sums:
-    """The sums that `Residuals.of` takes, and the block's weight."""
+def residual_sums(block: Block, scale: float, n_buckets: int = 0, n_segments: int = 1, column: str = "") -> Sums:
+    """The sums that `Residuals.of` takes, and the block's weight. The block's `column` holds the segments."""
     n_columns, device = block.width + (block.width if block.sigmoid else 1), block.scores.device
     device = HOST if device.type == "mps" else device
     cells = torch.zeros(5 + n_buckets, n_segments, n_columns, dtype=torch.float64, device=device)
@@ -99,7 +99,7 @@ def residual_sums(block: Block, scale: float, n_buckets: int = 0, n_segments: in
             terms = torch.cat([terms, terms[2:3] * weights])
         segments: Tensor | int = 0
         if n_segments > 1:
-            segments = moved(tile.column("segment"), device)
+            segments = moved(tile.column(column), device)
             cells[: len(terms)].index_add_(1, segments, to_float64(terms))
         else:
             cells[: len(terms), 0] += to_float64(terms.sum(1))

@@ -136,7 +136,7 @@ def forecasts_in_cells(
 
 
 def cell_sums(block: Block, kind: Kind, column: str, n_cells: int, n_bins: int, scale: float = 1.0) -> Tensor:
-    """(2, buckets, n_bins) weights and gaps by "group", or the (6, segments, n_bins) `BinSums` by "segment"."""
+    """(2, buckets, n_bins) weights and gaps by "group", or the (6, segments, n_bins) `BinSums` by segment."""
     edges = width_edges(n_bins, block.scores.device)
 
     def tile_sums(tile: Block) -> Tensor:

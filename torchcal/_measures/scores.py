@@ -6,6 +6,7 @@ from torch import Tensor
 from torchcal._core.block import Block
 from torchcal._core.precision import to_float64
 from torchcal._data.spec import Layout
+from torchcal._fitting.fit_statistics import score_rows
 from torchcal._kernels.sigmoid import temperature_sums
 from torchcal._measures.forecasts import Kind, forecasts, probabilities
 
@@ -14,11 +15,18 @@ def nll_sum(block: Block) -> Tensor:
     """Infinite if a stated probability of 0 falls on a true outcome."""
     if not block.probs:
         return temperature_sums(block, (1.0,), 0)[0, 0]
-    return torch.stack([_tile_nll(tile) for tile in block.small_tiles()]).sum()
+    return torch.stack([weighted_losses(tile, "nll").sum() for tile in block.small_tiles()]).sum()
 
 
-def _tile_nll(tile: Block) -> Tensor:
-    if tile.sigmoid:
+def weighted_losses(tile: Block, score: str, layout: Layout | None = None) -> Tensor:
+    """Each label's "nll" or "brier" loss times its weight, in float64 and in the shape of the weights."""
+    if score == "brier":
+        losses = (probabilities(tile) - tile.targets()).square()
+        if not tile.sigmoid:
+            losses = losses[:, 1] if layout is not None and layout.task == "binary" else losses.sum(1)
+    elif not tile.probs:
+        losses = score_rows(tile, tile.scores).nll
+    elif tile.sigmoid:
         stated = probabilities(tile)
         losses = -torch.xlogy(tile.labels, stated) - torch.special.xlog1py(1 - tile.labels, -stated)
     elif tile.soft:
@@ -26,7 +34,7 @@ def _tile_nll(tile: Block) -> Tensor:
     else:
         losses = -probabilities(tile).gather(1, tile.labels[:, None])[:, 0].log()
     weights = to_float64(tile.all_weights())
-    return torch.where(weights > 0, to_float64(losses) * weights, 0).sum()
+    return torch.where(weights > 0, to_float64(losses) * weights, 0)
 
 
 def brier_kind(layout: Layout) -> Kind:

@@ -245,7 +245,7 @@ class FittingEpoch(Epoch):
             lambda block: block, same_counts=True
         )  # A fit converts its rows, and these are needed as stated.
         with torch.inference_mode(False), torch.no_grad():
-            calibrator._store(own, calibrator._solve_rows(own), [], rows.device)
+            calibrator._fit_rows(own, [], rows.device)
         after = rows.sum(partial(_sums_after, calibrator, layout=layout, n_bins=self._n_bins))
         return replace(scored, after=Scorecard.from_sums(after), result=calibrator.result, calibrator=calibrator)
 

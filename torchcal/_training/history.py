@@ -278,15 +278,7 @@ def split_template(calibrator: Calibrator | None, spec: Spec) -> tuple[Calibrato
     """A copy of what is to be fitted beside the temperature, the contract that both declare, and its `output`."""
     if calibrator is None:
         return None, spec, None
-    if not isinstance(calibrator, Calibrator):
-        raise TypeError(f"calibrator must be an instance such as torchcal.VectorScaler(), but is {calibrator!r}.")
-    if calibrator.model is not None:
-        raise ValueError("calibrator must wrap no model, since it is given the logits of each validation.")
-    theirs = calibrator._spec.arguments(only_changed=True)
-    for name, value in spec.arguments(only_changed=True).items():
-        if theirs.get(name, value) != value:
-            raise ValueError(f"{name} is {value!r} here, but {theirs[name]!r} in the calibrator.")
-    spec = replace(spec, **theirs)
+    spec = Calibrator._spec_as_part(calibrator, "calibrator", spec)
     return None if isinstance(calibrator, TemperatureScaler) else copy.deepcopy(calibrator), spec, calibrator.output
 
 

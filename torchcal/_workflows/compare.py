@@ -13,6 +13,7 @@ from torchcal import functional
 from torchcal._calibrators import registry
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.temperature import TemperatureScaler
+from torchcal._core import notebook
 from torchcal._core.bins import check_bins
 from torchcal._core.block import Block
 from torchcal._core.design_effect import effective_count
@@ -31,7 +32,6 @@ from torchcal._fitting.folds import assign_folds, mean_and_error, split_repeats
 from torchcal._fitting.score_tests import measure_dependence
 from torchcal._fitting.screening import find_outliers
 from torchcal._measures.bin_noise import Units, units_of
-from torchcal._workflows import notebook
 
 METHODS = ("none", *registry.FITTED_ON_LABELS)
 """From the simplest."""

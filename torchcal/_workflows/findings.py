@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 
 from torchcal._calibrators.base import Calibrator
+from torchcal._calibrators.registry import KINDS
 from torchcal._calibrators.temperature import TemperatureScaler
+from torchcal._core.errors import shortened
 from torchcal._data.rows import Rows
 from torchcal._fitting.score_tests import (
     ScoreTests,
@@ -23,11 +25,12 @@ from torchcal._fitting.score_tests import (
     score_tests,
     temperature_effect,
 )
+from torchcal._fitting.standard_error import Z_95
 from torchcal._fitting.temperature import WORSE_THAN_CHANCE, TemperatureFit
 from torchcal._measures.binned import BinSums, error_of
 from torchcal._measures.uncertainty import ErrorInterval
 from torchcal._workflows.repairs import Calls, Trials
-from torchcal._workflows.report_sums import AtScale, segments_after
+from torchcal._workflows.report_sums import AtScale, SegmentSums, segments_after
 
 OVERCONFIDENT = "overconfident"
 UNDERCONFIDENT = "underconfident"
@@ -61,7 +64,7 @@ class Finding(NamedTuple):
     """About how much the repair would lower the NLL: of a segment's own rows, or beyond the earlier stage."""
     negligible: bool
     method: str | None
-    """The name of the calibrator that repairs it, as in `compare`; None for outliers."""
+    """The name of the calibrator that repairs it, as in `compare`, or "segment"; None for outliers."""
     repair: str
     """A call that fits it to the raw outputs, in place of earlier findings' repairs. Empty unless sure to help."""
 
@@ -72,7 +75,7 @@ class Finding(NamedTuple):
         p_value = "p < 1e-15" if self.p_value < 1e-15 else f"p = {self.p_value:.2g}"
         repair = f"repair: {self.repair}"
         if not self.repair:
-            repair = f"no call is given: {self.method} scaling may not help on new rows, or none fits this input"
+            repair = f"no call is given: {KINDS[str(self.method)]} may not help on new rows, or none fits this input"
         return f"{self.message}\n  {repair}\n  {gain} in NLL; {p_value}"
 
 
@@ -121,8 +124,7 @@ class Diagnosis:
     scaled: AtScale
     before: ErrorInterval
     after: ErrorInterval
-    segment_table: BinSums | None
-    segment_names: Sequence[Any]
+    by_segment: SegmentSums | None
     class_names: Sequence[Any]
     top_label: bool
     outliers: str | None
@@ -130,15 +132,19 @@ class Diagnosis:
 
     def __post_init__(self) -> None:
         layout, counts = self.rows.layout, self.rows.counts
-        self._width, self._alpha = layout.n_classes, _ALPHA / (3 if self.segment_table is None else 4)
+        self._width, self._alpha = layout.n_classes, _ALPHA / (3 if self.by_segment is None else 4)
         self._is_grouped = self.rows.reader.grouping.is_grouped and len(self.stated.residuals.totals) > 0
         self._is_multilabel = layout.sigmoid and self._width > 1
         self._step = math.log(self.fit.scale / self.scaled.scale)
         self._overall = score_tests(self.stated.residuals.pooled(), counts, self._is_grouped)
-        self._by_segment = score_tests(self.stated.residuals, counts, self._is_grouped)
+        columns = self.rows.reader.grouping.segments
+        self._places = [(index, code) for index, column in enumerate(columns) for code in range(len(column.names))]
+        self._names = [
+            f"{column.rule.column}={name}" if columns[1:] else name for column in columns for name in column.names
+        ]
         self._trials = Trials(self.rows)
         self._class_p = self._class_p_values(self._overall)
-        self._segment_p = self._segment_p_values(self._by_segment)
+        self._segment_p = self._segment_p_values(self._overall if self.by_segment is None else self.by_segment.tests)
         self.verdict, self.findings = self._conclude()
 
     def per_class(self) -> dict[Any, ClassRow]:
@@ -149,13 +155,25 @@ class Diagnosis:
         return dict(zip(self.class_names, map(ClassRow._make, rows), strict=True))
 
     def segments(self) -> dict[Any, SegmentRow]:
-        table, names = self.segment_table, self.segment_names
-        if table is None:
+        if self.by_segment is None:
             return {}
+        table = self.by_segment.table
         weight = table.weight.sum(1)
         means = [table.probability.sum(1) / weight, table.outcome.sum(1) / weight, error_of(table, by_column=True)]
         rows = torch.stack([weight, *means, self._segment_p], 1).tolist()
-        return {name: SegmentRow(*row) for name, row in zip(names, rows, strict=True) if row[0] > 0}
+        return {name: SegmentRow(*row) for name, row in zip(self._names, rows, strict=True) if row[0] > 0}
+
+    def segment_intervals(self) -> dict[Any, tuple[float, float]]:
+        """Wilson's 95% interval of each segment's observed rate, on the independent rows that it is worth."""
+        if self.by_segment is None:
+            return {}
+        (tests, table), has_bias_alone = self.by_segment, self.rows.layout.task != "multiclass"
+        effect = tests.effect[:, : self._width].mean(1) if has_bias_alone else tests.effect[:, -1]
+        weight = table.weight.sum(1)
+        rate, spread = (table.outcome.sum(1) / weight).clamp(0, 1), Z_95**2 * effect / weight
+        middle, reach = rate + spread / 2, (spread * (rate * (1 - rate) + spread / 4)).sqrt()
+        ends = (torch.stack([middle - reach, middle + reach]) / (1 + spread)).T.tolist()
+        return {name: (low, high) for name, (low, high) in zip(self._names, ends, strict=True) if low == low}
 
     def _conclude(self) -> tuple[str, tuple[Finding, ...]]:
         """The verdict and the findings."""
@@ -163,7 +181,7 @@ class Diagnosis:
         effect = temperature_effect(self.stated.residuals, counts, self._is_grouped)
         p_temperature = p_value_of(2 * counts.weight * (fit.nll_before - fit.nll_after) / effect)
         has_bias = float(self._class_p.min()) < self._alpha
-        has_segment = self.segment_table is not None and float(self._segment_p.min()) < self._alpha
+        has_segment = self.by_segment is not None and float(self._segment_p.min()) < self._alpha
         if min(p_temperature, self.before.p_value) >= self._alpha and not has_bias and not has_segment:
             return NO_EVIDENCE, ()
 
@@ -186,17 +204,19 @@ class Diagnosis:
             found.append(self._bias(tests, is_scaled))
         elif self.after.p_value < self._alpha and (is_scaled or self.before.p_value < self._alpha):
             found.append(self._curve())
-        if has_segment and self.segment_table is not None:
-            raw = _Stage("before any repair", None, self._by_segment, self.segment_table)
+        if has_segment and self.by_segment is not None:
+            raw = _Stage("before any repair", None, *self.by_segment)
             stage = self._stage_after(found[-1].method or "temperature") if found else raw
             p_values = self._segment_p.maximum(self._segment_p_values(stage.tests))
-            if (p_values < self._alpha).any() and self._are_sound(p_values >= self._alpha):
+            if self._explain_all(p_values < self._alpha, raw.tests):
                 return BEYOND_TEMPERATURE, tuple(self._segments(raw, p_values < self._alpha, self._segment_p))
             found += self._segments(stage, p_values < self._alpha, p_values)
         if not is_scaled or fit.problem == WORSE_THAN_CHANCE or remains:
             return BEYOND_TEMPERATURE, tuple(found)
         shares = {name: row.weight / counts.weight for name, row in self.segments().items()}
-        left = sum(f.gain * (shares[f.where[0]] if f.kind == "segment" else 1) for f in found[1:])
+        # Columns may show the same fault, so their gains are averaged.
+        n_columns = len({self._places[self._names.index(f.where[0])][0] for f in found if f.kind == "segment"})
+        left = sum(f.gain * (shares[f.where[0]] / n_columns if f.kind == "segment" else 1) for f in found[1:])
         by_temperature = OVERCONFIDENT if fit.temperature > 1 else UNDERCONFIDENT
         return BEYOND_TEMPERATURE if left > found[0].gain else by_temperature, tuple(found)
 
@@ -206,9 +226,9 @@ class Diagnosis:
         if method != "temperature" and self._trials.can_tell:
             calibrator = self._trials.fitted(method)
         n_bins, n_buckets = self.stated.card.table.weight.shape[1], len(self.stated.residuals.totals)
-        residuals, table = segments_after(calibrator, self.rows, n_bins, n_buckets)
-        tests = score_tests(residuals, self.rows.counts, self._is_grouped, apart_from_all=True)
-        return _Stage(f"after {type(calibrator).__name__}", calibrator, tests, table)
+        after = segments_after(calibrator, self.rows, n_bins, n_buckets)
+        assert after is not None
+        return _Stage(f"after {type(calibrator).__name__}", calibrator, *after)
 
     def _class_p_values(self, tests: ScoreTests) -> Tensor:
         p_values = tests.p_values()[0]
@@ -252,13 +272,16 @@ class Diagnosis:
         )
         return self._finding("label", (), message, p_value_of(deviance), self._trials.gain("vector", False), "vector")
 
-    def _are_sound(self, others: Tensor) -> bool:
-        """If these segments are, what seemed wrong overall comes from the rest."""
-        tests = self._by_segment
-        if 2 * tests.variance[others].sum() < tests.variance.sum():
-            return False
-        deviance = tests.score[others].sum(0).square() / (tests.variance * tests.effect)[others].sum(0)
-        return p_value_of(float(deviance.max())) * len(deviance) >= self._alpha
+    def _explain_all(self, flagged: Tensor, tests: ScoreTests) -> bool:
+        """Whether, in some column, the segments that are not flagged are most of the rows and are sound together."""
+        columns = torch.tensor([column for column, _ in self._places], device=flagged.device)
+        for column in columns[flagged].unique():
+            others = (columns == column) & ~flagged
+            deviance = tests.score[others].sum(0).square() / (tests.variance * tests.effect)[others].sum(0)
+            are_most = 2 * tests.variance[others].sum() >= tests.variance[columns == column].sum()
+            if are_most and p_value_of(float(deviance.max())) * len(deviance) >= self._alpha:
+                return True
+        return False
 
     def _finding(self, kind: str, where: Sequence[Any], message: str, p: float, gain: float, method: str) -> Finding:
         """With the repair of all rows, if that is sure to help."""
@@ -342,13 +365,12 @@ class Diagnosis:
 
     def _segment(self, stage: _Stage, segment: int, p_value: float) -> Finding:
         weight, stated, observed = (float(part[segment].sum()) for part in stage.table[:3])
-        name, tests, width = self.segment_names[segment], stage.tests, self._width
+        name, tests, width = self._names[segment], stage.tests, self._width
         column = self._column_to_name(tests, segment, observed - stated)
         if width == 1 and column == 0:  # The same figure as the two that follow it.
             tests = tests._replace(score=tests.score.index_fill(0, torch.tensor(segment), observed - stated))
         fault = self._fault(tests, segment, column, weight / (width if self._is_multilabel else 1))
-        method = "platt" if width == 1 else "vector"
-        gain, slope = self._trials.beyond(method, segment, stage.calibrator)
+        gain, slope = self._trials.beyond(self._places[segment], stage.calibrator)
         gain = max(gain, float(stage.tests.gains()[segment].max()) / weight, 0.0)
         if column < width and tests.p_values()[segment, width:].min() < _SURE and not 1 / _STEEP < slope < _STEEP:
             fault += f" and is {OVERCONFIDENT if slope < 1 else UNDERCONFIDENT}"
@@ -356,11 +378,11 @@ class Diagnosis:
         if self.rows.layout.task == "multiclass":  # Its figures are the top class's, which say nothing of a bias.
             figures = f": {stated / weight:.1%} confident, {observed / weight:.1%} accurate" * (column >= width)
         message = f"In segment {shortened(name)!r}, {stage.name}, the model {fault}{figures}."
-        repair = self.calls.text(method, segment) if p_value < _SURE else ""
-        if repair and not self._trials.helps_segment(method, segment, stage.calibrator):
+        repair = self.calls.text("segment") if p_value < _SURE else ""
+        if repair and not self._trials.helps_segment(self._places[segment], stage.calibrator):
             repair = ""
         negligible = gain < _NEGLIGIBLE * self.fit.nll_before
-        return Finding("segment", (name,), message, p_value, gain, negligible, method, repair)
+        return Finding("segment", (name,), message, p_value, gain, negligible, "segment", repair)
 
     def _column_to_name(self, tests: ScoreTests, segment: int, gap: float) -> int:
         """The worst test. A slope gives way to a bias where its word would belie `gap`, observed less stated."""
@@ -376,7 +398,3 @@ class Diagnosis:
             return bias if float(tests.score[segment, column]) * gap < 0 else column
         # Among rare positives, overstating them is also a slope that says "underconfident".
         return bias if float(tests.p_values()[segment, bias]) < _SURE else column
-
-
-def shortened(name: Any) -> Any:
-    return f"{name[:40]}..." if isinstance(name, str) and len(name) > 43 else name

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from torchcal._core import notebook
 from torchcal._core.bins import check_bins
+from torchcal._core.errors import shortened
 from torchcal._core.issues import Issue, warn_of
 from torchcal._core.memory import parse_bytes
 from torchcal._core.ranks import Ranks
@@ -19,8 +21,8 @@ from torchcal._data.batches import Step
 from torchcal._data.collector import read_rows
 from torchcal._data.label_counts import Weighting
 from torchcal._data.model import mode_issues, spec_for
-from torchcal._data.pages import is_stored
 from torchcal._data.rows import Rows
+from torchcal._data.segments import segments_of
 from torchcal._data.spec import Inputs, Spec, Task
 from torchcal._fitting.screening import screen_temperature
 from torchcal._fitting.standard_error import interval_of_temperature
@@ -31,7 +33,6 @@ from torchcal._measures.decomposition import BrierParts, binned_parts, isotonic_
 from torchcal._measures.forecasts import forecasts, kind_for
 from torchcal._measures.scores import brier_kind
 from torchcal._measures.uncertainty import check_level, interval_of
-from torchcal._workflows import notebook
 from torchcal._workflows.findings import (
     BEYOND_TEMPERATURE,
     NO_EVIDENCE,
@@ -41,11 +42,9 @@ from torchcal._workflows.findings import (
     Diagnosis,
     Finding,
     SegmentRow,
-    shortened,
 )
 from torchcal._workflows.repairs import Calls
-from torchcal._workflows.report_sums import OnePassSummary, ReportKernel, stages_of
-from torchcal._workflows.segments import Segments
+from torchcal._workflows.report_sums import OnePassSummary, ReportKernel, SegmentSums, stages_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -79,7 +78,8 @@ class Report:
             temperature cannot mend".
         findings: What is wrong and where, what a repair would gain, and the call that makes it.
         per_class: A row for each class or label, on the raw outputs.
-        segments: A row for each value of `by`, on the raw outputs.
+        segments: A row for each value of `by`, on the raw outputs. With several columns it is named "column=value".
+        segment_intervals: The 95% interval of each segment's observed rate.
         n_units: The independent rows or groups that were counted. `units` says what those are.
         weighting: How the weights were read; None if there were none.
         notes: Limits on what the data can show.
@@ -120,16 +120,20 @@ class Report:
     notes: tuple[str, ...] = ()
     positive_ece: float | None = None
     temperature_error: float | None = None
+    segment_intervals: dict[Any, tuple[float, float]] = field(default_factory=dict, hash=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Older pickles have no tables."""
-        vars(self).update({"per_class": {}, "segments": {}, "n_units": state["n_samples"]} | state)
+        vars(self).update(
+            {"per_class": {}, "segments": {}, "segment_intervals": {}, "n_units": state["n_samples"]} | state
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Every field, as plain values that JSON can hold."""
         values = {entry.name: getattr(self, entry.name) for entry in dataclasses.fields(self)}
         for name in ("per_class", "segments"):
             values[name] = {str(key): row._asdict() for key, row in values[name].items()}
+        values["segment_intervals"] = {str(key): list(ends) for key, ends in self.segment_intervals.items()}
         findings = [finding._asdict() | {"where": list(finding.where)} for finding in self.findings]
         return values | {"findings": findings, "notes": list(self.notes)}
 
@@ -189,20 +193,18 @@ class Report:
         texts = [str(finding) for finding in self.findings[:_SHOWN]]
         if n_more > 0:
             texts.append(f"and {n_more} more findings")
-        if sum(bool(finding.repair) for finding in self.findings) > 1:
-            texts.append(
-                "Each repair takes the raw outputs. Use the last that covers a row, in place of those above it."
-            )
+        if len({finding.repair for finding in self.findings} - {""}) > 1:
+            texts.append("Each repair takes the raw outputs. Use the last, in place of those above it.")
         return texts
 
 
 def _worst(rows: Mapping[Any, ClassRow | SegmentRow]) -> list[list[str]]:
     """The cells of the few rows with the lowest p-values."""
-    counted = [(shortened(str(name)), row) for name, row in rows.items() if row.stated == row.stated]
+    counted = [(shortened(str(name), printable=True), row) for name, row in rows.items() if row.stated == row.stated]
     worst = sorted(counted, key=lambda item: (item[1].p_value, -abs(item[1].stated - item[1].observed)))[:_SHOWN]
     return [
         [
-            name if name.isprintable() else repr(name),
+            name,
             f"{row[0]:,.6g}",
             f"{row.stated:.2%}",
             f"{row.observed:.2%}",
@@ -242,8 +244,8 @@ def report(
     Args:
         preds: (N,) or (N, K) outputs, or more axes for pixels or tokens; or batches, or a path.
         target: Class indices, or soft labels.
-        by: A segment for each sample, in order, such as its country. Each segment is tested too. Fractions of over
-            20 different values are cut into tenths.
+        by: Each sample's segment, in order, such as its country: a vector, a mapping of names to vectors, or a
+            DataFrame. Each segment is tested too. Fractions of over 20 different values are cut into tenths.
         process_group: Report on the rows of all its ranks together. Every rank must call, and all get the same.
         model: Run it on `preds`, which then holds its inputs. `report(model, loader)` does the same.
         top_label: `preds` holds only each prediction's confidence, and `target` whether it was right.
@@ -266,7 +268,7 @@ def report(
     if model is None and isinstance(preds, nn.Module) and target is not None:
         model, preds, target, data = preds, target, None, ["loader"]
     ranks = Ranks(process_group)
-    segments = Segments.of(by, ranks)
+    segments = segments_of(by, ranks)
     spec, one_pass = Spec.checked(task, inputs, class_dim, ignore_index), OnePassSummary(n_bins, ranks.group is None)
     meaning = {"weights": weights, "weighting": weighting, "groups": groups, "classes": classes, "positive": positive}
     running: dict[str, Any] = {"step": step, "batch_size": batch_size, "device": device, "progress": progress}
@@ -276,7 +278,7 @@ def report(
         target,
         spec,
         model=model,
-        by=segments.codes,
+        by=segments,
         summary=one_pass,
         **meaning,
         **running,
@@ -306,19 +308,17 @@ def report(
             options=meaning | {"step": step, "process_group": process_group},
             has_model=model is not None,
         )
-        if is_stored(preds, target) and segments.can_select(by) and len(by) == rows.reader.grouping.n_samples:
-            calls.conditions = segments.conditions  # Only these can pick a segment by weights=.
         diagnosis = Diagnosis(
             *(rows, fit, stated, scaled, interval, after),
-            segment_table=BinSums(*sums["segments"]) if "segments" in sums else None,
-            segment_names=segments.names,
+            by_segment=SegmentSums.of(sums, rows),
             class_names=_class_names(layout.n_classes, classes, positive),
             top_label=top_label,
             outliers=next((issue.text for issue in caveats if issue.code == "outliers"), None),
             calls=calls,
         )
     verdict, units = diagnosis.verdict, units_of(rows, stated.residuals.bucket_weights)
-    warn_of(*segments.issues, *_issues_of(rows), fit.problem, *caveats, *([] if model is None else mode_issues(model)))
+    warn_of(*(issue for column in segments for issue in column.issues))
+    warn_of(*_issues_of(rows), fit.problem, *caveats, *([] if model is None else mode_issues(model)))
     if verdict == NO_EVIDENCE or not units.are_too_few:
         warn_of_little_evidence(stated.card.table, units)
 
@@ -358,6 +358,7 @@ def report(
         findings=diagnosis.findings,
         per_class=diagnosis.per_class(),
         segments=diagnosis.segments(),
+        segment_intervals=diagnosis.segment_intervals(),
         n_units=units.number,
         units=str(units),
         weighting=units.weighting,

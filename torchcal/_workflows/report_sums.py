@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,9 +12,11 @@ from torchcal._core.bins import width_edges
 from torchcal._core.block import Block, join
 from torchcal._core.errors import NLLOverflowError
 from torchcal._core.sums import Sums, added, on_host, summed
+from torchcal._data.grouping import segment_column
 from torchcal._data.reader import Reader
 from torchcal._data.rows import Rows
-from torchcal._fitting.score_tests import Residuals, residual_sums
+from torchcal._data.segments import MOST_CELLS
+from torchcal._fitting.score_tests import Residuals, ScoreTests, residual_sums, score_tests
 from torchcal._fitting.temperature import TemperatureFit, fit_summary
 from torchcal._measures.bin_noise import BinNoise, bin_noise, cell_sums, with_squared_weights
 from torchcal._measures.binned import BinSums, bin_sums
@@ -21,7 +24,6 @@ from torchcal._measures.forecasts import forecasts, kind_for
 from torchcal._measures.scorecard import Scorecard, interpolated_scorecard, scorecard_summary, scorecard_sums
 from torchcal._measures.tallies import DecompositionTally
 
-_MOST_CELLS = 2**22
 _PILOT_ROWS, _PILOT_SCORES = 2**12, 2**22
 """So many rows put T within a few percent, from where the score tests can step to the final one."""
 
@@ -44,14 +46,14 @@ class ReportKernel:
 
     def __post_init__(self) -> None:
         layout, grouping = self.reader.layout, self.reader.grouping
-        self._n_segments = grouping.n_segments
-        if self._n_segments * max(layout.n_classes, self.n_bins) > _MOST_CELLS:
+        n_segments = sum(len(column.names) for column in grouping.segments)
+        if n_segments * max(layout.n_classes, self.n_bins) > MOST_CELLS:
             raise ValueError(
-                f"by has {self._n_segments:,} different values, too many for a table of {layout.n_classes:,} classes "
+                f"by has {n_segments:,} different values, too many for a table of {layout.n_classes:,} classes "
                 f"and {self.n_bins:,} bins each. Merge or bin them. For ids of dependent rows, use groups."
             )
         n_columns = layout.n_classes + (layout.n_classes if layout.sigmoid else 1)
-        self._n_residual_buckets = grouping.n_buckets(layout, n_columns * max(self._n_segments, 1))
+        self._n_residual_buckets = grouping.n_buckets(layout, n_columns * max(n_segments, 1))
         self._n_bin_buckets = grouping.n_buckets(layout, 2 * self.n_bins)
 
     def __call__(self, block: Block) -> Sums:
@@ -62,7 +64,7 @@ class ReportKernel:
             squared = scorecard_sums(with_squared_weights(block), kind, n_bins, scales)
         sums: Sums = {}
         for stage, scale in enumerate(scales):
-            own = residual_sums(block, scale, self._n_residual_buckets, max(self._n_segments, 1))
+            own = residual_sums(block, scale, self._n_residual_buckets)
             own |= {"card": cards[stage], "squared": squared[stage]}
             if self._n_bin_buckets:
                 own["buckets"] = cell_sums(block, kind, "group", self._n_bin_buckets, n_bins, scale)
@@ -71,23 +73,46 @@ class ReportKernel:
             sums["top"] = bin_sums(forecasts(block, "top_label"), width_edges(1, block.scores.device))
         elif layout.n_classes == 2:
             sums["positive"] = bin_sums(forecasts(block, "positive"), width_edges(n_bins, block.scores.device))
-        if self._n_segments:
-            sums["segments"] = cell_sums(block, kind, "segment", self._n_segments, n_bins)
+        sums |= _segment_sums(block, self.reader, n_bins, self._n_residual_buckets)
         if self.binned_brier:
             sums["brier"] = DecompositionTally(None, n_bins)(block, layout)
         return sums
 
 
-def segments_after(calibrator: Calibrator, rows: Rows, n_bins: int, n_buckets: int) -> tuple[Residuals, BinSums]:
-    """Each segment's residuals and bins, after a calibrator of logits. Of rows that came once, their sample's."""
-    kind, n_segments = kind_for(rows.layout, None), rows.reader.grouping.n_segments
+class SegmentSums(NamedTuple):
+    """The segments of one column of `by` after those of another."""
 
-    def tile_sums(tile: Block) -> Sums:
-        bins = cell_sums(tile, kind, "segment", n_segments, n_bins)
-        return residual_sums(tile, 1.0, n_buckets, n_segments) | {"bins": bins}
+    tests: ScoreTests
+    table: BinSums
 
-    sums = rows.sum(lambda block: summed(tile_sums, calibrator._calibrated(block.as_logits())))
-    return Residuals.of(sums), BinSums(*sums["bins"])
+    @staticmethod
+    def of(sums: Sums, rows: Rows, apart_from_all: bool = False) -> "SegmentSums | None":
+        tests, tables = [], []
+        for column in map(segment_column, range(len(rows.reader.grouping.segments))):
+            residuals = Residuals.of({name: sums[name, column] for name in ("residuals", "bucket_weights")})
+            is_grouped = rows.reader.grouping.is_grouped and len(residuals.totals) > 0
+            tests.append(score_tests(residuals, rows.counts, is_grouped, apart_from_all=apart_from_all))
+            tables.append(sums["bins", column])
+        if not tests:
+            return None
+        return SegmentSums(ScoreTests(*map(torch.cat, zip(*tests, strict=True))), BinSums(*torch.cat(tables, 1)))
+
+
+def _segment_sums(block: Block, reader: Reader, n_bins: int, n_buckets: int) -> Sums:
+    sums: Sums = {}
+    for index, segments in enumerate(reader.grouping.segments):
+        column, size = segment_column(index), len(segments.names)
+        own = residual_sums(block, 1.0, n_buckets, size, column)
+        own["bins"] = cell_sums(block, kind_for(reader.layout, None), column, size, n_bins)
+        sums |= {(name, column): part for name, part in own.items()}
+    return sums
+
+
+def segments_after(calibrator: Calibrator, rows: Rows, n_bins: int, n_buckets: int) -> SegmentSums | None:
+    """What sets each segment apart, after a calibrator of logits. Of rows that came once, their sample's."""
+    kernel = partial(_segment_sums, reader=rows.reader, n_bins=n_bins, n_buckets=n_buckets)
+    sums = rows.sum(lambda block: summed(kernel, calibrator._calibrated(block.as_logits())))
+    return SegmentSums.of(sums, rows, apart_from_all=True)
 
 
 class OnePassSummary:

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from torchcal._calibrators.base import Calibrator
+from torchcal._calibrators.segment import SegmentScaler
 from torchcal._core.errors import check_choice
+from torchcal._core.issues import argument
 from torchcal._core.memory import parse_bytes
 from torchcal._core.precision import is_masked
 from torchcal._data.batches import Step
@@ -100,18 +102,35 @@ def apply_to_shards(
 
 
 def calibrated_batches(
-    calibrator: Calibrator, data: Any, labels: Any = None, *, probabilities: bool, check: bool = True, **reading: Any
+    calibrator: Calibrator,
+    data: Any,
+    labels: Any = None,
+    *,
+    probabilities: bool,
+    check: bool = True,
+    by: Any = None,
+    **reading: Any,
 ) -> Iterator[Batch]:
     """Stored outputs, calibrated a page at a time. `reading` goes to the Feed."""
     calibrator._fitted_values()
     reader = Reader(calibrator._spec, needs_labels=False)
+    places, n_done = calibrator._places(by) if isinstance(calibrator, SegmentScaler) else [], 0
     for batch in Feed(reader, data, labels, **reading).batches():
         if batch.outputs.numel() == 0:
             continue
         if check:
             _check_outputs(reader, batch)
-        logits = calibrator._calibrate(batch.outputs)
+        if isinstance(calibrator, SegmentScaler):
+            own = [column[n_done : n_done + len(batch.outputs)] for column in places]
+            logits, n_done = (
+                calibrator._shifted(calibrator.base._calibrate(batch.outputs), own),
+                n_done + len(batch.outputs),
+            )
+        else:
+            logits = calibrator._calibrate(batch.outputs)
         yield replace(batch, outputs=calibrator._probabilities(logits) if probabilities else logits)
+    if any(len(column) != n_done for column in places):
+        raise ValueError(f"{argument('by')} must have a value for each of the {n_done:,} samples, but has more.")
 
 
 def _check_outputs(reader: Reader, batch: Batch) -> None:

@@ -1,0 +1,277 @@
+"""A repair for each segment."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any, NamedTuple, NoReturn, Self
+
+import torch
+from torch import Tensor, nn
+
+from torchcal._calibrators.base import Calibrator, Parameters, cast_like
+from torchcal._calibrators.registry import class_of
+from torchcal._calibrators.spline import SplineScaler
+from torchcal._core import notebook
+from torchcal._core.block import Block, join
+from torchcal._core.errors import shortened
+from torchcal._core.issues import Issue, argument, warn_of
+from torchcal._core.precision import moved
+from torchcal._core.ranks import Ranks
+from torchcal._data.model import in_eval_mode
+from torchcal._data.outputs import Output, with_logits
+from torchcal._data.rows import Rows
+from torchcal._data.segments import MOST_CELLS, UNNAMED, Segmentation, columns_of, segments_of
+from torchcal._data.spec import Inputs, Layout, Spec, Task
+from torchcal._fitting.score_tests import measure_dependence
+from torchcal._fitting.segments import fit_segments, slope_features, with_effects
+from torchcal._fitting.solution import Solution
+
+_BASE = "base."
+_SHOWN, _MOST_BIASES = 20, 5
+
+
+class Effect(NamedTuple):
+    """What a segment adds to the logits of the global calibrator."""
+
+    column: str
+    segment: str
+    """Its value as text; "" for the missing value."""
+    rows: float
+    """Their weight. Sampling weights are scaled to a mean of 1."""
+    bias: float | tuple[float, ...]
+    """In log-odds, at a typical score; one for each class or label if there are several. Above 0 it was understated."""
+    slope: float
+    """The logits are stretched by 1 + slope. Below 0 the segment was overconfident."""
+
+
+class Effects(list[Effect]):
+    """A list that prints as a table of the largest effects. `pandas.DataFrame(effects)` has them all."""
+
+    def __repr__(self) -> str:
+        cells, more = self._cells()
+        widths = [max(map(len, column)) for column in zip(Effect._fields, *cells, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (Effect._fields, *cells)]
+        return "\n".join(filter(None, [*lines, more]))
+
+    def _repr_html_(self) -> str:
+        return notebook.table(Effect._fields, *self._cells())
+
+    def _cells(self) -> tuple[list[list[str]], str]:
+        def biases(effect: Effect) -> tuple[float, ...]:
+            return effect.bias if isinstance(effect.bias, tuple) else (effect.bias,)
+
+        def bias_text(values: tuple[float, ...]) -> str:
+            if len(values) <= _MOST_BIASES:
+                return " ".join(f"{value:+.3f}" for value in values)
+            largest = max(values, key=abs)
+            return f"{largest:+.3f} on class {values.index(largest)}, the largest"
+
+        largest = sorted(self, key=lambda effect: -max(map(abs, biases(effect))) - abs(effect.slope))[:_SHOWN]
+        cells = [
+            [
+                *(shortened(text, printable=True) for text in (effect.column, effect.segment or "(missing)")),
+                *(f"{effect.rows:,.0f}", bias_text(biases(effect)), f"{effect.slope:+.3f}"),
+            ]
+            for effect in largest
+        ]
+        return cells, f"the largest {_SHOWN} of {len(self):,}" if len(self) > _SHOWN else ""
+
+
+class SegmentScaler(Calibrator):
+    """A global calibrator, and then a bias and a slope for each value of each column of `by`.
+
+        logit_k = l_k + sum over columns of (bias[segment, k] + slope[segment] (l_k - centre_k))
+
+    l is the result of `base`. The data decide how far each column's effects are shrunk: a small segment borrows from
+    the rest, and a column that says nothing changes nothing. A value that the fit never saw adds nothing.
+    See [Hebert-Johnson et al., 2018](https://arxiv.org/abs/1711.08513) for the goal, multicalibration.
+
+    Args:
+        base: A bare calibrator, of which a copy is fitted to all rows. By default a `SplineScaler`.
+
+    The other arguments are `Calibrator`'s. `fit` and every way of applying the map also take `by`.
+
+    Examples:
+        >>> probs, labels = torch.full((800,), 0.5), torch.tensor([1, 1, 1, 0] * 100 + [1, 0, 0, 0] * 100)
+        >>> scaler = SegmentScaler(inputs="probs").fit(probs, labels, by={"city": ["Oslo"] * 400 + ["Rome"] * 400})
+        >>> scaler.predict_proba(probs[:3], by={"city": ["Oslo", "Rome", "Lima"]}).round(decimals=2)
+        tensor([0.7500, 0.2500, 0.5000])
+    """
+
+    _kind = "segment"
+    _parameter_names = ("_effects", "_centre", "_rows")
+    _takes_by = True
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        *,
+        base: Calibrator | None = None,
+        task: Task | None = None,
+        inputs: Inputs = "logits",
+        class_dim: int | None = None,
+        ignore_index: int | None = -100,
+        output: Output = None,
+    ) -> None:
+        super().__init__(model, task=task, inputs=inputs, class_dim=class_dim, ignore_index=ignore_index, output=output)
+        base = SplineScaler() if base is None else base
+        self._spec = Calibrator._spec_as_part(base, "base", self._spec)
+        if not base._needs_labels:
+            raise ValueError(f"base must be fitted on labels, which a {type(base).__name__} is not.")
+        self.base, self.output = copy.deepcopy(base), base.output if output is None else self.output
+        self._columns: list[Segmentation] = []
+
+    def fit(self, data: Any, labels: Any = None, *, by: Any = None, **options: Any) -> Self:
+        """As `Calibrator.fit`.
+
+        Args:
+            by: Each sample's segment, in order: a vector, a mapping of names to vectors, or a DataFrame. Fractions of
+                over 20 different values are cut into tenths. Missing values are a segment.
+
+        Returns:
+            The calibrator itself.
+        """
+        return self._fit_by(self.model, data, labels, by, **options)
+
+    def fit_logits(self, data: Any, labels: Any = None, *, by: Any = None, **options: Any) -> Self:
+        """As `fit`, on stored outputs of the model, which is not run.
+
+        Returns:
+            The calibrator itself.
+        """
+        return self._fit_by(None, data, labels, by, **options)
+
+    def forward(self, *args: Any, by: Any = None, **kwargs: Any) -> Any:
+        """Calibrated logits, inside whatever structure the model returns its own."""
+        structure, logits = self._run_model(args, kwargs)
+        return with_logits(structure, self._as_one_row(partial(self.calibrate, by=by), logits), self.output)
+
+    def predict_proba(self, *args: Any, by: Any = None, **kwargs: Any) -> Tensor:
+        """Calibrated probabilities, in the shape of the model's outputs."""
+        with in_eval_mode(self.model):
+            _, logits = self._run_model(args, kwargs)
+        return self._as_one_row(lambda rows: self._probabilities(self.calibrate(rows, by)), logits)
+
+    def calibrate(self, logits: Any, by: Any = None) -> Tensor:
+        """Calibrated logits. `by` has the fit's columns, in any order; a single value serves all rows."""
+        self._fitted_values()
+        return self._shifted(self.base.calibrate(self._as_outputs(logits)), self._places(by))
+
+    @property
+    def effects(self) -> Effects:
+        """An `Effect` for each segment that the fit saw."""
+        values = self._fitted_values()
+        names = [(rule.column, key) for rule in self._columns for key in rule.keys]
+        table = zip(names, values["_rows"].tolist(), values["_effects"].tolist(), strict=True)
+        return Effects(
+            Effect(*name, rows, tuple(biases) if biases[1:] else biases[0], slope)
+            for name, rows, (*biases, slope) in table
+            if rows > 0
+        )
+
+    def _shown_values(self) -> list[str]:
+        return [f"segments={ {rule.column: len(rule.keys) for rule in self._columns} }"]
+
+    def _places(self, by: Any) -> list[Tensor]:
+        """For each column, every value's row in the table of effects; -1 for one that was never seen."""
+        given, names = columns_of(by), [rule.column for rule in self._columns]
+        if len(given) == len(names) == 1 and UNNAMED in (*given, *names):
+            given = dict(zip(names, given.values(), strict=True))
+        if by is None:
+            self._refuse()
+        if absent := [name for name in names if name not in given]:
+            raise ValueError(f"{argument('by')} lacks the columns {absent}, which the fit had. It has {list(given)}.")
+        places, start = [], 0
+        for rule in self._columns:
+            codes = torch.as_tensor(rule.codes_of(given[rule.column]))
+            places.append(torch.where(codes < 0, -1, codes + start))
+            start += len(rule.keys)
+        return places
+
+    def _shifted(self, logits: Tensor, places: list[Tensor]) -> Tensor:
+        """The base's logits with the effects of these `_places`."""
+        layout, axis = self._locate(logits)
+        rows = logits[..., None] if axis is None else logits.movedim(axis, -1)
+        shape, values = rows.shape[:-1], self._parameter_values()
+        effects = nn.functional.pad(cast_like(values["_effects"], rows), (0, 0, 0, 1))
+        total = effects[-1]
+        for rule, place in zip(self._columns, places, strict=True):
+            if place.ndim == 0 or place.shape == shape[:1]:
+                place = place.view(-1 if shape else (), *[1] * (len(shape) - 1))
+            elif place.numel() != shape.numel() or place.shape[0] not in (*shape[:1], shape.numel()):
+                raise ValueError(
+                    f"Column {rule.column!r} of {argument('by')} must have a value for each sample, or for each of "
+                    f"their pixels or tokens, but has shape {tuple(place.shape)} for outputs of {tuple(logits.shape)}."
+                )
+            else:
+                place = place.reshape(shape)
+            total = total + effects[moved(place, rows.device)]
+        rows = with_effects(rows, slope_features(rows, layout.sigmoid) - cast_like(values["_centre"], rows), total)
+        return rows[..., 0] if axis is None else rows.movedim(-1, axis)
+
+    def _refuse(self) -> NoReturn:
+        raise ValueError(
+            f"A SegmentScaler needs each sample's segment: pass {argument('by')} to fit, and to calibrate or "
+            "predict_proba. Its .base is the global calibrator, which needs none."
+        )
+
+    def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
+        self._refuse()
+
+    def _fit_by(self, model: nn.Module | None, data: Any, labels: Any, by: Any, **options: Any) -> Self:
+        group, max_memory = options.pop("process_group", None), options.pop("max_memory", None)
+        if not (segments := segments_of(by, Ranks(group))):
+            self._refuse()
+        warn_of(*(issue for column in segments for issue in column.issues if issue.code != "tiny_segments"))
+        options = {"device": None, "progress": None} | options
+        return self._fit(model, data, labels, group, max_memory, by=segments, **options)
+
+    def _admit(self, layout: Layout | None, max_memory: int | None, ranks: Ranks, n_rows: int = 0) -> None:
+        self.base._admit(layout, max_memory, ranks, n_rows)
+
+    def _fit_rows(self, rows: Rows, issues: list[Issue], device: torch.device | None) -> None:
+        columns = [ids.rule for ids in rows.reader.grouping.segments]
+        sizes = [len(rule.keys) for rule in columns]
+        if sum(sizes) * rows.layout.n_classes > MOST_CELLS:
+            raise ValueError(
+                f"{argument('by')} has {sum(sizes):,} segments, too many for a bias of each of "
+                f"{rows.layout.n_classes:,} classes. Merge some, or leave a column out."
+            )
+        base = copy.deepcopy(self.base)
+        base._spec = Spec(**rows.reader.spec.arguments())
+        base._fit_rows(rows.map(lambda block: block, same_counts=True), [], device)
+
+        def calibrated(block: Block) -> Block:
+            return replace(block.with_logits(join(list(base._calibrated(block))).scores), masked=True, padded=False)
+
+        rows.convert(calibrated)
+        if rows.counts.weighting == "sampling":
+            rows.normalise_weights()
+        measure_dependence(rows)
+        solution: Solution = rows.ranks.from_first(fit_segments(rows, sizes))
+        solution = replace(solution, nll_before=base.result.nll_before)
+        self._store(rows, solution, issues, device)
+        if solution.problem is None and not base.result.converged:
+            self._result = replace(self.result, converged=False, reason=base.result.reason)
+        self.base, self._columns = base, columns
+
+    def _missing_classes(self, rows: Rows) -> list[Issue]:
+        return []  # The base has named them.
+
+    def _fitted_values(self) -> dict[str, Tensor]:
+        return super()._fitted_values() | {_BASE + name: part for name, part in self.base._fitted_values().items()}
+
+    def _adopt(self, parameters: Mapping[str, Tensor], device: torch.device | None = None) -> None:
+        super()._adopt(parameters, device)
+        if own := {name.removeprefix(_BASE): part for name, part in parameters.items() if name.startswith(_BASE)}:
+            self.base._adopt(own, device)
+
+    def _description(self) -> dict[str, Any]:
+        return super()._description() | {"base": self.base._description(), "by": list(map(asdict, self._columns))}
+
+    def _restore(self, description: Mapping[str, Any]) -> None:
+        super()._restore(description)
+        self.base = class_of(description["base"]["kind"])().to(self._home())
+        self.base._restore(description["base"])
+        self._columns = [Segmentation(**rule) for rule in description["by"]]

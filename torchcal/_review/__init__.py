@@ -1,0 +1,1 @@
+"""One page of HTML for the reviewer of a model."""

@@ -1,0 +1,256 @@
+"""`review`: reads the rows once, and fills in the template."""
+
+import base64
+import io
+import math
+import pkgutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchcal import __version__
+from torchcal._calibrators.base import Calibrator
+from torchcal._calibrators.registry import KINDS
+from torchcal._core.block import Block
+from torchcal._core.errors import check_number
+from torchcal._core.issues import argument, listening, warn
+from torchcal._core.ranks import Ranks
+from torchcal._data.collector import read_rows
+from torchcal._data.grouping import id_array, segment_column
+from torchcal._data.label_counts import Weighting
+from torchcal._data.model import mode_issues
+from torchcal._data.segments import columns_of, segments_of
+from torchcal._data.spec import Spec
+from torchcal._review.stage import Stage
+from torchcal._storage.atomic import PathLike, atomic_path, check_writable
+from torchcal._workflows.findings import BEYOND_TEMPERATURE, NO_EVIDENCE, OVERCONFIDENT, UNDERCONFIDENT
+from torchcal._workflows.report import Report
+
+_VERDICTS = {
+    NO_EVIDENCE: "These rows show no sign that the probabilities are wrong.",
+    OVERCONFIDENT: "The probabilities are too extreme: the model is overconfident.",
+    UNDERCONFIDENT: "The probabilities are too cautious: the model is underconfident.",
+    BEYOND_TEMPERATURE: "The probabilities are wrong, in a way that a temperature alone cannot mend.",
+}
+_ALPHA = 0.01
+"""Four kinds of test share a report's 5%, so a row below this is sure to be in its verdict too."""
+_MOST_SEGMENTS, _MOST_CLASSES, _MOST_CELLS = 1000, 10, 400
+"""What a page can still show: rows of segments and of classes, and cells of a confusion table."""
+
+
+def review(
+    preds: Any,
+    target: Any = None,
+    path: PathLike = "review.html",
+    calibrator: Calibrator | None = None,
+    by: Any = None,
+    *,
+    costs: Any = None,
+    threshold: float | None = None,
+    title: str = "Calibration review",
+    n_bins: int = 15,
+    top_label: bool = False,
+    seed: int = 0,
+    **options: Any,
+) -> Path:
+    """Write one self-contained HTML page on a model's calibration, to mail or print. It needs matplotlib.
+
+    Args:
+        preds: The model's raw outputs, on rows that neither it nor the calibrator was fitted on. All are held.
+        calibrator: A fitted one. Every figure is then shown before and after it, and it says how to read `preds`.
+        by: The segments, as for `report`. A `SegmentScaler` finds its columns among them.
+        costs: `costs[true, action]`, as for `decisions.decide`. The page shows the cheapest actions and their cost.
+        threshold: For a binary task, call positive each probability above this, whatever the costs.
+
+    The other arguments are those of `report`.
+
+    Returns:
+        The path.
+
+    Examples:
+        >>> logits = torch.tensor([4.0, -4.0]).repeat_interleave(100)
+        >>> labels = torch.tensor([1] * 75 + [0] * 100 + [1] * 25)
+        >>> "overconfident" in review(logits, labels, "review.html", costs=[[0, 1], [4, 0]]).read_text("utf-8")
+        True
+    """
+    from torchcal import plot
+
+    check_writable(Path(path))
+    if threshold is not None and not check_number("threshold", threshold) < 1:
+        raise ValueError(f"{argument('threshold')} must be a probability below 1, but is {threshold}.")
+    if calibrator is not None and not isinstance(calibrator, Calibrator):
+        raise TypeError(f"calibrator must be a fitted torchcal calibrator, but is a {type(calibrator).__name__}.")
+    ranks, showing = Ranks(options.pop("process_group", None)), {"n_bins": n_bins, "top_label": top_label, "seed": seed}
+    with listening() as warned:
+        before = _read(preds, target, calibrator, columns_of(by), ranks, showing, options)
+        stages = [before] if calibrator is None else [before, _after(before, calibrator)]
+        reports = [stage.report for stage in stages]
+    decided = None
+    if costs is not None or threshold is not None:
+        if threshold is not None and not (before.is_binary or before.scores.shape == before.labels.shape):
+            raise ValueError(f"{argument('threshold')} needs a binary or multilabel task. Pass {argument('costs')}.")
+        decided = [stage.decided(costs, threshold) for stage in stages]
+
+    image, is_in_sample = io.BytesIO(), calibrator is not None and _was_fitted_on(calibrator, reports[0])
+    curves = {stage.name * (calibrator is not None): stage.curve() for stage in stages}
+    figure: Any = plot.draw_reliability(curves).figure
+    figure.savefig(image, format="png", dpi=140, metadata={"Software": None})
+    last, classes = reports[-1], list(reports[0].per_class)
+    text = _template().render(
+        title=title,
+        version=__version__,
+        names=[stage.name for stage in stages],
+        reports=reports,
+        verdicts=list(map(_verdict, reports)),
+        alpha=_ALPHA,
+        advice=_advice(reports, is_in_sample),
+        warnings=list(dict.fromkeys([*warned, *last.notes])),
+        image=base64.b64encode(image.getvalue()).decode(),
+        scores=[stage.scores_with_intervals() for stage in stages],
+        binary=[stage.binary_figures() for stage in stages if stage.is_binary],
+        deciles=[stage.deciles() for stage in stages if stage.is_binary],
+        segments=_most_doubtful(reports[0].segments, last.segments)[:_MOST_SEGMENTS],
+        classes=_most_doubtful(reports[0].per_class, last.per_class)[:_MOST_CLASSES] if classes[1:] else [],
+        outcomes=classes if classes[1:] and before.scores.shape != before.labels.shape else ["negative", "positive"],
+        decided=decided,
+        shows_counts=decided is not None and np.size(decided[0][0]) <= _MOST_CELLS,
+        threshold=threshold,
+        calibrator=calibrator and {"shown": _shown(calibrator), **calibrator.provenance},
+    )
+    if ranks.rank == 0:
+        with atomic_path(path) as temporary:
+            temporary.write_text(text, "utf-8", errors="backslashreplace")
+    return Path(path)
+
+
+def _read(
+    preds: Any,
+    target: Any,
+    calibrator: Calibrator | None,
+    by: Mapping[str, Any],
+    ranks: Ranks,
+    showing: dict[str, Any],
+    options: dict[str, Any],
+) -> Stage:
+    """Whatever `report` takes, as flat rows."""
+    spec = Spec.checked(**{name: options.pop(name) for name in Spec().arguments() if name in options})
+    if calibrator is not None:
+        calibrator._fitted_values()
+        spec = spec.joined_with(calibrator._spec, "calibrator")
+        if (layout := calibrator._spec.layout) is not None and layout.task == "multilabel":
+            spec = replace(spec, task="multilabel", class_dim=spec.class_dim or layout.class_dim)
+    if options.get("model") is None and isinstance(preds, torch.nn.Module):
+        options["model"], preds, target = preds, target, None
+    # Each row is given its place in a column, and not yet its segment, since a calibrator cuts its own.
+    values = {name: id_array(column, "by") for name, column in by.items()}
+    everyone = ranks.gather(values)
+    places = {
+        name: sum(own[name].size for own in everyone[: ranks.rank]) + np.arange(column.size).reshape(column.shape)
+        for name, column in values.items()
+    }
+    numbered = [found._replace(codes=places[found.rule.column]) for found in segments_of(values or None, ranks)]
+    options.setdefault("progress", None)
+    with read_rows(preds, target, spec, by=numbered, ranks=ranks, **options) as rows:
+        if rows.mode != "resident":
+            raise ValueError(f"A review holds all rows, and these exceed {argument('max_memory')}. Use a sample.")
+        block, grouping, layout = rows.as_block().on_host(), rows.reader.grouping, rows.layout
+    for issue in [] if options.get("model") is None else mode_issues(options["model"]):
+        warn(*issue)
+    flat = {
+        name: np.concatenate([own[name].ravel() for own in everyone])[block.column(segment_column(index)).numpy()]
+        for index, name in enumerate(everyone[0])
+    }
+    names = _class_names(options, block)
+    weighting: Weighting | None = rows.counts.weighting
+    groups = block.column("group") if grouping.is_grouped else False if options.get("groups") is False else None
+    scores, labels, weights = block.scores, block.labels, block.weights
+    if block.width == 1:
+        scores, labels, weights = scores[:, 0], labels[:, 0], None if weights is None else weights[:, 0]
+    return Stage(
+        "before" if calibrator else "the model",
+        scores,
+        labels,
+        {"inputs": spec.inputs, "task": layout.task, "ignore_index": None},
+        weights,
+        {"weighting": weighting, "groups": groups},
+        showing | {"by": flat or None, "classes": names},
+    )
+
+
+def _class_names(options: Mapping[str, Any], block: Block) -> list[str] | None:
+    """As text, beside which the labels are known to be indices."""
+    return None if options.get("classes") is None or block.width == 1 else list(map(str, options["classes"]))
+
+
+def _after(before: Stage, calibrator: Calibrator) -> Stage:
+    by: dict[str, Any] = {"by": before.options["by"]} if calibrator._takes_by else {}
+    with torch.no_grad():
+        logits = calibrator.calibrate(before.scores, **by)
+    return replace(before, name="after", scores=logits, spec=before.spec | {"inputs": "logits"})
+
+
+def _was_fitted_on(calibrator: Calibrator, found: Report) -> bool:
+    result = calibrator._result
+    return (
+        result is not None
+        and result.n_samples == found.n_samples
+        and math.isclose(result.nll_before, found.nll, rel_tol=1e-5)
+    )
+
+
+def _advice(reports: Sequence[Report], is_in_sample: bool) -> list[str]:
+    first, last, advice = reports[0], reports[-1], []
+    if is_in_sample:
+        advice.append("The calibrator was fitted on these very rows, which flatters it. Review it on others.")
+    if first is not last:
+        change = f"the NLL goes from {first.nll:.4g} to {last.nll:.4g}"
+        if first.verdict == NO_EVIDENCE and last.verdict == NO_EVIDENCE:
+            advice.append(f"The calibrator is not shown to be needed: {change}.")
+        elif last.nll < first.nll:
+            advice.append(f"The calibrator helps, so use it: {change}.")
+        else:
+            advice.append(f"The calibrator does not help on these rows: {change}. Fit one on rows like them.")
+    repairs = [finding for finding in last.findings if finding.method and not finding.negligible]
+    sure = [finding for finding in repairs if finding.repair]
+    if any(finding.kind == "outliers" for finding in last.findings):
+        advice.append("A few outlying rows decide every test. Check their labels, and review again without them.")
+    elif sure:
+        name = KINDS[str(sure[-1].method)]
+        advice.append(f"Fit a {name} to the model's raw outputs, on recent rows other than these, and review again.")
+    elif repairs:
+        advice.append("No repair is sure to help with what was found. Gather more labelled rows, and review again.")
+    elif last.findings:
+        advice.append("No further repair is worth making.")
+    else:
+        advice.append(f"Nothing more needs repair. An ECE of up to {last.ece_high:.1%} cannot be ruled out.")
+    return advice
+
+
+def _most_doubtful(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> list[Any]:
+    """The names of the rows that are still wrong come first, and then of those that were."""
+    return sorted(after, key=lambda name: (min(after[name].p_value, _ALPHA), before[name].p_value))
+
+
+def _verdict(found: Report) -> str:
+    if found.findings and all(finding.negligible for finding in found.findings):
+        return "The probabilities are measurably off, but by too little to matter."
+    return _VERDICTS[found.verdict]
+
+
+def _shown(calibrator: Calibrator) -> str:
+    """Without the wrapped model."""
+    parts = [part for part in (calibrator, getattr(calibrator, "base", None)) if part is not None]
+    return " on top of ".join(f"{type(part).__name__}({part.extra_repr()})" for part in parts)
+
+
+def _template() -> Any:
+    import jinja2
+
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters["shown"] = lambda value, form=".4f": "none" if value != value else format(value, form)
+    environment.globals["zip"] = zip
+    return environment.from_string((pkgutil.get_data(__package__, "page.html") or b"").decode())
