@@ -9,7 +9,7 @@ NATIVE := $(wildcard torchcal/_kernels/native/*.[ch])
 # Byte-compiling every dependency takes longer than installing it, so modules are compiled as they are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test studies lint docs bench gpu-check
+.PHONY: demo quick test studies lint docs bench dist gpu-check
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py
@@ -37,6 +37,14 @@ docs: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks --device $(DEVICE) $(if $(AGAINST),--against $(AGAINST)) $(SUITES)
 
+# The wheel is built from the source package. auditwheel tags it with the oldest glibc that it runs on, and
+# fails if it needs any other library.
+dist: $(VENV)/.dist
+	rm -rf out/dist out/built
+	$(BIN)/python -m build --outdir out/built
+	$(BIN)/auditwheel repair --patcher none --wheel-dir out/dist out/built/*.whl
+	mv out/built/*.tar.gz out/dist
+
 # Installs nothing: it runs on whatever torch, Triton and pytest $(PYTHON) has.
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check
@@ -47,6 +55,10 @@ $(BIN)/python:
 # torch comes first, so that no other package chooses its version.
 $(VENV)/.torch: constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt torch
+	touch $@
+
+$(VENV)/.dist: constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -c constraints.txt build auditwheel
 	touch $@
 
 # One stamp for each extra.

@@ -168,5 +168,9 @@ PyMODINIT_FUNC PyInit__compiled(void) {
     void *team = dlsym(RTLD_DEFAULT, "GOMP_parallel");
     memcpy(&run_on_team, &team, sizeof team);
     pthread_atfork(NULL, NULL, forget_team);
-    return PyModule_Create(&definition);
+    PyObject *module = PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+    if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED); /* Calls share nothing that they write. */
+#endif
+    return module;
 }
