@@ -32,8 +32,8 @@ from torchcal._workflows.compare import Comparison as Comparison
 from torchcal._workflows.compare import compare as compare
 from torchcal._workflows.fold import fold_into_linear as fold_into_linear
 from torchcal._workflows.monitor import Monitor as Monitor
-from torchcal._workflows.report import Report as Report
 from torchcal._workflows.report import report as report
+from torchcal._workflows.report_result import Report as Report
 from torchcal._workflows.shard_jobs import apply_to_shards as apply_to_shards
 from torchcal._workflows.shard_jobs import write_shards as write_shards
 

@@ -25,7 +25,8 @@ from torchcal._core.issues import quietly, warn
 from torchcal._measures.uncertainty import ErrorInterval
 from torchcal._storage.atomic import atomic_path
 from torchcal._storage.calibrator_file import write_calibrator
-from torchcal._workflows.findings import Finding, error_remains
+from torchcal._workflows.findings import error_remains
+from torchcal._workflows.report_result import Finding
 from torchcal._workflows.shard_jobs import calibrated_batches
 
 _IMAGE_SUFFIXES = (".png", ".svg", ".pdf")

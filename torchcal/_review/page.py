@@ -27,8 +27,7 @@ from torchcal._data.segments import columns_of, segments_of
 from torchcal._data.spec import Spec
 from torchcal._review.stage import Stage
 from torchcal._storage.atomic import PathLike, atomic_path, check_writable
-from torchcal._workflows.findings import BEYOND_TEMPERATURE, NO_EVIDENCE, OVERCONFIDENT, UNDERCONFIDENT
-from torchcal._workflows.report import Report
+from torchcal._workflows.report_result import BEYOND_TEMPERATURE, NO_EVIDENCE, OVERCONFIDENT, UNDERCONFIDENT, Report
 
 _VERDICTS = {
     NO_EVIDENCE: "These rows show no sign that the probabilities are wrong.",

@@ -11,7 +11,8 @@ from torch import Tensor
 from torchcal import decisions, functional
 from torchcal._calibrators.platt import PlattScaler
 from torchcal._core.issues import quietly
-from torchcal._workflows.report import Report, report
+from torchcal._workflows.report import report
+from torchcal._workflows.report_result import Report
 
 _N_DECILES = 10
 

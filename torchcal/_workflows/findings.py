@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from torchcal._calibrators.base import Calibrator
-from torchcal._calibrators.registry import KINDS
 from torchcal._calibrators.temperature import TemperatureScaler
 from torchcal._core.errors import shortened
 from torchcal._data.rows import Rows
@@ -30,13 +29,16 @@ from torchcal._fitting.temperature import WORSE_THAN_CHANCE, TemperatureFit
 from torchcal._measures.binned import BinSums, error_of
 from torchcal._measures.uncertainty import ErrorInterval
 from torchcal._workflows.repairs import Calls, Trials
+from torchcal._workflows.report_result import (
+    BEYOND_TEMPERATURE,
+    NO_EVIDENCE,
+    OVERCONFIDENT,
+    UNDERCONFIDENT,
+    ClassRow,
+    Finding,
+    SegmentRow,
+)
 from torchcal._workflows.report_sums import AtScale, SegmentSums, segments_after
-
-OVERCONFIDENT = "overconfident"
-UNDERCONFIDENT = "underconfident"
-BEYOND_TEMPERATURE = "miscalibrated in a way that a temperature cannot mend"
-NO_EVIDENCE = "no evidence of miscalibration"
-
 
 _ALPHA = 0.05
 _SURE, _SURE_OF_ONE, _LEAST_NATS = 1e-3, 1e-5, 10.0
@@ -47,58 +49,6 @@ _NEGLIGIBLE = 1e-3
 _NAMED = 3
 _STEEP = 1.5
 """A segment whose logits need this factor has a wrong slope, whatever its bias."""
-
-
-class Finding(NamedTuple):
-    """One fault that the data show."""
-
-    kind: str
-    """"temperature", "class_bias", "label", "curve", "segment" or "outliers"."""
-    where: tuple[Any, ...]
-    """The classes, labels or segment, worst first."""
-    message: str
-    """It says so if it, the p-value and the gain are of the outputs after a repair, and not of the raw ones."""
-    p_value: float
-    """Corrected for the number of classes, labels or segments."""
-    gain: float
-    """About how much the repair would lower the NLL: of a segment's own rows, or beyond the earlier stage."""
-    negligible: bool
-    method: str | None
-    """The name of the calibrator that repairs it, as in `compare`, or "segment"; None for outliers."""
-    repair: str
-    """A call that fits it to the raw outputs, in place of earlier findings' repairs. Empty unless sure to help."""
-
-    def __str__(self) -> str:
-        gain = f"a negligible gain ({self.gain:.1g})" if self.negligible else f"would gain about {self.gain:.2g}"
-        if self.kind == "outliers":
-            return self.message
-        p_value = "p < 1e-15" if self.p_value < 1e-15 else f"p = {self.p_value:.2g}"
-        repair = f"repair: {self.repair}"
-        if not self.repair:
-            repair = f"no call is given: {KINDS[str(self.method)]} may not help on new rows, or none fits this input"
-        return f"{self.message}\n  {repair}\n  {gain} in NLL; {p_value}"
-
-
-class ClassRow(NamedTuple):
-    positives: float
-    """The weight of the rows of this class."""
-    stated: float
-    """Its mean probability."""
-    observed: float
-    """Its share of the rows."""
-    p_value: float
-    """Of a bias, or of a label's own slope, corrected for their number. All four are of the raw outputs."""
-
-
-class SegmentRow(NamedTuple):
-    weight: float
-    stated: float
-    """The mean confidence, or for binary and multilabel tasks the mean probability of a positive."""
-    observed: float
-    """The accuracy, or the positive rate."""
-    ece: float
-    p_value: float
-    """Of a bias or a slope in this segment, corrected for the number of tests. All are of the raw outputs."""
 
 
 def error_remains(before: ErrorInterval, after: ErrorInterval, alpha: float = 0.025) -> bool:
