@@ -139,6 +139,11 @@ def scaler(case, *data, mode="resident", model=None, **options):
     return fitted.temperature
 
 
+def segment_base(case, **options):
+    fitted, by = torchcal.SegmentScaler(base=TemperatureScaler(), **case.spec), torch.arange(len(case.preds)) % 3
+    return fitted.fit(case.preds, case.labels, by=by, **case.options, **options).base.temperature
+
+
 def report(case, *data, **options):
     with ignoring("At 0 the NLL is infinite"):
         return torchcal.report(*data, **case.spec, **options).temperature
@@ -221,6 +226,7 @@ DOORS = {
     "callback, one pass": (unweighted, lambda c: callback(c, max_memory=TINY)),
     "CalibrationMetrics": (unweighted, lambda c: trainer_metrics(c, [(c.preds, c.labels)])),
     "CalibrationMetrics, one pass": (unweighted, lambda c: trainer_metrics(c, c.batches(), max_memory=TINY)),
+    "the base of a SegmentScaler": (any_input, segment_base),
     "OptimalTemperature": (any_input, metric),
     "the monitor's repair": (many_classes, monitor),  # With few classes it is a vector scaling.
     "LinearLogits": (
@@ -243,6 +249,7 @@ def epoch(case, max_memory):
 DOORS_ON_RANKS = {
     "scaler": (any_input, lambda c: scaler(c, c.preds, c.labels, process_group=dist.group.WORLD, **c.options)),
     "report": (any_input, lambda c: report(c, c.preds, c.labels, process_group=dist.group.WORLD, **c.options)),
+    "the base of a SegmentScaler": (any_input, lambda c: segment_base(c, process_group=dist.group.WORLD)),
     "report, one pass": (
         any_input,
         lambda c: report(c, iter(c.batches()), max_memory=TINY, process_group=dist.group.WORLD),

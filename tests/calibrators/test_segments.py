@@ -106,6 +106,16 @@ def test_ids_are_kept_as_written_and_the_table_is_readable(scaler):
         ([1, 2], [1.0, 2.0]),
         ([1, 2], ["1.0", "2.0"]),
         ([True, False], ["TRUE", "FALSE"]),
+        (["K\u00f6ln", "b"], ["Ko\u0308ln", " b"]),
+        (["0.5", "2.0"], ["0,5", "2,0"]),
+        (torch.tensor([0.1, 0.7]), torch.tensor([0.1, 0.7]).tolist()),
+        ([True, False], [1.0, 0.0]),
+        (np.array(["é".encode(), b"a"]), ["é", b"a"]),
+        (pd.to_timedelta([1, 2], "D").to_numpy(), list(pd.to_timedelta([1, 2], "D"))),
+        (
+            list(pd.date_range("2020", periods=2, tz="UTC")),
+            pd.date_range("2020", periods=2, tz="UTC").tz_convert("+09:00"),
+        ),
         ([None, "a"], [np.nan, "a"]),
         (np.array([0.1, np.nan], np.float32), [0.1, pd.NA]),
         (pd.array([2**60 + 1, None], "Int64"), [2**60 + 1, None]),
@@ -121,6 +131,21 @@ def test_a_value_is_found_whatever_its_type(fitted, given):
         SegmentScaler(base=PlattScaler()).fit(torch.zeros(400), labels, by=by).predict_proba(torch.zeros(2), by=given)
     )
     assert found.tolist() == pytest.approx([0.2, 0.8], abs=0.03)
+
+
+@pytest.mark.parametrize("usual", [0.0, 1.0])
+def test_a_value_that_most_rows_have_is_a_segment_and_the_rest_are_still_cut(usual):
+    share = np.where(np.arange(6000) % 12 == 0, np.linspace(0.01, 0.99, 6000), usual)
+    rows = [effect.rows for effect in SegmentScaler().fit(LOGITS, LABELS, by=share).effects]
+    assert sorted(rows) == [50] * 10 + [5500]
+
+
+def test_a_quantity_is_cut_alike_in_any_dtype_and_a_series_keeps_its_name():
+    tenths = pd.Series(np.round(np.arange(6000) % 29 * 0.1, 1), name="size")
+    fitted = SegmentScaler().fit(LOGITS + torch.tensor(tenths), LABELS, by=tenths)
+    assert torch.equal(
+        fitted(LOGITS, by=torch.tensor(tenths).float()), fitted(LOGITS, by=tenths.to_frame().assign(x=1))
+    )
 
 
 def test_ids_that_lost_their_zeros_draw_a_warning():
@@ -177,6 +202,8 @@ def test_mistakes_get_a_clear_error(scaler):
             call()
     with pytest.raises(TypeError, match="'amount' of by must hold numbers"):
         scaler(LOGITS, by=BY | {"amount": "much"})
+    with pytest.raises(TypeError, match=r"^fit\(\) got an unexpected keyword argument 'weight'"):
+        SegmentScaler().fit(LOGITS, LABELS, by=BY, weight=LABELS)
     with pytest.raises(NotFittedError):
         SegmentScaler()(LOGITS, by=BY)
 
@@ -199,6 +226,9 @@ def test_the_command_line_fits_applies_and_reports(scaler, tmp_path, monkeypatch
             np.testing.assert_allclose(np.load("out.npy"), expected[:count], atol=1e-3)
     after = result("report", "rows.csv", "--calibrator", "repair.safetensors")["after"]
     assert (after["nll"], after["findings"]) == (pytest.approx(fitted["nll_after"]), [])
+    frame.assign(day=frame["day"] + 1).to_csv("new.csv")
+    assert result("apply", "repair.safetensors", "new.csv", "-o", "out.npy")["rows_unseen"] == (BY["day"] == 6).sum()
+    assert "was fitted on" in refusal("apply", "repair.safetensors", "rows.csv", "--by", "y", "-o", "out.npy")
     frame.drop(columns="day").to_csv("less.csv")
     assert "no column 'day'" in refusal("apply", "repair.safetensors", "less.csv", "-o", "out.csv")
 

@@ -338,6 +338,20 @@ def test_a_matrix_fit_converges_under_tf32():
         torch.set_float32_matmul_precision("highest")
 
 
+def test_a_segment_scaler_and_the_errors_of_t_equal_the_cpus():
+    by, groups = torch.arange(12_000) % 5, torch.arange(12_000) // 3
+    logits = LOGITS + by[:, None] * torch.eye(24)[0]
+    found = []
+    for device in ("cuda", "cpu"):
+        with on_the_cpu() if device == "cpu" else contextlib.nullcontext():
+            scaler = torchcal.SegmentScaler(base=TemperatureScaler())
+            scaler.fit(logits.to(device), LABELS.to(device), by=by, groups=groups)
+            found.append(
+                [scaler.base.result.temperature_error, *scaler.predict_proba(logits.to(device), by=by)[4].tolist()]
+            )
+    assert found[0] == pytest.approx(found[1], rel=2e-3)
+
+
 def test_one_pass():
     scaler = TemperatureScaler().fit(batches(LOGITS, LABELS), device="cuda", max_memory="400kB")
     assert scaler.result.mode == "one_pass"

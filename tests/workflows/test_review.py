@@ -14,7 +14,7 @@ from torch import nn
 
 import torchcal
 from tests.cli_support import refusal, result
-from tests.support import simulated, simulated_binary
+from tests.support import ignoring, simulated, simulated_binary
 from torchcal import CalibrationWarning, SegmentScaler, TemperatureScaler, review
 from torchcal import functional as F
 
@@ -68,7 +68,13 @@ def test_the_figures_of_a_binary_model():
 def test_the_page_says_what_to_do_and_what_to_doubt():
     assert "Fit a SegmentScaler" in review(LOGITS, LABELS, by=BY).read_text()
     assert "Nothing more needs repair" in review(TRUTH, LABELS).read_text()
-    assert "does not help" in review(TRUTH, LABELS, calibrator=TemperatureScaler(temperature=3)).read_text()
+    assert "Use no calibrator" in review(TRUTH, LABELS, calibrator=TemperatureScaler(temperature=3)).read_text()
+    assert "does not help" in review(TRUTH / 2, LABELS, calibrator=TemperatureScaler(temperature=3)).read_text()
+    assert "too few to tell" in review(TRUTH[30:60], LABELS[30:60]).read_text()
+    rounded = TRUTH.sigmoid().round(decimals=1)
+    with ignoring("a probability of 0"):
+        page = review(rounded, LABELS, calibrator=torchcal.IsotonicCalibrator(inputs="probs").fit(rounded, LABELS))
+    assert "these very rows" in page.read_text()
     assert (
         "these very rows"
         in review(2 * TRUTH, LABELS, calibrator=TemperatureScaler().fit(2 * TRUTH, LABELS)).read_text()

@@ -14,14 +14,14 @@ from torchcal._calibrators.registry import class_of
 from torchcal._calibrators.spline import SplineScaler
 from torchcal._core import notebook
 from torchcal._core.block import Block, join
-from torchcal._core.errors import shortened
+from torchcal._core.errors import check_keywords, shortened
 from torchcal._core.issues import Issue, argument, warn_of
 from torchcal._core.precision import moved
 from torchcal._core.ranks import Ranks
 from torchcal._data.model import in_eval_mode
 from torchcal._data.outputs import Output, with_logits
 from torchcal._data.rows import Rows
-from torchcal._data.segments import MOST_CELLS, UNNAMED, Segmentation, columns_of, segments_of
+from torchcal._data.segments import MOST_CELLS, UNNAMED, Segmentation, columns_of, is_one_vector, segments_of
 from torchcal._data.spec import Inputs, Layout, Spec, Task
 from torchcal._fitting.score_tests import measure_dependence
 from torchcal._fitting.segments import fit_segments, slope_features, with_effects
@@ -176,7 +176,7 @@ class SegmentScaler(Calibrator):
     def _places(self, by: Any) -> list[Tensor]:
         """For each column, every value's row in the table of effects; -1 for one that was never seen."""
         given, names = columns_of(by), [rule.column for rule in self._columns]
-        if len(given) == len(names) == 1 and UNNAMED in (*given, *names):
+        if len(given) == len(names) == 1 and (is_one_vector(by) or names == [UNNAMED]):
             given = dict(zip(names, given.values(), strict=True))
         if by is None:
             self._refuse()
@@ -220,10 +220,11 @@ class SegmentScaler(Calibrator):
         self._refuse()
 
     def _fit_by(self, model: nn.Module | None, data: Any, labels: Any, by: Any, **options: Any) -> Self:
+        check_keywords("fit", options, Calibrator.fit)
         group, max_memory = options.pop("process_group", None), options.pop("max_memory", None)
         if not (segments := segments_of(by, Ranks(group))):
             self._refuse()
-        warn_of(*(issue for column in segments for issue in column.issues if issue.code != "tiny_segments"))
+        warn_of(*(issue for column in segments for issue in column.issues))
         options = {"device": None, "progress": None} | options
         return self._fit(model, data, labels, group, max_memory, by=segments, **options)
 

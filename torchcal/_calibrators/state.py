@@ -174,7 +174,7 @@ class FittedMap(nn.Module):
             "dtype": self._dtype,
             "output": self.output,
             "fitted_by": self._fitted_by,
-            "notes": self.notes,
+            "notes": None if self.notes is None else str(self.notes),
         }
 
     def _restore(self, description: Mapping[str, Any]) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.loading import load
@@ -46,9 +47,12 @@ def apply(args: Namespace) -> Outcome:
     calibrator = saved_calibrator(args)
     if args.by and not calibrator._takes_by:
         raise ValueError(f"--by changes nothing, since {args.calibrator} was not fitted with it.")
+    args.n_unseen = 0
     n_rows, skipped = _from_table(calibrator, args) if is_table(args.file) else (_from_arrays(calibrator, args), 0)
     fields = {"method": calibrator._kind, "n_rows": n_rows, "rows_skipped": skipped, "written": args.write}
     shown = {"method": calibrator._kind, "rows": n_rows} | ({"left empty": skipped} if skipped else {})
+    if calibrator._takes_by:
+        fields["rows_unseen"] = shown["in new segments"] = args.n_unseen
     return fields | {"output": str(args.output)}, f"{aligned(shown)}\nwrote {args.write} to {args.output}"
 
 
@@ -72,8 +76,11 @@ def saved_calibrator(args: Namespace) -> Calibrator:
 def _add_fitted_columns(calibrator: SegmentScaler, args: Namespace) -> None:
     """Those that --by leaves out are sought under their own names. Each is read as it was for the fit."""
     rules, given = calibrator._columns, [Path(name).stem if Path(name).is_file() else name for name in args.by]
-    if len(rules) == len(given) == 1 and (args.command == "apply" or rules[0].column == UNNAMED):
+    if len(rules) == len(given) == 1 and (rules[0].column == UNNAMED or Path(args.by[0]).is_file()):
         calibrator._columns = rules = [replace(rules[0], column=given[0])]
+    names = [rule.column for rule in rules]
+    if args.command == "apply" and (others := [name for name in given if name not in names]):
+        raise ValueError(f"--by names {listed(others)}, but {args.calibrator} was fitted on {listed(names)}.")
     args.by += [rule.column for rule in rules if rule.column not in given]
     args.quantities = {rule.column: rule.edges is not None for rule in rules}
 
@@ -82,6 +89,9 @@ def _parts(calibrator: Calibrator, found: Predictions, args: Namespace) -> Itera
     if calibrator._spec.inputs == "logits":
         declared_inputs(args, found, f"{args.calibrator} was fitted on logits: if they are, pass --inputs logits.")
     found = found.exponentiated() if args.log else found
+    if isinstance(calibrator, SegmentScaler):
+        unseen = [(places < 0).reshape(len(places), -1).any(1) for places in calibrator._places(found.segments)]
+        args.n_unseen = int(pad_sequence(unseen).any(1).sum())
     reading = {"weights": found.weights, "device": args.device, "whole_samples": True, "by": found.segments}
     batches = calibrated_batches(calibrator, found.scores, found.labels, probabilities=args.write == "probs", **reading)
     with found.naming_lines():

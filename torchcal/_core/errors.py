@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -79,6 +79,12 @@ def check_number(name: str, value: object, *, allow_zero: bool = False) -> float
         sign = "non-negative" if allow_zero else "positive"
         raise ValueError(f"{name} must be finite and {sign}, but is {number}.")
     return number
+
+
+def check_keywords(name: str, given: Iterable[str], like: Callable[..., object]) -> None:
+    """For a function that passes on the keywords of another."""
+    if unknown := set(given) - set(inspect.signature(like).parameters):
+        raise TypeError(f"{name}() got an unexpected keyword argument {min(unknown)!r}")
 
 
 def shortened(name: Any, printable: bool = False) -> Any:

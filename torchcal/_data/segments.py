@@ -29,6 +29,7 @@ MOST_CELLS = 2**22
 UNNAMED = "by"
 _N_QUANTILES = 10
 _MANY_CODES = 50
+_FLOAT32_DIGITS = 7
 _MISSING = ""
 
 
@@ -81,12 +82,16 @@ class Segments(NamedTuple):
     issues: list[Issue]
 
 
+def is_one_vector(by: Any) -> bool:
+    return not (isinstance(by, Mapping) or hasattr(type(by), "columns"))
+
+
 def columns_of(by: Any) -> dict[str, Any]:
     """The columns of a vector, a mapping of names to vectors, or a DataFrame."""
     if by is None:
         return {}
-    if not (isinstance(by, Mapping) or hasattr(by, "columns")):
-        return {UNNAMED: by}
+    if is_one_vector(by):
+        return {name if isinstance(name := getattr(by, "name", None), str) else UNNAMED: by}
     names = list(by if isinstance(by, Mapping) else getattr(by, "column_names", by.columns))
     if not names or len(set(map(str, names))) < len(names):
         raise ValueError(f"by must have at least one column, each with a name of its own, but has {names}.")
@@ -131,7 +136,10 @@ def _segments(column: str, values: Any) -> Segments:
 def _distinct(values: Any) -> tuple[Any, Any]:
     """The different values, and each one's index into them."""
     if values.dtype.kind not in "OT":
-        distinct, codes = np.unique(values.astype(str) if values.dtype.kind == "S" else values, return_inverse=True)
+        distinct, codes = np.unique(
+            np.char.decode(values, errors="backslashreplace") if values.dtype.kind == "S" else values,
+            return_inverse=True,
+        )
         return distinct, codes.reshape(values.shape)
     places: dict[Any, int] = {}
     codes = np.fromiter((places.setdefault(value, len(places)) for value in values.flat), np.int64, values.size)
@@ -145,14 +153,24 @@ def _key(value: Any) -> str:
         return _MISSING
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
-    if isinstance(value, np.datetime64 | datetime.date) and getattr(value, "tzinfo", None) is None:
+    if isinstance(value, datetime.datetime) and value.tzinfo is not None:
+        value = value.astimezone(datetime.UTC).replace(tzinfo=None)
+    if isinstance(value, np.datetime64 | datetime.date):
         return str(np.datetime_as_string(np.array(value, dtype="datetime64[us]"), unit="auto"))
-    return str(value)
+    if isinstance(value, np.timedelta64 | datetime.timedelta):
+        return f"{np.array(value, dtype='timedelta64[us]') / np.timedelta64(1, 's')} s"
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 def _plainly(key: str) -> str:
-    """Without what saving a table adds: 7 becomes "7.0" beside a missing value, and True may become "TRUE"."""
-    return key.title() if key.lower() in ("true", "false") else re.sub(r"^(-?\d+)\.0$", r"\1", key)
+    """Without what a table or a dtype changes: spaces, the form of accents, TRUE for 1, and 7,0 or 7.0000001 for 7."""
+    key = unicodedata.normalize("NFC", key).strip()
+    if number := re.fullmatch(r"(-?\d+)[.,](\d+)", key):
+        whole, fraction = number.groups()
+        if len(fraction) >= _FLOAT32_DIGITS:
+            return f"{float(f'{whole}.{fraction}'):.{_FLOAT32_DIGITS - 1}g}"
+        return whole if fraction == "0" else f"{whole}.{fraction}"
+    return {"true": "1", "false": "0"}.get(key.lower(), key)
 
 
 def _loosely(key: str) -> str:
@@ -174,12 +192,19 @@ def _bins(numbers: Any, edges: list[float]) -> Any:
 
 
 def _cut(column: str, numbers: Any, codes: Any) -> Segments:
+    """A value that fills a tenth by itself is a segment, and the others are cut into tenths."""
     values = numbers[codes]
-    levels = np.arange(1, _N_QUANTILES) / _N_QUANTILES
-    edges = np.unique(np.quantile(values[np.isfinite(values)], levels, method="lower")).tolist()
-    digits = next(digits for digits in range(3, 18) if len({f"{edge:.{digits}g}" for edge in edges}) == len(edges))
-    shown = [f"{edge:.{digits}g}" for edge in edges]
+    known, counts = np.unique(values[np.isfinite(values)], return_counts=True)
+    is_heavy = counts * _N_QUANTILES >= counts.sum()
+    ranks = np.cumsum(counts * ~is_heavy)
+    tenths = np.searchsorted(ranks, (ranks[-1] - 1) * np.arange(1, _N_QUANTILES) // _N_QUANTILES + 1)
+    tops = np.unique([*tenths, *np.flatnonzero(is_heavy), *np.flatnonzero(is_heavy) - 1])
+    tops = tops[(tops >= 0) & (tops < len(known) - 1)]
+    digits = next(digits for digits in range(3, 18) if len({f"{top:.{digits}g}" for top in known[tops]}) == len(tops))
+    shown = [f"{top:.{digits}g}" for top in known[tops]]
     names = [f"up to {shown[0]}", *(f"{low} to {high}" for low, high in pairwise(shown)), f"over {shown[-1]}"]
+    # Midway to the next value, so that rounding to another dtype moves no row over an edge.
+    edges = np.minimum(known[tops] / 2 + known[tops + 1] / 2, np.nextafter(known[tops + 1], -np.inf)).tolist()
     return Segments(Segmentation(column, [*names, _MISSING], edges), [*names, "nan"], _bins(values, edges), [])
 
 
@@ -207,7 +232,7 @@ def _nearly_all_different(n_names: int, n_values: int) -> list[Issue]:
         f"The {n_values:,} values of {argument('by')} are {n_names:,} different texts, each a segment of its own, so a "
         "fault is likely to be missed. Give a quantity as numbers, with NaN for a missing one, and times as periods."
     )
-    return [Issue("tiny_segments", text)]
+    return [Issue("many_segments", text)]
 
 
 def _spelt_alike(names: Sequence[Any]) -> list[Issue]:

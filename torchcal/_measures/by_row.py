@@ -14,7 +14,6 @@ from torchcal._core.sums import Sums, on_host, summed
 from torchcal._data.label_counts import LabelCounts, label_sums
 from torchcal._data.reader import Reader
 from torchcal._fitting.folds import mean_and_error
-from torchcal._measures.forecasts import kind_for
 from torchcal._measures.scores import weighted_losses
 from torchcal._measures.tallies import measure
 
@@ -60,7 +59,8 @@ def interval_of_score(preds: Any, target: Any, score: str, level: float, **optio
 
 def area_under_roc(preds: Any, target: Any, **options: Any) -> Tensor:
     def kernel(block: Block, reader: Reader) -> Sums:
-        kind_for(reader.layout, "positive")
+        if block.width > 2 and not block.sigmoid:
+            raise ValueError(f"An AUC needs two classes, but there are {block.width}. Pass one against the rest.")
         block = block.without_padding()
         # The scores themselves are ranked, since probabilities would round large logits into ties.
         scores, yes = to_float64(block.scores), to_float64(block.targets())

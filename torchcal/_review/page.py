@@ -16,7 +16,7 @@ from torchcal import __version__
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.registry import KINDS
 from torchcal._core.block import Block
-from torchcal._core.errors import check_number
+from torchcal._core.errors import check_keywords, check_number
 from torchcal._core.issues import argument, listening, warn
 from torchcal._core.ranks import Ranks
 from torchcal._data.collector import read_rows
@@ -27,6 +27,7 @@ from torchcal._data.segments import columns_of, segments_of
 from torchcal._data.spec import Spec
 from torchcal._review.stage import Stage
 from torchcal._storage.atomic import PathLike, atomic_path, check_writable
+from torchcal._workflows.report import report
 from torchcal._workflows.report_result import BEYOND_TEMPERATURE, NO_EVIDENCE, OVERCONFIDENT, UNDERCONFIDENT, Report
 
 _VERDICTS = {
@@ -37,6 +38,8 @@ _VERDICTS = {
 }
 _ALPHA = 0.01
 """Four kinds of test share a report's 5%, so a row below this is sure to be in its verdict too."""
+_TOO_WIDE = 0.1
+"""Rows that cannot rule out this ECE clear no model."""
 _MOST_SEGMENTS, _MOST_CLASSES, _MOST_CELLS = 1000, 10, 400
 """What a page can still show: rows of segments and of classes, and cells of a confusion table."""
 
@@ -78,6 +81,7 @@ def review(
     """
     from torchcal import plot
 
+    check_keywords("review", options, report)
     check_writable(Path(path))
     if threshold is not None and not check_number("threshold", threshold) < 1:
         raise ValueError(f"{argument('threshold')} must be a probability below 1, but is {threshold}.")
@@ -92,9 +96,11 @@ def review(
     if costs is not None or threshold is not None:
         if threshold is not None and not (before.is_binary or before.scores.shape == before.labels.shape):
             raise ValueError(f"{argument('threshold')} needs a binary or multilabel task. Pass {argument('costs')}.")
+        if before.labels.is_floating_point() and before.labels.frac().any():
+            raise ValueError("Decisions are counted by true class, so costs and threshold cannot take soft labels.")
         decided = [stage.decided(costs, threshold) for stage in stages]
 
-    image, is_in_sample = io.BytesIO(), calibrator is not None and _was_fitted_on(calibrator, reports[0])
+    image, is_in_sample = io.BytesIO(), calibrator is not None and _was_fitted_on(calibrator, *reports)
     curves = {stage.name * (calibrator is not None): stage.curve() for stage in stages}
     figure: Any = plot.draw_reliability(curves).figure
     figure.savefig(image, format="png", dpi=140, metadata={"Software": None})
@@ -192,19 +198,21 @@ def _after(before: Stage, calibrator: Calibrator) -> Stage:
     return replace(before, name="after", scores=logits, spec=before.spec | {"inputs": "logits"})
 
 
-def _was_fitted_on(calibrator: Calibrator, found: Report) -> bool:
-    result = calibrator._result
-    return (
-        result is not None
-        and result.n_samples == found.n_samples
-        and math.isclose(result.nll_before, found.nll, rel_tol=1e-5)
-    )
+def _was_fitted_on(calibrator: Calibrator, before: Report, after: Report) -> bool:
+    """Either NLL will do, since a stated 0 makes one infinite."""
+    if (result := calibrator._result) is None or result.n_samples != before.n_samples:
+        return False
+    pairs = ((result.nll_before, before.nll), (result.nll_after, after.nll))
+    return any(math.isclose(*pair, rel_tol=1e-5) for pair in pairs)
 
 
 def _advice(reports: Sequence[Report], is_in_sample: bool) -> list[str]:
     first, last, advice = reports[0], reports[-1], []
     if is_in_sample:
         advice.append("The calibrator was fitted on these very rows, which flatters it. Review it on others.")
+    if first is not last and first.verdict == NO_EVIDENCE and last.nll > first.nll:
+        advice.append(f"Use no calibrator: this one raises the NLL from {first.nll:.4g} to {last.nll:.4g}.")
+        last = first
     if first is not last:
         change = f"the NLL goes from {first.nll:.4g} to {last.nll:.4g}"
         if first.verdict == NO_EVIDENCE and last.verdict == NO_EVIDENCE:
@@ -224,6 +232,8 @@ def _advice(reports: Sequence[Report], is_in_sample: bool) -> list[str]:
         advice.append("No repair is sure to help with what was found. Gather more labelled rows, and review again.")
     elif last.findings:
         advice.append("No further repair is worth making.")
+    elif last.notes or last.ece_high > _TOO_WIDE:
+        advice.append(f"These rows are too few to tell: an ECE of {last.ece_high:.1%} is possible. Gather more.")
     else:
         advice.append(f"Nothing more needs repair. An ECE of up to {last.ece_high:.1%} cannot be ruled out.")
     return advice

@@ -184,7 +184,9 @@ def _read_lines(path: Path, encoding: str | None) -> tuple[Any, str]:
     start, codes = 3 * data.startswith(b"\xef\xbb\xbf"), np.frombuffer(data, np.uint8)
     returns = np.flatnonzero(codes[:-1] == 13 if b"\r" in data else [])
     ends = np.sort(np.r_[np.flatnonzero(codes[:-1] == 10), returns[codes[returns + 1] != 10]], kind="stable") + 1
-    return _cut(pa.py_buffer(data), np.r_[start, ends, len(data)]), "utf_8_sig" if start else encoding
+    owned = pa.BufferOutputStream()  # An Arrow thread that frees Python's memory can abort the process as it exits.
+    owned.write(data)
+    return _cut(owned.getvalue(), np.r_[start, ends, len(data)]), "utf_8_sig" if start else encoding
 
 
 def _cut(data: Any, offsets: Any) -> Any:
