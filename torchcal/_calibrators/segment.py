@@ -93,10 +93,12 @@ class SegmentScaler(Calibrator):
     The other arguments are `Calibrator`'s. `fit` and every way of applying the map also take `by`.
 
     Examples:
-        >>> probs, labels = torch.full((800,), 0.5), torch.tensor([1, 1, 1, 0] * 100 + [1, 0, 0, 0] * 100)
-        >>> scaler = SegmentScaler(inputs="probs").fit(probs, labels, by={"city": ["Oslo"] * 400 + ["Rome"] * 400})
-        >>> scaler.predict_proba(probs[:3], by={"city": ["Oslo", "Rome", "Lima"]}).round(decimals=2)
-        tensor([0.7500, 0.2500, 0.5000])
+        >>> _ = torch.manual_seed(0)
+        >>> logits, city = torch.randn(20_000), ["Oslo", "Rome"] * 10_000
+        >>> labels = torch.bernoulli((logits + torch.tensor([1.0, -1.0] * 10_000)).sigmoid())
+        >>> scaler = SegmentScaler().fit(logits, labels, by={"city": city})
+        >>> scaler.predict_proba(torch.zeros(3), by={"city": ["Oslo", "Rome", "Lima"]}).round(decimals=1)
+        tensor([0.7000, 0.3000, 0.5000])
     """
 
     _kind = "segment"
