@@ -87,13 +87,20 @@ class Rows:
                 self.progress.advance(len(block))
 
     def sum(
-        self, kernel: Callable[[Block], S], *, tiled: bool = False, device: torch.device = HOST, is_pass: bool = True
+        self,
+        kernel: Callable[[Block], S],
+        *,
+        tiled: bool = False,
+        device: torch.device = HOST,
+        is_pass: bool = True,
+        rest: Callable[[], S] | None = None,
     ) -> S:
         """Add up a kernel over all blocks and ranks. An error on one rank is raised on all.
 
         Args:
             tiled: Give the kernel tiles, as it holds several copies of every score and makes many calls.
             device: Where the result is wanted. Only a tensor of one process can stay on its device.
+            rest: Gives what the kernel has held back, after this rank's last block.
         """
         blocks: Iterable[Block] = self.blocks(is_pass)
         if tiled:
@@ -102,6 +109,8 @@ class Rows:
         try:
             for block in blocks:
                 total = added(total, kernel(block))
+            if rest is not None:
+                total = added(total, rest())
         except Exception as error:
             self.ranks.raise_together(error)
         if self.ranks.group is not None or self.device != device:

@@ -13,16 +13,18 @@ No pass is made at the optimum itself. So each sum comes with its derivative, an
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from torchcal._core.block import Block, Column
+from torchcal._core.block import Block, Column, join
+from torchcal._core.buffer import BatchBuffer
 from torchcal._core.design_effect import FEW_GROUPS, centred
 from torchcal._core.precision import HOST, moved, to_float64, work_dtype
-from torchcal._core.sums import Sums, summed
+from torchcal._core.sums import Sums, added, summed
 from torchcal._data.grouping import Grouping
 from torchcal._data.label_counts import Weighting
 from torchcal._kernels.backends import native_for
@@ -36,6 +38,8 @@ _GROUP_BUCKETS, _PAIR_BUCKETS = 1024, 256
 """B buckets give an error to within 1 / sqrt(2 B): 2% and 4%. The second are stored in checkpoints."""
 _CPU_SLOPES, _DEVICE_SLOPES = 2**17, 2**24
 """So many are held at once: what a CPU's cache holds, and what keeps a GPU busy."""
+_FEW_ROWS = 2**13
+"""On fewer, adding up costs its calls alone."""
 _LEAST_ERROR = 1e-5
 """Relative to T. A smaller difference may be the search's own."""
 
@@ -51,46 +55,80 @@ class Influence(NamedTuple):
 
 def sums_with_slopes(block: Block, kernel: SlopeKernel, n_scales: int, grouping: Grouping) -> Sums:
     """The kernel's total as "cards", and for its first scales the sums that `error_at` takes."""
-    native = None if grouping.is_grouped or grouping.is_paired else native_for(block.scores)
-    if native is not None and native.takes_squares(block) and not block.probs:
-        squares = torch.empty(n_scales, 2, dtype=torch.float64, device=HOST)
-        return {"cards": kernel(block, squares), "squares": squares, "repeats": squares}
-    n_labels = block.width if block.sigmoid else 1
-    step = max(1, (_CPU_SLOPES if block.scores.is_cpu else _DEVICE_SLOPES) // (n_scales * n_labels))
-    run = block.columns["group"].run
-    if grouping.is_grouped and _shared_rows(block.columns["group"]) == len(block):
-        step = len(block)  # One image, whose sums are those of its group.
-    elif run < step:
-        step -= step % run
-    tiles = [block] if len(block) <= step else (block[start : start + step] for start in range(0, len(block), step))
-    return summed(lambda tile: _tile_sums(tile, kernel, n_scales, grouping), tiles)
+    summing = SlopeSums(kernel, n_scales, grouping)
+    return added(summing(block), summing.rest())
 
 
-def _tile_sums(tile: Block, kernel: SlopeKernel, n_scales: int, grouping: Grouping) -> Sums:
-    groups = tile.columns["group"]
-    n_shared = _shared_rows(groups) if grouping.is_grouped else 1
-    if grouping.is_grouped and n_shared == len(tile):
-        cards = kernel(tile, None)
-        slopes = cards[:n_scales, 1:3, None]
-    else:
+class SlopeSums:
+    """`sums_with_slopes` for the blocks of one pass. The slopes of small blocks wait, and are added up together."""
+
+    def __init__(self, kernel: SlopeKernel, n_scales: int, grouping: Grouping) -> None:
+        self._kernel, self._n_scales, self._grouping = kernel, n_scales, grouping
+        self._waiting = BatchBuffer(join, _FEW_ROWS)
+
+    def __call__(self, block: Block) -> Sums:
+        grouping, groups = self._grouping, block.columns["group"]
+        native = None if grouping.is_grouped or grouping.is_paired else native_for(block.scores)
+        if native is not None and native.takes_squares(block) and not block.probs:
+            squares = torch.empty(self._n_scales, 2, dtype=torch.float64, device=HOST)
+            return {"cards": self._kernel(block, squares), "squares": squares, "repeats": squares}
+        room = _CPU_SLOPES if block.scores.is_cpu else _DEVICE_SLOPES
+        if grouping.is_grouped and groups.run > 1 and block.weights is None and block.scores.is_cpu:
+            room *= 8  # They are added up within each sample at once, with no copy in float64.
+        step = max(1, room // (self._n_scales * (block.width if block.sigmoid else 1)))
+        if groups.run < step:
+            step -= step % groups.run
+        if len(block) <= step or self._is_one_group(block):
+            return self._tile_sums(block)
+        return summed(self._tile_sums, (block[start : start + step] for start in range(0, len(block), step)))
+
+    def rest(self) -> Sums:
+        """Of the rows that still wait."""
+        return self._sums_of(self._waiting.drain())
+
+    def _is_one_group(self, block: Block) -> bool:
+        return self._grouping.is_grouped and _shared_rows(block.columns["group"]) == len(block)
+
+    def _tile_sums(self, tile: Block) -> Sums:
+        if self._is_one_group(tile):  # Such as one image, whose slopes need not be kept.
+            cards = self._kernel(tile, None)
+            return {"cards": cards} | self._unit_sums(cards[: self._n_scales, 1:3, None], tile)
         n_labels = tile.scores.numel() if tile.sigmoid else len(tile)
-        slopes = tile.scores.new_empty((n_scales, 2, n_labels), dtype=work_dtype(tile.scores.dtype))
-        cards = kernel(tile, slopes)
+        slopes = tile.scores.new_empty((self._n_scales, 2, n_labels), dtype=work_dtype(tile.scores.dtype))
+        sums = {"cards": self._kernel(tile, slopes)}
+        if tile.soft or len(tile) >= _FEW_ROWS:
+            return sums | self._label_sums(slopes, tile)
+        own = replace(tile, scores=slopes.view(-1, n_labels).T)
+        return sums | self._sums_of(self._waiting.push(own, own.form(), n_labels))
+
+    def _sums_of(self, due: Iterable[Block]) -> Sums:
+        """Of blocks that hold slopes in place of scores."""
+        sums: Sums = {}
+        for block in due:
+            sums = added(sums, self._label_sums(block.scores.T.reshape(self._n_scales, 2, -1), block))
+        return sums
+
+    def _label_sums(self, slopes: Tensor, tile: Block) -> Sums:
+        """From (scales, 2, labels) unweighted slopes."""
         if tile.weights is not None:
             slopes = to_float64(slopes) * to_float64(tile.weights).flatten()
-        if n_labels > len(tile) // n_shared:
-            slopes = slopes.view(n_scales, 2, len(tile) // n_shared, -1).sum(3)
-    sums = {"cards": cards}
-    if not grouping.is_grouped:
-        sums |= _squares(slopes, tile.weights)
-    if grouping.is_grouped or grouping.is_paired:
-        numbers = groups[::n_shared].values()
-        if grouping.is_grouped:
-            sums["groups"] = _by_bucket(slopes, numbers, _GROUP_BUCKETS)
-        if grouping.is_paired:
-            sums["pairs"] = _by_bucket(slopes, numbers, _PAIR_BUCKETS)
-            sums["labels"] = _by_bucket(_label_marks(tile).view(len(numbers), -1).sum(1), numbers, _PAIR_BUCKETS)
-    return sums
+        n_units = len(tile) // (_shared_rows(tile.columns["group"]) if self._grouping.is_grouped else 1)
+        if slopes.shape[2] > n_units:
+            slopes = slopes.unflatten(2, (n_units, -1)).sum(3)
+        return self._unit_sums(slopes, tile)
+
+    def _unit_sums(self, slopes: Tensor, tile: Block) -> Sums:
+        """From the weighted slopes of rows, or of equal runs of rows that share a group."""
+        grouping = self._grouping
+        sums = {} if grouping.is_grouped else _squares(slopes, tile.weights)
+        if grouping.is_grouped or grouping.is_paired:
+            numbers = tile.columns["group"][:: len(tile) // slopes.shape[2]].values()
+            if grouping.is_grouped:
+                sums["groups"] = _by_bucket(slopes, numbers, _GROUP_BUCKETS)
+            if grouping.is_paired:
+                sums["pairs"] = _by_bucket(slopes, numbers, _PAIR_BUCKETS)
+                sums["labels"] = _by_bucket(_label_marks(tile).view(len(numbers), -1).sum(1), numbers, _PAIR_BUCKETS)
+        return sums
 
 
 def _shared_rows(groups: Column) -> int:

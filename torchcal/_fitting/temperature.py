@@ -29,7 +29,7 @@ from torchcal._core.zero_floor import Floor
 from torchcal._data.rows import Rows
 from torchcal._fitting.grid import SCALES, floor_correction, grid_summary, grid_with_slopes, optimum_between, scales_of
 from torchcal._fitting.lbfgs import bisect
-from torchcal._fitting.standard_error import Influence, error_at, sums_with_slopes
+from torchcal._fitting.standard_error import Influence, SlopeSums, error_at
 from torchcal._kernels.backends import TemperatureSums
 from torchcal._kernels.sigmoid import temperature_sums
 
@@ -221,7 +221,8 @@ class _Objective:
             return temperature_sums(block, scales, n_derived, slopes)
 
         if self._with_error:
-            sums = self._rows.sum(lambda block: sums_with_slopes(block, kernel, n_derived, self._rows.reader.grouping))
+            summing = SlopeSums(kernel, n_derived, self._rows.reader.grouping)
+            sums = self._rows.sum(summing, rest=summing.rest)
             for index, scale in enumerate(scales[:n_derived]):
                 self.slope_sums[scale] = sums | {key: sums[key][index:] for key in sums if index and key != "labels"}
         else:
