@@ -44,7 +44,7 @@ def brier_kind(layout: Layout) -> Kind:
 
 def brier_sum(block: Block, layout: Layout) -> Tensor:
     if layout.task == "multiclass" and not block.probs:
-        tiles = block.tiles(shrink=2)
+        tiles = block.tiles(shrink=4)
         parts = [tile.weighted_sum(tile.subtract_targets(probabilities(tile)).square_().sum(1)) for tile in tiles]
     else:
         parts = [

@@ -101,7 +101,7 @@ class Trials:
         return gain, float((fitted.slope if method == "platt" else fitted.weight).mean())
 
     def helps_segment(self, segment: Place, rival: Calibrator | None) -> bool:
-        """Whether, in cross-validation, a `SegmentScaler` beats the raw outputs and the repair of all rows.
+        """Whether, in cross-validation, a `SegmentScaler` beats the raw outputs and the repairs of all rows.
 
         It must do so beyond chance on this segment, and be no worse on all rows.
         """
@@ -110,7 +110,7 @@ class Trials:
         if len(groups) == 0 or groups.max() < 2 * _N_FOLDS:
             return False
         weights = sample.all_weights().reshape(len(sample), -1)
-        for other in {None, rival}:
+        for other in [None] if rival is None else [None, self.fitted("temperature"), rival]:
             if other not in self._gains:
                 logits = sample.scores if other is None else other.calibrate(sample.scores)
                 gains = (score_rows(sample, logits).nll - self._held_out_nll).reshape(len(sample), -1)
