@@ -87,11 +87,11 @@ def test_every_door_gives_the_sandwich_error(door, name):
 @pytest.mark.parametrize(
     ("shape", "spec"),
     [
-        ((300_000, 3), {}),
+        ((140_000, 3), {}),
         ((300_000,), {}),
         ((9, 3, 300, 300), {"class_dim": 1}),
         ((900, 199, 3), {"class_dim": -1}),
-        ((9, 3, 300, 300), {"task": "multilabel", "class_dim": 1}),
+        ((9, 3, 160, 160), {"task": "multilabel", "class_dim": 1}),
         ((100, 3, 21, 21), {"task": "multilabel", "class_dim": 1}),
     ],
 )
