@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.loading import load
 from torchcal._calibrators.segment import SegmentScaler
-from torchcal._cli.from_arrays import array_segments, stored_scores
+from torchcal._cli.from_arrays import array_segments, column_name, stored_scores
 from torchcal._cli.from_table import complete_rows, open_table, read_scores, read_segments
 from torchcal._cli.outputs import Outcome, aligned, check_output
 from torchcal._cli.predictions import Predictions, declared_inputs, is_table
@@ -75,7 +75,7 @@ def saved_calibrator(args: Namespace) -> Calibrator:
 
 def _add_fitted_columns(calibrator: SegmentScaler, args: Namespace) -> None:
     """Those that --by leaves out are sought under their own names. Each is read as it was for the fit."""
-    rules, given = calibrator._columns, [Path(name).stem if Path(name).is_file() else name for name in args.by]
+    rules, given = calibrator._columns, list(map(column_name, args.by))
     if len(rules) == len(given) == 1 and (rules[0].column == UNNAMED or Path(args.by[0]).is_file()):
         calibrator._columns = rules = [replace(rules[0], column=given[0])]
     names = [rule.column for rule in rules]

@@ -65,9 +65,13 @@ def _weights(args: Namespace) -> Array:
     return _named(args.file, _arrays_of(args.file, "--weights"), "--weights", [args.weights])
 
 
-def array_segments(args: Namespace) -> dict[str, Any] | None:
+def column_name(by: str) -> str:
     """A file of its own is named by its stem, so that a fit's column is found again in another folder."""
-    columns = {Path(name).stem if Path(name).is_file() else name: _ids(args.file, "--by", name) for name in args.by}
+    return Path(by).stem if Path(by).is_file() else by
+
+
+def array_segments(args: Namespace) -> dict[str, Any] | None:
+    columns = {column_name(name): _ids(args.file, "--by", name) for name in args.by}
     if len(columns) < len(args.by):
         raise ValueError(f"The files of --by must differ in more than their folder and suffix: {listed(args.by)}.")
     return columns or None

@@ -154,14 +154,21 @@ def read_segments(table: Table, args: Namespace, decimal: str, kept: Any) -> dic
         column = _one_column(table, "by", name)
         texts, codes = spellings(as_text(table, column))
         mark = "." if table.text is None or not table.text.separator else decimal
-        numbers = [math.nan if is_missing(text) else number_in(text, mark) for text in texts]
-        is_quantity = args.quantities.get(name)
-        if is_quantity is None and len(texts) > MOST_LEVELS and None not in numbers:
-            is_quantity = is_a_quantity(np.unique(np.array(numbers)))
-            warn_of(*([] if is_quantity else looks_like_a_quantity(np.array(numbers))))
+        is_quantity = args.quantities[name] if name in args.quantities else _holds_a_quantity(texts, mark)
         values = read_numbers(table, column, mark) if is_quantity else np.array(tidied(texts), dtype=object)[codes]
         found[name] = values[kept]
     return found or None
+
+
+def _holds_a_quantity(texts: list[str], decimal: str) -> bool:
+    """It warns of whole numbers that may be one."""
+    numbers = [math.nan if is_missing(text) else number_in(text, decimal) for text in texts]
+    if len(texts) <= MOST_LEVELS or None in numbers:
+        return False
+    if is_a_quantity(np.unique(np.array(numbers))):
+        return True
+    warn_of(*looks_like_a_quantity(np.array(numbers)))
+    return False
 
 
 def _groups(table: Table, column: int) -> Any:

@@ -69,10 +69,6 @@ class Residuals(NamedTuple):
         cells = sums["residuals"]
         return Residuals._make([*cells[:5], cells[5:], sums["bucket_weights"]])
 
-    def pooled(self) -> "Residuals":
-        """As one segment."""
-        return Residuals._make([*(part.sum(-2, keepdim=True) for part in self[:-1]), self.bucket_weights])
-
     def dependence(self, columns: slice, added: bool = False) -> float:
         """The group effect of these columns together, or of their sum; 1 unless the data show one."""
         weights = self.bucket_weights
@@ -197,15 +193,15 @@ def lone_biases(score: Tensor, variance: Tensor, effect: Tensor | float) -> Tens
 
 
 def temperature_effect(sums: Residuals, counts: LabelCounts, is_grouped: bool) -> float:
-    """The design effect of the one slope that all classes or labels share."""
-    slopes, pooled = slice(len(counts.positives), None), sums.pooled()
-    variance, seen, scatter = (part[:, slopes].sum() for part in (pooled.variance, pooled.seen, pooled.scatter))
+    """The design effect of the one slope that all classes or labels share. `sums` are of one segment."""
+    slopes = slice(len(counts.positives), None)
+    variance, seen, scatter = (part[:, slopes].sum() for part in (sums.variance, sums.seen, sums.scatter))
     effect = 1.0
     if is_grouped or counts.weighting == "sampling":
         effect = float(weight_effect(variance, seen, scatter, counts.row_weight))
     if is_grouped:
-        return effect * float(group_effect(pooled.totals[:, 0, slopes].sum(1), scatter))
-    return effect * pooled.dependence(slopes, added=True) if len(pooled.totals) else effect
+        return effect * float(group_effect(sums.totals[:, 0, slopes].sum(1), scatter))
+    return effect * sums.dependence(slopes, added=True) if len(sums.totals) else effect
 
 
 def p_value_of(deviance: float) -> float:

@@ -17,7 +17,7 @@ from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.registry import KINDS
 from torchcal._core.block import Block
 from torchcal._core.errors import check_keywords, check_number
-from torchcal._core.issues import argument, listening, warn
+from torchcal._core.issues import argument, listening, warn_of
 from torchcal._core.ranks import Ranks
 from torchcal._data.collector import read_rows
 from torchcal._data.grouping import id_array, segment_column
@@ -163,8 +163,8 @@ def _read(
         if rows.mode != "resident":
             raise ValueError(f"A review holds all rows, and these exceed {argument('max_memory')}. Use a sample.")
         block, grouping, layout = rows.as_block().on_host(), rows.reader.grouping, rows.layout
-    for issue in [] if options.get("model") is None else mode_issues(options["model"]):
-        warn(*issue)
+    if options.get("model") is not None:
+        warn_of(*mode_issues(options["model"]))
     flat = {
         name: np.concatenate([own[name].ravel() for own in everyone])[block.column(segment_column(index)).numpy()]
         for index, name in enumerate(everyone[0])

@@ -86,7 +86,7 @@ class Diagnosis:
         self._is_grouped = self.rows.reader.grouping.is_grouped and len(self.stated.residuals.totals) > 0
         self._is_multilabel = layout.sigmoid and self._width > 1
         self._step = math.log(self.fit.scale / self.scaled.scale)
-        self._overall = score_tests(self.stated.residuals.pooled(), counts, self._is_grouped)
+        self._overall = score_tests(self.stated.residuals, counts, self._is_grouped)
         columns = self.rows.reader.grouping.segments
         self._places = [(index, code) for index, column in enumerate(columns) for code in range(len(column.names))]
         self._names = [
@@ -149,7 +149,7 @@ class Diagnosis:
         tests = self._overall
         if is_scaled:
             found.append(self._temperature(p_temperature, self.before.p_value if only_the_curve else 1.0))
-            tests = score_tests(self.scaled.residuals.pooled(), counts, self._is_grouped, self._step)
+            tests = score_tests(self.scaled.residuals, counts, self._is_grouped, self._step)
         if float(self._class_p_values(tests).min()) < self._alpha:
             found.append(self._bias(tests, is_scaled))
         elif self.after.p_value < self._alpha and (is_scaled or self.before.p_value < self._alpha):
@@ -165,7 +165,8 @@ class Diagnosis:
             return BEYOND_TEMPERATURE, tuple(found)
         shares = {name: row.weight / counts.weight for name, row in self.segments().items()}
         # Columns may show the same fault, so their gains are averaged.
-        n_columns = len({self._places[self._names.index(f.where[0])][0] for f in found if f.kind == "segment"})
+        place_of = dict(zip(self._names, self._places, strict=True))
+        n_columns = len({place_of[f.where[0]][0] for f in found if f.kind == "segment"})
         left = sum(f.gain * (shares[f.where[0]] / n_columns if f.kind == "segment" else 1) for f in found[1:])
         by_temperature = OVERCONFIDENT if fit.temperature > 1 else UNDERCONFIDENT
         return BEYOND_TEMPERATURE if left > found[0].gain else by_temperature, tuple(found)
@@ -204,9 +205,7 @@ class Diagnosis:
         """Where all labels are rare, one bias of them all passes for a temperature, and no label alone shows it."""
         tests, width, counts = self._overall, self._width, self.rows.counts
         biases, slopes = slice(width), slice(width, None)
-        effect = (
-            self.stated.residuals.pooled().dependence(biases, added=True) if len(self.stated.residuals.totals) else 1
-        )
+        effect = self.stated.residuals.dependence(biases, added=True) if len(self.stated.residuals.totals) else 1
         score, variance = float(tests.score[0, biases].sum()), float(tests.variance[0, biases].sum())
         deviance = score**2 / max(float((tests.variance * tests.effect)[0, biases].sum()), variance * effect)
         slope = float(tests.score[0, slopes].sum() ** 2 / tests.variance[0, slopes].sum()) / slope_effect
