@@ -17,7 +17,7 @@ from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.threshold import raw_score_at
 from torchcal._core.bins import width_edges
 from torchcal._core.block import Block
-from torchcal._core.errors import NoRowsError, check_choice, check_number, naming_unknown_keywords
+from torchcal._core.errors import NoRowsError, check_choice, check_number, check_share, naming_unknown_keywords
 from torchcal._core.issues import warn_of
 from torchcal._core.precision import HOST, moved, to_float64, work_dtype
 from torchcal._core.sums import Sums
@@ -278,11 +278,8 @@ def raw_threshold(calibrator: Calibrator, threshold: float, dtype: torch.dtype |
     """
     if not isinstance(calibrator, Calibrator):
         raise TypeError(f"calibrator must be a torchcal calibrator, but is a {type(calibrator).__name__}.")
-    level = check_number("threshold", threshold)
-    if level >= 1:
-        raise ValueError(f"threshold must be a probability below 1, but is {level}. See optimal_threshold.")
     check_choice("dtype", dtype, (torch.float16, torch.bfloat16, torch.float32, torch.float64, None))
-    found = raw_score_at(calibrator, level)
+    found = raw_score_at(calibrator, check_share("threshold", threshold))
     rounded = found.to(dtype or getattr(torch, calibrator._dtype or "float32"))
     found = torch.where(rounded > found, rounded.nextafter(rounded.new_tensor(-math.inf)), found)
     return float(found) if len(found) == 1 else found

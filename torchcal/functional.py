@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchcal._core.bins import Binning, check_bins
-from torchcal._core.errors import check_choice, naming_unknown_keywords
+from torchcal._core.errors import check_choice, check_integer, check_share, naming_unknown_keywords
 from torchcal._data.label_counts import Weighting
 from torchcal._data.spec import Inputs, Task
 from torchcal._measures.bin_noise import warn_of_little_evidence
@@ -21,7 +21,7 @@ from torchcal._measures.by_row import ScoreInterval, area_under_roc, interval_of
 from torchcal._measures.decomposition import BrierParts
 from torchcal._measures.forecasts import Kind, check_kind
 from torchcal._measures.tallies import BrierTally, DecompositionTally, ForecastTally, NLLTally
-from torchcal._measures.uncertainty import ErrorInterval, check_level, interval_of, noisy_table
+from torchcal._measures.uncertainty import ErrorInterval, interval_of, noisy_table
 
 __all__ = [
     "BrierParts",
@@ -126,7 +126,7 @@ def calibration_interval(
         >>> round(found.estimate, 3), found.low > 0, found.p_value < 0.05
         (0.05, True, True)
     """
-    check_level(level, seed)
+    level, seed = check_share("level", level), check_integer("seed", seed, 0)
     if kind == "classwise":
         raise ValueError('kind must be "top_label" or "positive": the classes of a row are not independent.')
     check_kind(kind)
@@ -252,7 +252,7 @@ def score_interval(
         [0.165, 0.147, 0.183]
     """
     check_choice("score", score, ("nll", "brier"))
-    check_level(level, 0)
+    level = check_share("level", level)
     return interval_of_score(preds, target, score, level, weighting=weighting, groups=groups, **options)
 
 

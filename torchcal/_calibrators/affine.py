@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchcal._calibrators.base import Calibrator, Parameters
-from torchcal._core.errors import check_choice, check_number
+from torchcal._core.errors import check_flag, check_number
 from torchcal._core.log_odds import FARTHEST
 from torchcal._core.precision import is_free_to_read, is_masked
 from torchcal._data.outputs import Output
@@ -39,9 +39,8 @@ class AffineScaler(Calibrator):
         super().__init__(model, task=task, inputs=inputs, class_dim=class_dim, ignore_index=ignore_index, output=output)
         if isinstance(penalty, str) and penalty != "auto":
             raise ValueError(f'penalty must be "auto" or a non-negative number, but is {penalty!r}.')
-        check_choice("center", center, (True, False))
         self.penalty = penalty if isinstance(penalty, str) else check_number("penalty", penalty, allow_zero=True)
-        self.center = bool(center)
+        self.center = check_flag("center", center)
 
     def _centers(self, layout: Layout) -> bool:
         # Shifting a row means nothing to a softmax, but changes independent logits.

@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torchcal import __version__
 from torchcal._calibrators.state import FittedMap
 from torchcal._core.block import Block
-from torchcal._core.errors import first_few
 from torchcal._core.issues import Issue, argument, warn_of, warnings_enabled
 from torchcal._core.linear_logits import LinearLogits
 from torchcal._core.precision import finite_masks, is_free_to_read, work_dtype
@@ -21,7 +20,7 @@ from torchcal._data.batches import Step, with_options_padded
 from torchcal._data.checks import RANGE_SLACK, Checks
 from torchcal._data.collector import read_rows
 from torchcal._data.label_counts import Weighting
-from torchcal._data.model import device_of, in_eval_mode, mode_issues, spec_for
+from torchcal._data.model import check_model, device_of, in_eval_mode, mode_issues, spec_for
 from torchcal._data.outputs import Output, check_output, logits_of, named_logits, with_logits
 from torchcal._data.reader import Reader, check_floating, screened
 from torchcal._data.rows import Rows
@@ -87,10 +86,8 @@ class Calibrator(FittedMap):
         ignore_index: int | None = -100,
         output: Output = None,
     ) -> None:
-        if model is not None and not isinstance(model, nn.Module):
-            raise TypeError(f"model must be an nn.Module or None, but is a {type(model).__name__}.")
         super().__init__(Spec.checked(task, inputs, class_dim, ignore_index))
-        self.model, self.output = model, None if output is None else check_output(output)
+        self.model, self.output = check_model(model), check_output(output)
         self._screen: Reader | None = None
         """Set where nothing shows that the model's forward returns logits, until its first outputs do."""
 
@@ -361,23 +358,13 @@ class Calibrator(FittedMap):
         return False
 
     def _missing_classes(self, rows: Rows) -> list[Issue]:
-        sigmoid, n_classes = rows.layout.sigmoid, max(rows.layout.n_classes, 2)
+        n_classes, n_samples = max(rows.layout.n_classes, 2), rows.counts.n_samples
         # Where one map serves all classes, an absence matters only if chance cannot explain it.
-        is_by_chance = self._any_width and rows.counts.n_samples <= n_classes * math.log(20 * n_classes)
-        is_by_chance |= self._borrows_strength() and rows.counts.n_samples < n_classes  # As in a vocabulary.
+        is_by_chance = self._any_width and n_samples <= n_classes * math.log(20 * n_classes)
+        is_by_chance |= self._borrows_strength() and n_samples < n_classes  # As in a vocabulary.
         if is_by_chance or not self._needs_labels:
             return []
-        absent = rows.counts.absent(sigmoid).nonzero()[:, 0].tolist()
-        if not sigmoid and self._spec.ignore_index in absent:
-            absent.remove(self._spec.ignore_index)
-        if not absent:
-            return []
-        text = (
-            f"{len(absent)} of {rows.layout.n_classes} classes {'have only one outcome' if sigmoid else 'are missing'} "
-            f"in the calibration data ({first_few(absent)}). They keep a usable probability, but nothing was learnt "
-            "about them. Use data with every class."
-        )
-        return [Issue("missing_classes", text)]
+        return rows.counts.missing_classes(rows.layout.sigmoid, self._spec.ignore_index)
 
     def _store(self, rows: Rows, solution: Solution, issues: list[Issue], device: torch.device | None) -> None:
         """Warn first, so that a warning that is turned into an error leaves the calibrator as it was."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.registry import KINDS, class_of
-from torchcal._data.model import device_of
+from torchcal._data.model import check_model, device_of
 from torchcal._storage.arrays import naming_damage
 from torchcal._storage.atomic import PathLike
 from torchcal._storage.calibrator_file import read_calibrator
@@ -44,8 +44,6 @@ def restored(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> C
 def wrapping(calibrator: Calibrator, model: nn.Module | None) -> Calibrator:
     """Put a bare calibrator around a model, and on its device."""
     if model is not None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be an nn.Module or None, but is a {type(model).__name__}.")
-        calibrator.model = model
+        calibrator.model = check_model(model)
         calibrator._adopt(calibrator._fitted_values(), device_of(model))
     return calibrator

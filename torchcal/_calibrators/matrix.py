@@ -10,7 +10,7 @@ from torchcal._calibrators.affine import AffineScaler
 from torchcal._calibrators.base import Parameters, cast_like
 from torchcal._core.block import Block
 from torchcal._core.issues import Issue, argument
-from torchcal._core.memory import default_budget, format_bytes
+from torchcal._core.memory import require_memory
 from torchcal._core.precision import (
     HOST,
     is_free_to_read,
@@ -53,14 +53,11 @@ class MatrixScaler(AffineScaler):
     _mixes_classes = True
 
     def _admit(self, layout: Layout | None, max_memory: int | None, ranks: Ranks, n_rows: int = 0) -> None:
-        if layout is None:
-            return
-        needed = layout.n_classes**2 * BYTES_PER_MATRIX_ENTRY
-        allowed = default_budget(HOST) if max_memory is None else max(max_memory, _WORKSPACE)
-        if needed > allowed:
-            raise ValueError(
-                f"Fitting a {layout.n_classes} x {layout.n_classes} matrix needs about {format_bytes(needed)} of "
-                f"memory, but only {format_bytes(allowed)} may be used ({argument('max_memory')}). Use VectorScaler."
+        if layout is not None:
+            size, allowed = layout.n_classes, max_memory and max(max_memory, _WORKSPACE)
+            remedy = f"Raise {argument('max_memory')}, or use VectorScaler."
+            require_memory(
+                f"This fits a {size} x {size} matrix", size**2 * BYTES_PER_MATRIX_ENTRY, allowed, HOST, remedy
             )
 
     def _solve(self, rows: Rows) -> Solution:

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from torchcal._calibrators.base import Parameters, cast_like
 from torchcal._calibrators.one_against_rest import ColumnFit, OneAgainstRest, one_or_each
-from torchcal._core.errors import check_choice
+from torchcal._core.errors import check_flag
 from torchcal._data.outputs import Output
 from torchcal._data.rows import Rows
 from torchcal._data.spec import Inputs, Task
@@ -51,8 +51,7 @@ class PlattScaler(OneAgainstRest):
         output: Output = None,
     ) -> None:
         super().__init__(model, task=task, inputs=inputs, class_dim=class_dim, ignore_index=ignore_index, output=output)
-        check_choice("smooth_targets", smooth_targets, (True, False))
-        self.smooth_targets = bool(smooth_targets)
+        self.smooth_targets = check_flag("smooth_targets", smooth_targets)
 
     def _fit_columns(self, rows: Rows) -> ColumnFit:
         fit = fit_logistic(rows, beta=False, smooth=self.smooth_targets)

@@ -14,14 +14,14 @@ from torchcal._calibrators.registry import class_of
 from torchcal._calibrators.spline import SplineScaler
 from torchcal._core import notebook
 from torchcal._core.block import Block, join
-from torchcal._core.errors import check_keywords, shortened
+from torchcal._core.errors import naming_unknown_keywords, shortened
 from torchcal._core.issues import Issue, argument, warn_of
 from torchcal._core.precision import moved
 from torchcal._core.ranks import Ranks
 from torchcal._data.model import in_eval_mode
 from torchcal._data.outputs import Output, with_logits
 from torchcal._data.rows import Rows
-from torchcal._data.segments import MOST_CELLS, UNNAMED, Segmentation, columns_of, is_one_vector, segments_of
+from torchcal._data.segments import MOST_CELLS, UNNAMED, Segmentation, is_one_vector, named_columns, segments_of
 from torchcal._data.spec import Inputs, Layout, Spec, Task
 from torchcal._fitting.score_tests import measure_dependence
 from torchcal._fitting.segments import fit_segments, slope_features, with_effects
@@ -124,6 +124,7 @@ class SegmentScaler(Calibrator):
         self.base, self.output = copy.deepcopy(base), base.output if output is None else self.output
         self._columns: list[Segmentation] = []
 
+    @naming_unknown_keywords(Calibrator.fit)
     def fit(self, data: Any, labels: Any = None, *, by: Any = None, **options: Any) -> Self:
         """As `Calibrator.fit`.
 
@@ -136,6 +137,7 @@ class SegmentScaler(Calibrator):
         """
         return self._fit_by(self.model, data, labels, by, **options)
 
+    @naming_unknown_keywords(Calibrator.fit)
     def fit_logits(self, data: Any, labels: Any = None, *, by: Any = None, **options: Any) -> Self:
         """As `fit`, on stored outputs of the model, which is not run.
 
@@ -177,7 +179,7 @@ class SegmentScaler(Calibrator):
 
     def _places(self, by: Any) -> list[Tensor]:
         """For each column, every value's row in the table of effects; -1 for one that was never seen."""
-        given, names = columns_of(by), [rule.column for rule in self._columns]
+        given, names = named_columns(by), [rule.column for rule in self._columns]
         if len(given) == len(names) == 1 and (is_one_vector(by) or names == [UNNAMED]):
             given = dict(zip(names, given.values(), strict=True))
         if by is None:
@@ -222,7 +224,6 @@ class SegmentScaler(Calibrator):
         self._refuse()
 
     def _fit_by(self, model: nn.Module | None, data: Any, labels: Any, by: Any, **options: Any) -> Self:
-        check_keywords("fit", options, Calibrator.fit)
         group, max_memory = options.pop("process_group", None), options.pop("max_memory", None)
         if not (segments := segments_of(by, Ranks(group))):
             self._refuse()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from torchcal._calibrators.base import Calibrator, Parameters, cast_like
 from torchcal._calibrators.temperature import keep_winner
-from torchcal._core.errors import check_choice
+from torchcal._core.errors import check_flag
 from torchcal._core.log_odds import FARTHEST, as_outputs, column_scores, log_sigmoid
 from torchcal._core.precision import is_masked, without_autocast
 from torchcal._data.outputs import Output
@@ -57,8 +57,7 @@ class SplineScaler(Calibrator):
         output: Output = None,
     ) -> None:
         super().__init__(model, task=task, inputs=inputs, class_dim=class_dim, ignore_index=ignore_index, output=output)
-        check_choice("keep_order", keep_order, (True, False))
-        self.keep_order = bool(keep_order)
+        self.keep_order = check_flag("keep_order", keep_order)
 
     def _may_have_finite_masks(self, layout: Layout) -> bool:
         # A very low score must keep its rank.

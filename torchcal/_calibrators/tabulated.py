@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from torchcal._calibrators.base import Parameters, cast_like
 from torchcal._calibrators.one_against_rest import OneAgainstRest
-from torchcal._core.errors import check_choice
+from torchcal._core.errors import check_flag
 from torchcal._core.issues import argument
-from torchcal._core.memory import default_budget, format_bytes
+from torchcal._core.memory import require_memory
 from torchcal._core.precision import HOST
 from torchcal._core.ranks import Ranks
 from torchcal._data.outputs import Output
@@ -39,8 +39,7 @@ class Tabulated(OneAgainstRest):
         output: Output = None,
     ) -> None:
         super().__init__(model, task=task, inputs=inputs, class_dim=class_dim, ignore_index=ignore_index, output=output)
-        check_choice("smooth", smooth, (True, False))
-        self.smooth = bool(smooth)
+        self.smooth = check_flag("smooth", smooth)
 
     def _sorting_name(self) -> str | None:
         """What to call this calibrator if its fit sorts the scores; None if it needs only sums."""
@@ -64,14 +63,9 @@ class Tabulated(OneAgainstRest):
                 f"{name} sorts all scores in one process, so it cannot take process_group or work across ranks. "
                 f"Gather the outputs on one rank and fit there. {_INSTEAD} use ranks."
             )
-        needed = 0 if layout is None else bytes_to_keep(layout, n_rows)
-        allowed = default_budget(HOST) if max_memory is None else max_memory
-        if needed > allowed:
-            raise ValueError(
-                f"{name} sorts all scores, so it cannot stream: it needs about {format_bytes(needed)}, but only "
-                f"{format_bytes(allowed)} may be used. Raise {argument('max_memory')}, or fit on a sample. "
-                f"{_INSTEAD} stream."
-            )
+        if layout is not None:
+            remedy = f"It cannot stream: raise {argument('max_memory')}, or fit on a sample. {_INSTEAD} stream."
+            require_memory(f"{name} sorts all scores", bytes_to_keep(layout, n_rows), max_memory, HOST, remedy)
 
     def _may_have_finite_masks(self, layout: Layout) -> bool:
         # To a table, one score far below the rest is only the lowest.

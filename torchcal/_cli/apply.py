@@ -13,16 +13,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from torchcal._calibrators.base import Calibrator
-from torchcal._calibrators.loading import load
 from torchcal._calibrators.segment import SegmentScaler
-from torchcal._cli.from_arrays import array_segments, column_name, stored_scores
-from torchcal._cli.from_table import complete_rows, open_table, read_scores, read_segments
+from torchcal._cli.from_arrays import array_segments, stored_scores
+from torchcal._cli.from_table import complete_rows, open_table, read_scores, read_segments, score_columns
 from torchcal._cli.outputs import Outcome, aligned, check_output
 from torchcal._cli.predictions import Predictions, declared_inputs, is_table
-from torchcal._data.segments import UNNAMED
+from torchcal._cli.saved import saved_calibrator
 from torchcal._storage.array_writer import write_arrays
 from torchcal._storage.arrays import ARRAY_SUFFIXES
-from torchcal._storage.calibrator_file import read_calibrator
 from torchcal._storage.cells import decimal_mark
 from torchcal._storage.shards import write_folder
 from torchcal._storage.table import TABLE_SUFFIXES, Table, kind_of, listed, name_key
@@ -54,35 +52,6 @@ def apply(args: Namespace) -> Outcome:
     if calibrator._takes_by:
         fields["rows_unseen"] = shown["in new segments"] = args.n_unseen
     return fields | {"output": str(args.output)}, f"{aligned(shown)}\nwrote {args.write} to {args.output}"
-
-
-def saved_calibrator(args: Namespace) -> Calibrator:
-    """Refused if the flags contradict it."""
-    calibrator = load(args.calibrator)
-    args.log |= args.inputs is None and read_calibrator(args.calibrator)[0].get("log") is True
-    if args.class_dim is not None:
-        layout = calibrator._spec.layout and replace(calibrator._spec.layout, class_dim=args.class_dim)
-        calibrator._spec = replace(calibrator._spec, class_dim=args.class_dim, layout=layout)
-    contract, layout = calibrator._spec, calibrator._spec.layout
-    fitted = {"inputs": contract.inputs, "task": contract.task if layout is None else layout.task}
-    for name, value in fitted.items():
-        if getattr(args, name) not in (None, value):
-            raise ValueError(f"--{name} is {getattr(args, name)}, but {args.calibrator} was fitted with {value}.")
-    if isinstance(calibrator, SegmentScaler):
-        _add_fitted_columns(calibrator, args)
-    return calibrator
-
-
-def _add_fitted_columns(calibrator: SegmentScaler, args: Namespace) -> None:
-    """Those that --by leaves out are sought under their own names. Each is read as it was for the fit."""
-    rules, given = calibrator._columns, list(map(column_name, args.by))
-    if len(rules) == len(given) == 1 and (rules[0].column == UNNAMED or Path(args.by[0]).is_file()):
-        calibrator._columns = rules = [replace(rules[0], column=given[0])]
-    names = [rule.column for rule in rules]
-    if args.command == "apply" and (others := [name for name in given if name not in names]):
-        raise ValueError(f"--by names {listed(others)}, but {args.calibrator} was fitted on {listed(names)}.")
-    args.by += [rule.column for rule in rules if rule.column not in given]
-    args.quantities = {rule.column: rule.edges is not None for rule in rules}
 
 
 def _parts(calibrator: Calibrator, found: Predictions, args: Namespace) -> Iterator[Part]:
@@ -128,15 +97,10 @@ def _write(path: Path, name: str, parts: Iterator[Part]) -> None:
 
 
 def _from_table(calibrator: Calibrator, args: Namespace) -> tuple[int, int]:
-    fitted_on = fitted_names(args.calibrator, "columns")
-    table = open_table(args.file, args, [*(args.scores or fitted_on), *args.by])
-    if not (args.scores or fitted_on):
+    table = open_table(args.file, args, [*(args.scores or ()), *args.by])
+    if not args.scores:
         raise ValueError(f"Name the score columns of {args.file} with --scores. {table.listing()}")
-    columns = table.select(args.scores or fitted_on)
-    # The same columns in another order are still the same classes.
-    as_fitted = [table.find(name) for name in fitted_on]
-    if len(columns) == len(as_fitted) and set(columns) == set(as_fitted):
-        columns = table.select(fitted_on)
+    columns = score_columns(table, args)
     decimal = args.decimal or decimal_mark(table, columns)
     scores, layout = read_scores(table, columns, decimal), calibrator._spec.layout or calibrator._spec
     by_entry = layout.task == "multilabel" and getattr(calibrator, "base", calibrator)._kind != "matrix"
@@ -154,12 +118,6 @@ def _from_table(calibrator: Calibrator, args: Namespace) -> tuple[int, int]:
     else:
         _write(args.output, args.write, iter([{args.write: torch.from_numpy(values)}]))
     return len(values), int((~kept).sum())
-
-
-def fitted_names(path: Path, key: str) -> list[str]:
-    """The "columns" or "classes" of the table that a calibrator was fitted on."""
-    columns = read_calibrator(path)[0].get(key)
-    return [str(name) for name in columns] if isinstance(columns, list) else []
 
 
 def _new_names(table: Table, columns: list[int]) -> list[str]:

@@ -91,14 +91,15 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--repair", type=_path, metavar="OUT", help="on an alarm, save a calibrator to put after what was served")
     add("--reset", action="store_true", help="forget the evidence first, as after a repair")
     add("--plot", type=_path, metavar="IMAGE", help="draw the evidence over time: .png, .svg or .pdf")
-    monitor.set_defaults(weighting=None, max_memory=None, calibrator=None)
+    monitor.set_defaults(weighting=None, max_memory=None)
 
     if not argv or argv[0] not in commands.choices:
         return parser.parse_args(argv)
+    unasked = dict.fromkeys(("by", "calibrator", "predicted", "classes"))  # Not every command has these flags.
     # Parsed apart, since argparse otherwise refuses a LABELS that follows a flag.
-    args = commands.choices[argv[0]].parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0], by=None))
+    args = commands.choices[argv[0]].parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0], **unasked))
     args.log, args.inputs = args.inputs == "log-probs", args.inputs and args.inputs.removeprefix("log-")
-    args.argv, args.by, args.quantities = argv, list(dict.fromkeys(args.by or ())), {}
+    args.argv, args.by, args.quantities, args.fitted_columns = argv, list(dict.fromkeys(args.by or ())), {}, []
     return args
 
 

@@ -14,17 +14,16 @@ from torchcal import functional
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.registry import METHODS, build
 from torchcal._calibrators.segment import SegmentScaler
-from torchcal._cli.apply import fitted_names, saved_calibrator
 from torchcal._cli.arguments import reading_flags
 from torchcal._cli.from_arrays import labelled_arrays
 from torchcal._cli.from_table import labelled_table
 from torchcal._cli.outputs import Outcome, aligned, check_output
 from torchcal._cli.predictions import Predictions, is_table, library_options
+from torchcal._cli.saved import save_calibrator, saved_calibrator
 from torchcal._core.errors import first_few
 from torchcal._core.issues import quietly, warn
 from torchcal._measures.uncertainty import ErrorInterval
 from torchcal._storage.atomic import atomic_path
-from torchcal._storage.calibrator_file import write_calibrator
 from torchcal._workflows.findings import error_remains
 from torchcal._workflows.report_result import Finding
 from torchcal._workflows.shard_jobs import calibrated_batches
@@ -36,49 +35,47 @@ _TOP_LABEL_NOTE = "read as the confidence in a predicted class; a T or a fit app
 def report(args: Namespace) -> Outcome:
     axes = None if args.plot is None else new_axes(args)
     calibrator = None if args.calibrator is None else saved_calibrator(args)
-    found = read_predictions(args) if calibrator is None else _read_as_fitted(args, calibrator)
-    contract, running = library_options(args, found)
-    options = _report_options(args, found, contract)
+    found = read_predictions(args)
+    spec, running = library_options(args, found)
+    options = _report_options(args, found, spec)
     with found.naming_lines():
-        result = _for_the_shell(
-            torchcal.report(found.scores, found.labels, **options, **contract, **running), args.argv
-        )
+        result = _for_the_shell(torchcal.report(found.scores, found.labels, **options, **spec, **running), args.argv)
     fields, text = result.to_dict(), str(result)
     if calibrator is not None:
-        rows, after_contract = _calibrated(calibrator, found, args, contract)
+        rows, after_spec = _calibrated(calibrator, found, args, spec)
         unweighted: dict[str, Any] = running | {"weights": None}  # The calibrated rows bring their own.
-        after = _for_the_shell(torchcal.report(rows, **options, **after_contract, **unweighted), None)
+        after = _for_the_shell(torchcal.report(rows, **options, **after_spec, **unweighted), None)
         fields["after"], text = after.to_dict(), f"before\n{text}\n\nafter {args.calibrator}\n{after}"
     if axes is not None:
         drawing = {"n_bins": args.bins, "device": args.device, "progress": args.progress}
-        as_given = {"weights": found.weights, **drawing, **contract}
+        as_given = {"weights": found.weights, **drawing, **spec}
         if calibrator is None:
             torchcal.plot.reliability_diagram(found.scores, found.labels, ax=axes, **as_given)
         else:
-            rows, after_contract = _calibrated(calibrator, found, args, contract)
+            rows, after_spec = _calibrated(calibrator, found, args, spec)
             curves = {"before": functional.reliability_curve(found.scores, found.labels, **as_given)}
-            curves["after"] = functional.reliability_curve(rows, **drawing, **after_contract)
+            curves["after"] = functional.reliability_curve(rows, **drawing, **after_spec)
             torchcal.plot.draw_reliability(curves, ax=axes)
         save_figure(axes, args.plot)
-    return with_reading(fields, text, found, contract)
+    return with_reading(fields, text, found, spec)
 
 
 def review(args: Namespace) -> Outcome:
     check_output(args.output, [args.file, args.labels, args.weights, args.groups, args.calibrator, *args.by])
     calibrator = None if args.calibrator is None else saved_calibrator(args)
-    found = read_predictions(args) if calibrator is None else _read_as_fitted(args, calibrator)
-    contract, running = library_options(args, found)
-    options = _report_options(args, found, contract) | {"costs": args.costs, "threshold": args.threshold}
+    found = read_predictions(args)
+    spec, running = library_options(args, found)
+    options = _report_options(args, found, spec) | {"costs": args.costs, "threshold": args.threshold}
     with found.naming_lines():
         torchcal.review(
-            found.scores, found.labels, args.output, calibrator, title=args.title, **options, **contract, **running
+            found.scores, found.labels, args.output, calibrator, title=args.title, **options, **spec, **running
         )
-    return with_reading({"output": str(args.output)}, f"wrote {args.output}", found, contract)
+    return with_reading({"output": str(args.output)}, f"wrote {args.output}", found, spec)
 
 
-def _report_options(args: Namespace, found: Predictions, contract: dict[str, Any]) -> dict[str, Any]:
+def _report_options(args: Namespace, found: Predictions, spec: dict[str, Any]) -> dict[str, Any]:
     names = found.classes
-    if not names and contract["task"] == "multilabel" and len(found.columns or ()) > 1:
+    if not names and spec["task"] == "multilabel" and len(found.columns or ()) > 1:
         names = found.columns
     return {"n_bins": args.bins, "top_label": found.top_label, "by": found.segments, "classes": names}
 
@@ -87,16 +84,16 @@ def fit(args: Namespace) -> Outcome:
     check_output(args.output, [args.file, args.labels, args.weights, args.groups, *args.by])
     args.method = args.method or ("spline" if args.by else "temperature")
     found = read_predictions(args)
-    contract, running = library_options(args, found)
+    spec, running = library_options(args, found)
     comparison = None
     with found.naming_lines():
         if args.method == "auto":
-            comparison = _comparison(args, found, contract, running)
+            comparison = _comparison(args, found, spec, running)
             calibrator = comparison.best
         else:
             if not args.smooth and METHODS[args.method].smoothing is None:
                 warn("unused_flag", f"--no-smooth changes nothing in --method {args.method}.")
-            calibrator = build(args.method, n_bins=args.bins, smooth=args.smooth, **contract)
+            calibrator = build(args.method, n_bins=args.bins, smooth=args.smooth, **spec)
         if args.by:
             calibrator = SegmentScaler(base=calibrator).fit(found.scores, found.labels, by=found.segments, **running)
         elif comparison is None:
@@ -107,7 +104,7 @@ def fit(args: Namespace) -> Outcome:
         name: getattr(calibrator, name) for name in ([] if args.by else METHODS[calibrator._kind].shown)
     }
     values = {name: float(value) for name, value in values.items() if isinstance(value, float) or value.numel() == 1}
-    before, after = _errors(calibrator, found, args, contract)
+    before, after = _errors(calibrator, found, args, spec)
     ece_before, ece_after = before.estimate, after.estimate
     if comparison is not None and method == "none":  # Nothing was fitted, so there is no result.
         n_samples, converged = comparison.n_samples, True
@@ -117,10 +114,7 @@ def fit(args: Namespace) -> Outcome:
         n_samples, converged = result.n_samples, result.converged
         nll_before, nll_after = result.nll_before, result.nll_after
 
-    # The columns let `apply` find the same scores, in the same order, in another table.
-    description = calibrator._description() | {"columns": found.columns, "classes": found.classes, "log": args.log}
-    write_calibrator(args.output, description, calibrator._fitted_values())
-
+    save_calibrator(calibrator, args.output, {"columns": found.columns, "classes": found.classes, "log": args.log})
     fields = {"method": method, **values, "n_samples": n_samples, "converged": converged}
     fields |= {"nll_before": nll_before, "nll_after": nll_after, "ece_before": ece_before, "ece_after": ece_after}
     fields["output"] = str(args.output)
@@ -136,39 +130,21 @@ def fit(args: Namespace) -> Outcome:
         text += "\nmost of the calibration error remains: --method auto tries the other methods"
     if comparison is not None:
         fields["comparison"], text = comparison.to_dict(), f"{comparison}\n\n{text}"
-    return with_reading(fields, text, found, contract)
+    return with_reading(fields, text, found, spec)
 
 
 def compare(args: Namespace) -> Outcome:
     found = read_predictions(args)
-    contract, running = library_options(args, found)
+    spec, running = library_options(args, found)
     with found.naming_lines():
-        comparison = _comparison(args, found, contract, running)
-    return with_reading(comparison.to_dict(), str(comparison), found, contract)
+        comparison = _comparison(args, found, spec, running)
+    return with_reading(comparison.to_dict(), str(comparison), found, spec)
 
 
 def read_predictions(args: Namespace) -> Predictions:
     found = labelled_table(args) if is_table(args.file) else labelled_arrays(args)
     pyarrow.default_memory_pool().release_unused()
     return found.exponentiated() if args.log else found
-
-
-def _read_as_fitted(args: Namespace, calibrator: Calibrator) -> Predictions:
-    """What the flags leave open is read as it was for the calibrator's fit."""
-    contract, layout = calibrator._spec, calibrator._spec.layout
-    columns = fitted_names(args.calibrator, "columns") if is_table(args.file) else []
-    if columns and args.predicted is None:
-        args.scores, args.classes = (
-            args.scores or columns,
-            args.classes or fitted_names(args.calibrator, "classes") or None,
-        )
-    args.task, args.class_dim = args.task or contract.task, args.class_dim or (layout and layout.class_dim)
-    args.inputs = args.inputs or (contract.inputs if contract.inputs == "probs" else None)
-    found = read_predictions(args)
-    if columns and found.columns != columns and set(found.columns or ()) == set(columns):
-        args.scores = columns  # The same columns in another order are still the same classes.
-        return read_predictions(args)
-    return found
 
 
 def _for_the_shell(found: "torchcal.Report", argv: list[str] | None) -> "torchcal.Report":
@@ -186,9 +162,9 @@ def _for_the_shell(found: "torchcal.Report", argv: list[str] | None) -> "torchca
 
 
 def _calibrated(
-    calibrator: Calibrator, found: Predictions, args: Namespace, contract: dict[str, Any], whole_samples: bool = True
+    calibrator: Calibrator, found: Predictions, args: Namespace, spec: dict[str, Any], whole_samples: bool = True
 ) -> tuple[Iterator[tuple[Any, ...]], dict[str, Any]]:
-    """Batches of calibrated logits, which are never all in memory, and their contract."""
+    """Batches of calibrated logits, which are never all in memory, and their spec."""
     reading = {
         "weights": found.weights,
         "device": args.device,
@@ -197,9 +173,9 @@ def _calibrated(
         "by": found.segments,
     }
     batches = calibrated_batches(calibrator, found.scores, found.labels, probabilities=False, check=False, **reading)
-    class_dim = contract["class_dim"] if calibrator._spec.layout is None else calibrator._spec.layout.class_dim
+    class_dim = spec["class_dim"] if calibrator._spec.layout is None else calibrator._spec.layout.class_dim
     rows = ((batch.outputs, batch.labels, batch.weights) for batch in batches)
-    return rows, contract | {"inputs": "logits", "class_dim": class_dim}
+    return rows, spec | {"inputs": "logits", "class_dim": class_dim}
 
 
 def new_axes(args: Namespace) -> Any:
@@ -219,31 +195,29 @@ def save_figure(axes: Any, path: Path) -> None:
 
 
 def _comparison(
-    args: Namespace, found: Predictions, contract: dict[str, Any], running: dict[str, Any]
+    args: Namespace, found: Predictions, spec: dict[str, Any], running: dict[str, Any]
 ) -> "torchcal.Comparison":
-    return torchcal.compare(found.scores, found.labels, n_bins=args.bins, smooth=args.smooth, **contract, **running)
+    return torchcal.compare(found.scores, found.labels, n_bins=args.bins, smooth=args.smooth, **spec, **running)
 
 
-def _errors(
-    calibrator: Calibrator, found: Predictions, args: Namespace, contract: dict[str, Any]
-) -> list[ErrorInterval]:
+def _errors(calibrator: Calibrator, found: Predictions, args: Namespace, spec: dict[str, Any]) -> list[ErrorInterval]:
     """The ECE before and after."""
-    rows, after_contract = _calibrated(calibrator, found, args, contract, whole_samples=found.groups is not None)
+    rows, after_spec = _calibrated(calibrator, found, args, spec, whole_samples=found.groups is not None)
     options: dict[str, Any] = {"n_bins": args.bins, "device": args.device, "progress": args.progress}
     options |= {"weighting": args.weighting, "groups": False if args.no_groups else found.groups}
     # The fit has said all there is to say about these rows.
     with quietly():
-        as_given: dict[str, Any] = after_contract | {"inputs": contract["inputs"], "weights": found.weights}
+        as_given: dict[str, Any] = after_spec | {"inputs": spec["inputs"], "weights": found.weights}
         before = functional.calibration_interval(found.scores, found.labels, **options, **as_given)
-        after = functional.calibration_interval(rows, **options, **after_contract)
+        after = functional.calibration_interval(rows, **options, **after_spec)
     return [before, after]
 
 
-def with_reading(fields: dict[str, Any], text: str, found: Predictions, contract: dict[str, Any]) -> Outcome:
+def with_reading(fields: dict[str, Any], text: str, found: Predictions, spec: dict[str, Any]) -> Outcome:
     """Add how the file was read, so that no choice made for the user goes unseen."""
-    reading = {"inputs": contract["inputs"], "top_label": found.top_label}
+    reading = {"inputs": spec["inputs"], "top_label": found.top_label}
     reading |= {"classes": found.classes, "rows_skipped": found.rows_skipped}
-    notes = [_TOP_LABEL_NOTE if found.top_label else f"read as {contract['inputs']}"]
+    notes = [_TOP_LABEL_NOTE if found.top_label else f"read as {spec['inputs']}"]
     if found.classes is not None:
         notes.append(f"classes {first_few(found.classes, 12)}")
     if found.rows_skipped:

@@ -4,7 +4,7 @@ import math
 import re
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,14 @@ _SUMMARY = re.compile(r"\s*((grand|sub) ?)?(totals?|sum|summe|gesamt|mean|averag
 
 def open_table(path: Path, args: Namespace, sought: Sequence[str]) -> Table:
     return read_table(path, sought, encoding=args.encoding, has_header=args.header)
+
+
+def score_columns(table: Table, args: Namespace, other_than: Collection[int] = ()) -> list[int]:
+    """The columns of an earlier fit are still the same classes if they come in another order."""
+    columns = table.select(args.scores or [_CONFIDENCE], other_than)
+    if len(columns) == len(args.fitted_columns) and set(columns) == set(map(table.find, args.fitted_columns)):
+        return table.select(args.fitted_columns)
+    return columns
 
 
 def read_scores(table: Table, columns: Sequence[int], decimal: str) -> Values:
@@ -100,7 +108,7 @@ def labelled_table(args: Namespace) -> Predictions:
     others = [*label_columns, *weight_columns, *([] if predicted is None else [predicted])]
     ids = [_one_column(table, "groups", args.groups)] if args.groups else []
     ids += [_one_column(table, "by", name) for name in args.by]
-    columns = table.select(args.scores or [_CONFIDENCE], other_than={*others, *ids})
+    columns = score_columns(table, args, other_than={*others, *ids})
     for column, count in Counter([*others, *set(columns)]).items():
         if count > 1:
             raise ValueError(f"Column {table.names[column]!r} is named for two roles. Choose one.")

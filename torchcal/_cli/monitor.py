@@ -9,11 +9,11 @@ from filelock import FileLock
 import torchcal
 from torchcal._cli.commands import new_axes, read_predictions, save_figure, with_reading
 from torchcal._cli.outputs import Outcome, aligned, check_output
-from torchcal._cli.predictions import is_table, library_options
+from torchcal._cli.predictions import library_options, recall_columns
+from torchcal._cli.saved import save_calibrator
 from torchcal._core.issues import warn
 from torchcal._storage.arrays import as_array
 from torchcal._storage.atomic import check_writable
-from torchcal._storage.calibrator_file import write_calibrator
 from torchcal._workflows.monitor import Monitor
 
 _REMEMBERED_FILES = 10_000
@@ -29,16 +29,13 @@ def monitor(args: Namespace) -> Outcome:
     with FileLock(f"{check_writable(args.state)}.lock"):
         watcher = _resumed(args) if args.state.exists() else None
         digest, found = _digest(args), read_predictions(args)
-        contract, running = library_options(args, found)
+        spec, running = library_options(args, found)
         if watcher is None:
             settings = {name: getattr(args, name) for name in _SETTINGS if getattr(args, name) is not None}
-            watcher = Monitor(**settings, **contract)
+            watcher = Monitor(**settings, **spec)
             watcher._notes = {"files": [], "columns": found.columns, "classes": found.classes, "log": args.log}
             flags = {name: getattr(args, name) for name in _COLUMN_FLAGS}
             watcher._notes["flags"] = {name: value for name, value in flags.items() if not Path(str(value)).is_file()}
-        elif set(columns := watcher._notes.get("columns") or ()) == set(found.columns or ()) and columns:
-            args.scores = columns  # The same columns in another order are still the same classes.
-            found = found if found.columns == columns else read_predictions(args)
         files = watcher._notes.setdefault("files", [])
         if is_new := digest not in files:
             if args.reset:
@@ -59,7 +56,6 @@ def monitor(args: Namespace) -> Outcome:
     if status.alarm:
         text += f"\n{status.change}, since about row {status.since:,}"
     if status.alarm and args.repair is not None:
-        repair, names = watcher.repair(), {key: watcher._notes.get(key) for key in ("columns", "classes", "log")}
         if earlier := watcher._notes.get("repairs"):
             args.repair = args.repair.with_stem(f"{args.repair.stem}.{earlier + 1}")
             warn(
@@ -67,11 +63,11 @@ def monitor(args: Namespace) -> Outcome:
                 f"An earlier repair is in use, so this one goes to {args.repair}. "
                 "Apply it after both the model and that.",
             )
-        write_calibrator(args.repair, repair._description() | names, repair._fitted_values())
+        save_calibrator(watcher.repair(), args.repair, watcher._notes)
         text += f"\nsaved a repair to {args.repair}; pass --reset with the first file that it has served"
     if axes is not None:
         save_figure(torchcal.plot.evidence_history(watcher, ax=axes), args.plot)
-    return with_reading(status._asdict() | {"added": is_new}, text, found, contract)
+    return with_reading(status._asdict() | {"added": is_new}, text, found, spec)
 
 
 def _resumed(args: Namespace) -> Monitor:
@@ -87,8 +83,7 @@ def _resumed(args: Namespace) -> Monitor:
             raise ValueError(f"--positive is {args.positive}, but {args.state} was started with {value}.")
         setattr(args, name, getattr(args, name) or value)
     args.log |= bool(watcher._notes.get("log"))
-    if args.file.exists() and is_table(args.file) and args.predicted is None and watcher._notes.get("columns"):
-        args.scores, args.classes = args.scores or watcher._notes["columns"], args.classes or watcher._notes["classes"]
+    recall_columns(args, watcher._notes)
     return watcher
 
 

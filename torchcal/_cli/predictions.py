@@ -3,7 +3,7 @@
 import contextlib
 import math
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -83,6 +83,13 @@ def is_table(path: Path) -> bool:
     return suffix in TABLE_SUFFIXES
 
 
+def recall_columns(args: Namespace, notes: Mapping[str, Any]) -> None:
+    """What the flags leave open of a table's columns is as it was for a fit, or for a monitor's first file."""
+    if notes.get("columns") and args.predicted is None and is_table(args.file):
+        args.fitted_columns = notes["columns"]
+        args.scores, args.classes = args.scores or notes["columns"], args.classes or notes.get("classes")
+
+
 def declared_inputs(args: Namespace, predictions: Predictions, remedy: str = _ASK) -> Inputs:
     """What --inputs says. Left out it means logits, but only for scores that could hardly be anything else."""
     if args.inputs is not None or predictions.top_label:
@@ -123,8 +130,8 @@ def _sample(scores: Array) -> Tensor:
 
 
 def library_options(args: Namespace, predictions: Predictions) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The input contract, and the arguments that say how to run."""
-    contract = {
+    """The arguments of a `Spec`, and those that say how to run."""
+    spec = {
         "task": None if predictions.top_label else args.task,
         "inputs": declared_inputs(args, predictions),
         "class_dim": args.class_dim,
@@ -134,4 +141,4 @@ def library_options(args: Namespace, predictions: Predictions) -> tuple[dict[str
     check_cells(getattr(args, "bins", 1), shape[1] if len(shape) == 2 else 1)
     running = {"device": args.device, "max_memory": args.max_memory, "progress": args.progress}
     evidence = {"weighting": args.weighting, "groups": False if args.no_groups else predictions.groups}
-    return contract, {"weights": predictions.weights, **evidence, **running}
+    return spec, {"weights": predictions.weights, **evidence, **running}

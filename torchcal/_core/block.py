@@ -21,6 +21,8 @@ from torchcal._core.precision import (
 from torchcal._core.sums import on_host
 from torchcal._core.zero_floor import Floor
 
+FEW_CLASSES = 48
+"""Temporaries of so few are laid out class by class, which vectorises a sum over them."""
 _CPU_TILE = 2**20
 _ACCELERATOR_TILE = 2**25
 """Scores in a tile: what a CPU's cache holds, and what keeps a GPU busy."""

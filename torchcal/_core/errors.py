@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -38,11 +38,11 @@ def first_few(items: Sequence[object], most: int = 8) -> str:
     return ", ".join(map(str, items[:most])) + ", ..." * (len(items) > most)
 
 
-def naming_unknown_keywords(options: type) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """For functions that hand on the `**options` of a TypedDict: a wrong one is refused in their own name."""
+def naming_unknown_keywords(options: object) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """For functions whose `**options` are those of a TypedDict or of another function: a wrong one is refused here."""
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        known = {*inspect.signature(function).parameters, *options.__annotations__} - {"options"}
+        known = {*inspect.signature(function).parameters, *options.__annotations__} - {"options", "return"}
 
         @functools.wraps(function)
         def checked(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -81,10 +81,16 @@ def check_number(name: str, value: object, *, allow_zero: bool = False) -> float
     return number
 
 
-def check_keywords(name: str, given: Iterable[str], like: Callable[..., object]) -> None:
-    """For a function that passes on the keywords of another."""
-    if unknown := set(given) - set(inspect.signature(like).parameters):
-        raise TypeError(f"{name}() got an unexpected keyword argument {min(unknown)!r}")
+def check_share(name: str, value: object) -> float:
+    """Return a probability that is neither 0 nor 1."""
+    if (share := check_number(name, value)) >= 1:
+        raise ValueError(f"{name} must lie between 0 and 1, but is {value}.")
+    return share
+
+
+def check_flag(name: str, value: object) -> bool:
+    check_choice(name, value, (True, False))
+    return bool(value)
 
 
 def shortened(name: Any, printable: bool = False) -> Any:

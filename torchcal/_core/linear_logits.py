@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchcal._core.errors import check_number
-from torchcal._core.memory import format_bytes, free_memory
+from torchcal._core.memory import free_memory, require_memory
 from torchcal._core.precision import without_autocast, work_dtype
 
 CPU_PRODUCT, _DEVICE_PRODUCT = 2**24, 2**27
@@ -117,11 +117,9 @@ class LinearLogits:
 
     def materialize(self) -> Tensor:
         """All the logits, as a tensor of `dtype`. It raises if they would not fit in the free memory."""
-        if (needed := self.numel() * self.dtype.itemsize) > 4 * CPU_PRODUCT and needed > free_memory(self.device):
-            raise ValueError(
-                f"This needs all {tuple(self.shape)} logits at once, {format_bytes(needed)}, but only "
-                f"{format_bytes(free_memory(self.device))} are free. Pass a slice of the rows at a time."
-            )
+        if (needed := self.numel() * self.dtype.itemsize) > 4 * CPU_PRODUCT:
+            what, remedy = f"This makes all {tuple(self.shape)} logits at once", "Pass a slice of the rows at a time."
+            require_memory(what, needed, free_memory(self.device), self.device, remedy)
         flat = self.hidden.reshape(-1, self.hidden.shape[-1])
         return self._product(flat, flat.new_empty(len(flat), len(self.weight), dtype=self.dtype)).view(self.shape)
 

@@ -40,6 +40,14 @@ def default_budget(device: torch.device) -> int:
     return free_memory(device) // 2
 
 
+def require_memory(what: str, needed: float, max_memory: int | None, device: torch.device, remedy: str) -> None:
+    """Refuse work that holds more than the budget allows."""
+    if needed > (allowed := default_budget(device) if max_memory is None else max_memory):
+        raise ValueError(
+            f"{what}, which needs about {format_bytes(needed)}, but only {format_bytes(allowed)} may be used. {remedy}"
+        )
+
+
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -18,6 +18,12 @@ from torchcal._core.issues import Issue
 from torchcal._data.spec import Spec
 
 
+def check_model(model: nn.Module | None) -> nn.Module | None:
+    if not isinstance(model, nn.Module | None):
+        raise TypeError(f"model must be an nn.Module or None, but is a {type(model).__name__}.")
+    return model
+
+
 def spec_for(model: nn.Module | None, spec: Spec) -> Spec:
     """A Hugging Face multilabel model's labels may happen to be one-hot, and would then pass for soft labels."""
     is_multilabel = getattr(getattr(model, "config", None), "problem_type", None) == "multi_label_classification"

@@ -86,7 +86,7 @@ def is_one_vector(by: Any) -> bool:
     return not (isinstance(by, Mapping) or hasattr(type(by), "columns"))
 
 
-def columns_of(by: Any) -> dict[str, Any]:
+def named_columns(by: Any) -> dict[str, Any]:
     """The columns of a vector, a mapping of names to vectors, or a DataFrame."""
     if by is None:
         return {}
@@ -100,7 +100,7 @@ def columns_of(by: Any) -> dict[str, Any]:
 
 def segments_of(by: Any, ranks: Ranks) -> list[Segments]:
     """The names are those of all ranks, and the codes this rank's."""
-    own = {name: id_array(values, "by") for name, values in columns_of(by).items()}
+    own = {name: id_array(values, "by") for name, values in named_columns(by).items()}
     by_rank, found = ranks.gather(own), []
     if any(columns.keys() != own.keys() for columns in by_rank):
         raise ValueError("by must have the same columns on all ranks.")

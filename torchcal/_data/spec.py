@@ -84,6 +84,11 @@ class Spec:
         return Spec(task, inputs, class_dim, ignore_index)
 
     @staticmethod
+    def taken_from(options: dict[str, Any]) -> "Spec":
+        """From a user's keywords, which lose those that it takes."""
+        return Spec.checked(**{name: options.pop(name) for name in Spec().arguments() if name in options})
+
+    @staticmethod
     def described(description: Mapping[str, Any]) -> "Spec":
         """From a file's `description`."""
         layout = description["layout"] and Layout(**description["layout"])

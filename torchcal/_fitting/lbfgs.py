@@ -7,6 +7,7 @@ The direction is d = -B g, with B from the last moves and changes of gradient. A
 conditions, f(x + a d) <= f(x) + 1e-4 a g . d and |g(x + a d) . d| <= 0.9 |g . d|. The expected decrease is -g . d / 2.
 """
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -14,10 +15,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from torchcal._core.issues import Issue
+
 _SUFFICIENT_DECREASE = 1e-4
 _CURVATURE_CONDITION = 0.9
 _VALUE_NOISE = 1e-7
-_MOST_TRIALS = 40
+_MOST_TRIALS, _MOST_ITERATIONS = 40, 500
+_UNFINISHED = Issue("unfinished", "L-BFGS stopped before it converged. Check the logits for extreme values.")
 
 
 class Point(NamedTuple):
@@ -43,13 +47,25 @@ def descend(
         yield point, -slope / 2
         if not slope < 0:
             return
-        accepted = _step_along(objective, point, direction, slope)
+        accepted = _line_search(objective, point, direction, slope)
         if accepted is None:
             return
         move, change = accepted.x - point.x, accepted.gradient - point.gradient
         if (curvature := float(move @ change)) > 0:
             pairs.append((move, change, curvature))
         point = accepted
+
+
+def minimise(
+    objective: Objective, start: Tensor, precondition: Callable[[Tensor], Tensor], enough: float, history: int = 10
+) -> tuple[Tensor, Issue | None]:
+    """Descend until the decrease that is still expected is under `enough`. Also gives any problem."""
+    steps = descend(objective, objective(start), precondition, history)
+    for point, expected_decrease in itertools.islice(steps, _MOST_ITERATIONS):
+        if expected_decrease <= enough:
+            return point.x, None
+    # Where rounding ends the descent early, a decrease too small to matter is still convergence.
+    return point.x, None if expected_decrease <= 1e-6 * point.value else _UNFINISHED
 
 
 def _inverse_hessian_times(
@@ -68,29 +84,17 @@ def _inverse_hessian_times(
     return result
 
 
-def _step_along(objective: Objective, start: Point, direction: Tensor, slope: float) -> Point | None:
-    trial = start
-
-    def along(step: float) -> tuple[float, float]:
-        nonlocal trial
-        trial = objective(start.x + step * direction)
-        return trial.value, float(trial.gradient @ direction)
-
-    return None if line_search(along, start.value, slope, 1.0) is None else trial
-
-
-def line_search(along: Callable[[float], tuple[float, float]], value: float, slope: float, step: float) -> float | None:
-    """The last step tried, once it meets the strong Wolfe conditions. `along` gives the value and slope at a step.
-
-    Near the optimum values drown in noise, so slopes steer.
-    """
+def _line_search(objective: Objective, start: Point, direction: Tensor, slope: float) -> Point | None:
+    """The first point that meets the strong Wolfe conditions. Near the optimum values are noise, so slopes steer."""
+    value, step = start.value, 1.0
     noise = _VALUE_NOISE * (1 + abs(value))
     low, low_slope, high, high_slope = 0.0, slope, math.inf, math.nan
     for _ in range(_MOST_TRIALS):
-        trial_value, trial_slope = along(step)
-        decreased = trial_value <= value + _SUFFICIENT_DECREASE * step * slope + noise
+        trial = objective(start.x + step * direction)
+        trial_slope = float(trial.gradient @ direction)
+        decreased = trial.value <= value + _SUFFICIENT_DECREASE * step * slope + noise
         if decreased and abs(trial_slope) <= -_CURVATURE_CONDITION * slope:
-            return step
+            return trial
         if decreased and trial_slope < 0:
             low, low_slope = step, trial_slope
         else:

@@ -26,7 +26,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcal._core.block import Block
+from torchcal._core.block import FEW_CLASSES, Block
 from torchcal._core.design_effect import (
     FEW_GROUPS,
     centred,
@@ -46,8 +46,6 @@ from torchcal._kernels.backends import native_by_class
 
 _FARTHEST = 40.0
 """Logits are clipped here, so that no square of a probability becomes denormal."""
-_FEW_CLASSES = 48
-"""So few are laid out class by class, which vectorises a sum over them. As in the torch back end."""
 
 
 class Residuals(NamedTuple):
@@ -118,7 +116,7 @@ def _terms(tile: Block, scale: float) -> Tensor:
         slope, drift = residual * logits, variance * logits
         biases = torch.stack([residual, variance, residual.square(), drift])
         return torch.cat([biases, torch.stack([slope, drift * logits, slope.square(), drift * logits])], 2)
-    if width <= _FEW_CLASSES:
+    if width <= FEW_CLASSES:
         terms = logits.new_empty(4, width + 1, len(tile)).mT
     else:
         terms = logits.new_empty(4, len(tile), width + 1)
@@ -173,9 +171,14 @@ def score_tests(
     # The step is linear, so its second order is allowed for.
     size = (score.abs() - step**2 * (variance + sums.drift.square() / variance)).clamp(min=0)
     deviance = size.square() / torch.maximum(variance, sums.seen)
-    ratio = (size / variance)[:, :width]
-    deviance[:, :width] = 2 * variance[:, :width] * ((1 + ratio) * ratio.log1p() - ratio).clamp(min=0)
+    deviance[:, :width] = _bennett(size[:, :width], variance[:, :width])
     return ScoreTests(score, variance, effect, deviance / effect)
+
+
+def _bennett(size: Tensor, variance: Tensor) -> Tensor:
+    """2 v h(|S| / v), the deviance of a bias."""
+    ratio = size / variance
+    return 2 * variance * ((1 + ratio) * ratio.log1p() - ratio).clamp(min=0)
 
 
 def lone_biases(score: Tensor, variance: Tensor, effect: Tensor | float) -> Tensor:
@@ -186,9 +189,7 @@ def lone_biases(score: Tensor, variance: Tensor, effect: Tensor | float) -> Tens
     # Where all classes have some bias, the largest few are not lone. 0.455 is the median of a chi-squared.
     spread = (score.square() / (effect * (variance + 0.1 * effect))).median() / 0.455
     effect = effect * spread.clamp(min=1)
-    padded = variance / effect + 0.1
-    ratio = score.abs() / effect / padded
-    is_lone = 2 * padded * ((1 + ratio) * ratio.log1p() - ratio) > 2 * math.log(20 * len(score))
+    is_lone = _bennett(score.abs() / effect, variance / effect + 0.1) > 2 * math.log(20 * len(score))
     return is_lone & (100 * is_lone.sum() <= len(score))
 
 

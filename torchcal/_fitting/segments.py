@@ -29,7 +29,7 @@ from torchcal._core.sums import Sums
 from torchcal._data.grouping import segment_column
 from torchcal._data.rows import Rows
 from torchcal._fitting.fit_statistics import score_rows
-from torchcal._fitting.lbfgs import Point, descend
+from torchcal._fitting.lbfgs import Point, minimise
 from torchcal._fitting.solution import Solution
 
 _FARTHEST = 20.0
@@ -37,9 +37,8 @@ _FARTHEST = 20.0
 _BIAS_VARIANCES, _SLOPE_VARIANCES = (tuple(10 ** (power / 2) for power in range(least, 2)) for least in (-5, -7))
 _LEAST_LOG_ODDS, _DEGREES = -1.0, 6.0
 """For a column to be used, and of Student's t. These and the grids were chosen on the tables of docs/segments.md."""
-_ROUNDS, _MOST_ITERATIONS = 4, 300
+_ROUNDS = 4
 _ROUGH_NATS, _NATS = 0.05, 1e-3
-_UNFINISHED = Issue("unfinished", "L-BFGS stopped before it converged. Check the logits for extreme values.")
 
 
 def slope_features(logits: Tensor, sigmoid: bool) -> Tensor:
@@ -200,9 +199,5 @@ def _minimise(
         value = float(sums["nll"]) / unit + float(ridges @ x.square()) / 2
         return Point(x, value / n_rows, (sums["gradient"][free] / unit + ridges * x) / n_rows)
 
-    steps = descend(evaluate, evaluate(start[free]), lambda vector: inverse * vector)
-    for point, expected_decrease in itertools.islice(steps, _MOST_ITERATIONS):  # noqa: B007
-        if expected_decrease * n_rows <= enough:
-            break
-    is_done = expected_decrease <= max(enough / n_rows, 1e-6 * point.value)
-    return start.masked_scatter(free, point.x), None if is_done else _UNFINISHED
+    x, problem = minimise(evaluate, start[free], inverse.mul, enough / n_rows)
+    return start.masked_scatter(free, x), problem

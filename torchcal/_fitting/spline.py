@@ -9,7 +9,6 @@ ridge moves to where the Laplace approximation to the evidence is highest (MacKa
 The fit stops once the decrease that L-BFGS still expects is a small part of one nat.
 """
 
-import itertools
 import math
 
 import torch
@@ -20,7 +19,7 @@ from torchcal._core.issues import Issue
 from torchcal._core.precision import HOST, is_masked, to_float64
 from torchcal._data.rows import Rows
 from torchcal._fitting.affine import less_offsets
-from torchcal._fitting.lbfgs import Point, descend
+from torchcal._fitting.lbfgs import Point, minimise
 from torchcal._fitting.solution import Solution
 from torchcal._fitting.spline_features import N_BUMPS
 from torchcal._fitting.spline_objective import Curvature, SplineForm, SplineObjective
@@ -44,14 +43,10 @@ _FLAT = 0.01
 _LARGE_BIAS, _MOST_STARTS = 4.0, 3
 _ROUNDS, _UPDATES = 5, 4
 _ROUGH_NATS, _NATS, _NATS_EACH = 0.02, 0.002, 2e-5
-_MOST_ITERATIONS = 500
 _FALLING = Issue(
     "worse_than_chance",
     "The outputs are no better than chance, so the map is flat or falls. The labels may be misaligned with the "
     "outputs (shuffled, flipped or in another class order).",
-)
-_UNFINISHED = Issue(
-    "unfinished", "L-BFGS stopped before it converged. Check the logits for extreme values, or use TemperatureScaler."
 )
 
 
@@ -205,12 +200,6 @@ def _maximise_evidence(
             ridges = ((gamma + _HYPERPRIOR) / (size + _HYPERPRIOR * variances))[groups]
         inverse = _Inverse(curvature, ridges)
         enough = (_NATS if round_number == _ROUNDS - 1 else _ROUGH_NATS) * (1 + len(x) * _NATS_EACH / _NATS)
-        steps = descend(evaluate, evaluate(x), lambda vector: n_rows * inverse(vector), history=20)  # noqa: B023
-        for point, expected_decrease in itertools.islice(steps, _MOST_ITERATIONS):
-            x = point.x
-            if expected_decrease * n_rows <= enough:
-                break
-    # Where rounding ends the descent early, a decrease too small to matter is still convergence.
-    problem = None if expected_decrease <= max(enough / n_rows, 1e-6 * point.value) else _UNFINISHED
+        x, problem = minimise(evaluate, x, lambda vector: n_rows * inverse(vector), enough / n_rows, 20)  # noqa: B023
     likelihood(x)
     return x, last["point"][3] / n_rows, problem

@@ -15,7 +15,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from torchcal._core.block import Block
+from torchcal._core.block import FEW_CLASSES, Block
 from torchcal._core.log_odds import FARTHEST, column_scores, log_sigmoid
 from torchcal._core.precision import moved, product_dtype, to_float64, upcast, without_autocast
 from torchcal._core.sums import summed
@@ -26,7 +26,6 @@ from torchcal._fitting.spline_features import N_BUMPS, N_RAMPS, Features
 from torchcal._kernels.backends import native_for
 
 MOST_MIXED_CLASSES = 32
-_MOST_CLASS_MAJOR = 48
 _CACHED_SCORES = 2**19
 """The features of so many logits are kept between passes."""
 _CURVATURE_SCORES = 2**21
@@ -76,7 +75,7 @@ class _Tile:
     """Few classes lie along axis 0, so that sums over them are vectorised."""
 
     def __init__(self, block: Block, shape: SplineForm, scale: float, offset: Tensor, spare: Tensor | None) -> None:
-        self.shape, self.axis = shape, int(shape.n_columns > _MOST_CLASS_MAJOR)
+        self.shape, self.axis = shape, int(shape.n_columns > FEW_CLASSES)
         logits = column_scores(block.scores, block.sigmoid, False) if shape.sigmoid else upcast(block.scores)
         dtype, weights = product_dtype(logits), None if block.weights is None else block.weights.reshape(len(block), -1)
         if shape.sigmoid and block.masked:  # A mask settles the answer.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchcal._core.bins import binned_sums, mass_edges, width_edges
 from torchcal._core.design_effect import light_weights
-from torchcal._core.errors import check_choice
+from torchcal._core.errors import check_choice, check_flag
 from torchcal._core.issues import warn_of
 from torchcal._core.sums import summed
 from torchcal._measures.forecasts import Forecasts
@@ -60,7 +60,7 @@ def table_of(state: Tensor, n_bins: int, keeps_rows: bool) -> tuple[BinSums, Ten
 
 def check_norm(norm: Norm, debias: bool) -> None:
     check_choice("norm", norm, ("l1", "l2", "max"))
-    check_choice("debias", debias, (True, False))
+    check_flag("debias", debias)
     if debias and norm != "l2":
         raise ValueError(f'debias=True needs norm="l2", but norm is {norm!r}.')
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from torchcal._core.block import Block
-from torchcal._core.errors import NoRowsError, check_choice
+from torchcal._core.errors import NoRowsError, check_flag
 from torchcal._core.issues import quietly, warn_of
 from torchcal._core.precision import HOST, keeping_precision, moved
 from torchcal._core.ranks import Ranks
@@ -50,12 +50,11 @@ class TallyMetric(Metric):
         validate_args: bool = True,
         **kwargs: Any,
     ) -> None:
-        check_choice("validate_args", validate_args, (True, False))
         if kwargs.get("dist_sync_on_step"):
             raise ValueError("dist_sync_on_step must be False: ranks are added in compute().")
         super().__init__(**{"dist_sync_fn": _gather, **kwargs})
         self._tally, self._spec = tally, Spec.checked(task, inputs, class_dim, ignore_index)
-        self.validate_args = bool(validate_args)
+        self.validate_args = check_flag("validate_args", validate_args)
         self._last_batch: Sums | None = None
         # A MetricCollection merges metrics whose states have equal names and first values. State dicts store the name.
         declared = ", ".join(f"{name}={value!r}" for name, value in self._spec.arguments().items())

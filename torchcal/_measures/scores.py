@@ -5,23 +5,25 @@ from torch import Tensor
 
 from torchcal._core.block import Block
 from torchcal._core.precision import to_float64
+from torchcal._core.sums import summed
 from torchcal._data.spec import Layout
 from torchcal._fitting.fit_statistics import score_rows
 from torchcal._kernels.sigmoid import temperature_sums
-from torchcal._measures.forecasts import Kind, forecasts, probabilities
+from torchcal._measures.forecasts import Kind, probabilities
 
 
 def nll_sum(block: Block) -> Tensor:
     """Infinite if a stated probability of 0 falls on a true outcome."""
     if not block.probs:
         return temperature_sums(block, (1.0,), 0)[0, 0]
-    return torch.stack([weighted_losses(tile, "nll").sum() for tile in block.small_tiles()]).sum()
+    return loss_sum(block, "nll")
 
 
 def weighted_losses(tile: Block, score: str, layout: Layout | None = None) -> Tensor:
     """Each label's "nll" or "brier" loss times its weight, in float64 and in the shape of the weights."""
     if score == "brier":
-        losses = (probabilities(tile) - tile.targets()).square()
+        stated = probabilities(tile)
+        losses = tile.subtract_targets(stated.clone() if tile.probs else stated).square_()
         if not tile.sigmoid:
             losses = losses[:, 1] if layout is not None and layout.task == "binary" else losses.sum(1)
     elif not tile.probs:
@@ -42,12 +44,5 @@ def brier_kind(layout: Layout) -> Kind:
     return "positive" if layout.task == "binary" else "classwise"
 
 
-def brier_sum(block: Block, layout: Layout) -> Tensor:
-    if layout.task == "multiclass" and not block.probs:
-        tiles = block.tiles(shrink=4)
-        parts = [tile.weighted_sum(tile.subtract_targets(probabilities(tile)).square_().sum(1)) for tile in tiles]
-    else:
-        parts = [
-            to_float64((p - y).square()).mul(to_float64(w)).sum() for p, y, w in forecasts(block, brier_kind(layout))
-        ]
-    return torch.stack(parts).sum()
+def loss_sum(block: Block, score: str, layout: Layout | None = None) -> Tensor:
+    return summed(lambda tile: weighted_losses(tile, score, layout).sum(), block.small_tiles())

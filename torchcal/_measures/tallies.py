@@ -10,7 +10,7 @@ from torchcal._core.bins import N_BIN_SUMS, width_edges
 from torchcal._core.block import Block
 from torchcal._core.issues import warn_of
 from torchcal._core.linear_logits import LinearLogits
-from torchcal._core.memory import default_budget, format_bytes
+from torchcal._core.memory import require_memory
 from torchcal._core.sums import Sums
 from torchcal._data.collector import Summary, read_rows
 from torchcal._data.reader import Reader
@@ -22,7 +22,7 @@ from torchcal._measures.binned import BinSums, bin_sums
 from torchcal._measures.classwise import classwise_sums, is_sparse
 from torchcal._measures.decomposition import BrierParts, binned_parts, isotonic_parts
 from torchcal._measures.forecasts import Forecasts, Kind, check_kind, forecasts, is_softmax_of_logits, kind_for
-from torchcal._measures.scores import brier_kind, brier_sum, nll_sum
+from torchcal._measures.scores import brier_kind, loss_sum, nll_sum
 
 _BYTES_PER_FORECAST = 48
 """Three float64, and their copy when the pieces are joined."""
@@ -71,7 +71,7 @@ class NLLTally(Tally):
 @dataclass(frozen=True)
 class BrierTally(Tally):
     def __call__(self, block: Block, layout: Layout) -> Tensor:
-        return brier_sum(block, layout)
+        return loss_sum(block, "brier", layout)
 
 
 @dataclass(frozen=True)
@@ -104,14 +104,11 @@ class ForecastTally(Tally):
         return kind_for(layout, self.kind)
 
     def require_room(self, preds: Any) -> None:
-        if not (self.keeps_rows and isinstance(preds, LinearLogits)):
-            return
-        needed = _BYTES_PER_FORECAST * preds.numel()
-        if self.resolved_kind(Layout("multiclass", 2)) == "classwise" and needed > default_budget(preds.device):
-            raise ValueError(
-                f"This metric holds a forecast for each class of each row, {format_bytes(needed)} here. Use bins of "
-                "equal width, with n_bins, which keep only sums."
-            )
+        is_held_whole = self.keeps_rows and isinstance(preds, LinearLogits)
+        if is_held_whole and self.resolved_kind(Layout("multiclass", 2)) == "classwise":
+            what = "This metric holds a forecast for each class of each row"
+            remedy = "Use bins of equal width, with n_bins, which keep only sums."
+            require_memory(what, _BYTES_PER_FORECAST * preds.numel(), None, preds.device, remedy)
 
     def __call__(self, block: Block, layout: Layout) -> Tensor:
         kind = self.resolved_kind(layout)
@@ -145,7 +142,7 @@ def measure(kernel: Summary, preds: Any, target: Any, reader: Reader | None = No
         uncompiled: Any = torch.compiler.disable(measure)
         return cast(Rows, uncompiled(kernel, preds, target, reader, **options))
     if reader is None:
-        reader = Reader(Spec.checked(**{name: options.pop(name) for name in Spec().arguments() if name in options}))
+        reader = Reader(Spec.taken_from(options))
     options = {"progress": None, "numbered": False} | options
     with read_rows(preds, target, reader, summary=kernel, keep=False, **options) as rows:
         if options.get("wait", True):

@@ -7,7 +7,6 @@ import torch
 
 from torchcal._core.bins import mass_edges, width_edges
 from torchcal._core.block import Block
-from torchcal._core.errors import check_integer, check_number
 from torchcal._core.isotonic import Floats
 from torchcal._core.precision import to_float64
 from torchcal._core.sums import Sums, added, on_host, summed
@@ -46,12 +45,6 @@ class ErrorInterval(_Interval):
 
     def __repr__(self) -> str:
         return f"{super().__repr__()[:-1]}, n_units={self.n_units}, weighting={self.weighting!r})"
-
-
-def check_level(level: float, seed: int) -> None:
-    check_integer("seed", seed, 0)
-    if not check_number("level", level) < 1:
-        raise ValueError(f"level must lie between 0 and 1, as 0.95 does, but is {level}.")
 
 
 def noisy_table(

@@ -16,14 +16,14 @@ from torchcal import __version__
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.registry import KINDS
 from torchcal._core.block import Block
-from torchcal._core.errors import check_keywords, check_number
+from torchcal._core.errors import check_share, naming_unknown_keywords
 from torchcal._core.issues import argument, listening, warn_of
 from torchcal._core.ranks import Ranks
 from torchcal._data.collector import read_rows
 from torchcal._data.grouping import id_array, segment_column
 from torchcal._data.label_counts import Weighting
 from torchcal._data.model import mode_issues
-from torchcal._data.segments import columns_of, segments_of
+from torchcal._data.segments import named_columns, segments_of
 from torchcal._data.spec import Spec
 from torchcal._review.stage import Stage
 from torchcal._storage.atomic import PathLike, atomic_path, check_writable
@@ -44,6 +44,7 @@ _MOST_SEGMENTS, _MOST_CLASSES, _MOST_CELLS = 1000, 10, 400
 """What a page can still show: rows of segments and of classes, and cells of a confusion table."""
 
 
+@naming_unknown_keywords(report)
 def review(
     preds: Any,
     target: Any = None,
@@ -81,15 +82,14 @@ def review(
     """
     from torchcal import plot
 
-    check_keywords("review", options, report)
     check_writable(Path(path))
-    if threshold is not None and not check_number("threshold", threshold) < 1:
-        raise ValueError(f"{argument('threshold')} must be a probability below 1, but is {threshold}.")
+    if threshold is not None:
+        check_share(argument("threshold"), threshold)
     if calibrator is not None and not isinstance(calibrator, Calibrator):
         raise TypeError(f"calibrator must be a fitted torchcal calibrator, but is a {type(calibrator).__name__}.")
     ranks, showing = Ranks(options.pop("process_group", None)), {"n_bins": n_bins, "top_label": top_label, "seed": seed}
     with listening() as warned:
-        before = _read(preds, target, calibrator, columns_of(by), ranks, showing, options)
+        before = _read(preds, target, calibrator, named_columns(by), ranks, showing, options)
         stages = [before] if calibrator is None else [before, _after(before, calibrator)]
         reports = [stage.report for stage in stages]
     decided = None
@@ -142,7 +142,7 @@ def _read(
     options: dict[str, Any],
 ) -> Stage:
     """Whatever `report` takes, as flat rows."""
-    spec = Spec.checked(**{name: options.pop(name) for name in Spec().arguments() if name in options})
+    spec = Spec.taken_from(options)
     if calibrator is not None:
         calibrator._fitted_values()
         spec = spec.joined_with(calibrator._spec, "calibrator")

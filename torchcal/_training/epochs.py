@@ -12,7 +12,7 @@ from torchcal._calibrators.base import Calibrator
 from torchcal._core.block import Block
 from torchcal._core.errors import NLLOverflowError, NoRowsError
 from torchcal._core.issues import Issue
-from torchcal._core.memory import default_budget, format_bytes
+from torchcal._core.memory import require_memory
 from torchcal._core.precision import HOST
 from torchcal._core.ranks import Ranks
 from torchcal._core.sums import Sums, summed
@@ -272,9 +272,7 @@ def _sums_after(calibrator: Calibrator, block: Block, layout: Layout, n_bins: in
 
 
 def require_room(calibrator: Calibrator, needed: float, max_memory: int | None, device: torch.device) -> None:
-    if needed > (allowed := default_budget(device) if max_memory is None else max_memory):
-        raise ValueError(
-            f"{type(calibrator).__name__} needs all of a validation's logits, {format_bytes(needed)} or so, but "
-            f"max_memory allows {format_bytes(allowed)}. Raise it, or validate on fewer rows. Only a temperature "
-            "works in any memory."
-        )
+    remedy = "Raise max_memory, or validate on fewer rows. Only a temperature works in any memory."
+    require_memory(
+        f"{type(calibrator).__name__} holds all of a validation's logits", needed, max_memory, device, remedy
+    )

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchcal import __version__
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.loading import restored
 from torchcal._calibrators.temperature import TemperatureScaler
@@ -47,6 +48,8 @@ class Fit:
     """The fields of its `FitResult`."""
     influence: dict[str, list[float]] | None = None
     """The fields of its `Influence`, while a later drift may be measured from it."""
+    fitted_by: str | None = None
+    """The version of torchcal."""
 
     def drift_error(self, scored: Scored) -> float | None:
         """Of a later T less this one. It is paired if both saw the same samples in the same order."""
@@ -124,7 +127,7 @@ class FitLog:
             "converged": scored is not None and scored.result is not None and scored.result.converged,
             **self._errors(scored, training),
         }
-        self.latest = Fit(entry, weights, scored is not None)
+        self.latest = Fit(entry, weights, scored is not None, fitted_by=__version__)
         if scored is not None:
             result = None if scored.result is None else asdict(scored.result)
             influence = None if scored.influence is None else scored.influence._asdict()
@@ -186,7 +189,8 @@ class FitLog:
         with torch.inference_mode(False):
             if fit.method == "temperature" or self.map is None:
                 calibrator: Calibrator = TemperatureScaler(temperature=fit.temperature)
-                calibrator._result, floor = fit.fit_result(), Floor(*fit.floor or ())
+                calibrator._result, calibrator._fitted_by = fit.fit_result(), fit.fitted_by
+                floor = Floor(*fit.floor or ())
             else:
                 calibrator = restored(self.map["description"], self.map["tensors"])
                 floor = calibrator._spec.floor
@@ -275,7 +279,7 @@ def logged(entry: Mapping[str, Any]) -> dict[str, float]:
 
 
 def split_template(calibrator: Calibrator | None, spec: Spec) -> tuple[Calibrator | None, Spec, Output]:
-    """A copy of what is to be fitted beside the temperature, the contract that both declare, and its `output`."""
+    """A copy of what is to be fitted beside the temperature, the spec that both declare, and its `output`."""
     if calibrator is None:
         return None, spec, None
     spec = Calibrator._spec_as_part(calibrator, "calibrator", spec)

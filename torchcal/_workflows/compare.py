@@ -17,9 +17,9 @@ from torchcal._core import notebook
 from torchcal._core.bins import check_bins
 from torchcal._core.block import Block
 from torchcal._core.design_effect import effective_count
-from torchcal._core.errors import check_choice, check_integer
+from torchcal._core.errors import check_choice, check_flag, check_integer
 from torchcal._core.issues import argument, quietly, warn, warn_of
-from torchcal._core.memory import default_budget, format_bytes, parse_bytes
+from torchcal._core.memory import parse_bytes, require_memory
 from torchcal._core.precision import HOST, to_float64, work_dtype
 from torchcal._data.collector import read_rows
 from torchcal._data.label_counts import Weighting
@@ -193,7 +193,7 @@ def compare(
     """
     names = _method_names(methods)
     n_folds, seed, n_bins = check_integer("n_folds", n_folds, 2), check_integer("seed", seed, 0), check_bins(n_bins)
-    check_choice("smooth", smooth, (True, False))
+    check_flag("smooth", smooth)
     spec = Spec.checked(task, inputs, class_dim, ignore_index)
     meaning = {"weights": weights, "weighting": weighting, "groups": groups, "classes": classes, "positive": positive}
     with read_rows(logits, labels, spec, device=device, max_memory=max_memory, progress=progress, **meaning) as rows:
@@ -271,14 +271,9 @@ def _folded(rows: Rows, block: Block, declared: Weighting | None, n_folds: int, 
 
 
 def _require_room(rows: Rows, max_memory: int | str | None) -> None:
-    needed = rows.n_scores * _BYTES_PER_SCORE
-    allowed = default_budget(rows.device or HOST) if max_memory is None else parse_bytes("max_memory", max_memory)
-    if needed > allowed:
-        raise ValueError(
-            f"compare holds all rows, which needs about {format_bytes(needed)}, but only {format_bytes(allowed)} "
-            f"may be used. Raise {argument('max_memory')}, or compare on a sample and fit the chosen "
-            "method on all rows."
-        )
+    allowed = None if max_memory is None else parse_bytes("max_memory", max_memory)
+    remedy = f"Raise {argument('max_memory')}, or compare on a sample and fit the chosen method on all rows."
+    require_memory("compare holds all rows", rows.n_scores * _BYTES_PER_SCORE, allowed, rows.device or HOST, remedy)
 
 
 def _build(layout: Layout, inputs: Inputs, n_bins: int, smooth: bool, name: str) -> Calibrator:

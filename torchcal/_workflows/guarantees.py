@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.errors import NotFittedError, check_choice, check_number, first_few, naming_unknown_keywords
+from torchcal._core.errors import (
+    NotFittedError,
+    check_flag,
+    check_share,
+    first_few,
+    naming_unknown_keywords,
+)
 from torchcal._core.issues import warn
 from torchcal._core.precision import is_masked, to_float64, upcast
 from torchcal._core.released import HoldsSpec
@@ -35,12 +41,6 @@ class RiskCoverage(NamedTuple):
     """The share of rows that are accepted."""
     risk: Tensor
     """The error rate among those."""
-
-
-def _check_share(name: str, value: float) -> float:
-    if check_number(name, value) >= 1:
-        raise ValueError(f"{name} must lie between 0 and 1, but is {value}.")
-    return float(value)
 
 
 def _require_plain(outcomes: Tensor, weights: Tensor) -> None:
@@ -104,7 +104,7 @@ def threshold_for_risk(
     """
     from scipy.special import bdtr
 
-    risk, chance = _check_share("risk", risk), 1 - _check_share("confidence", confidence)
+    risk, chance = check_share("risk", risk), 1 - check_share("confidence", confidence)
     thresholds, accepted, errors, is_plain = _ranked(preds, target, options)
     if not is_plain:
         warn(
@@ -191,8 +191,7 @@ class PredictionSets(HoldsSpec):
         class_dim: int | None = None,
         ignore_index: int | None = -100,
     ) -> None:
-        check_choice("per_class", per_class, (True, False))
-        self.alpha, self.per_class = _check_share("alpha", alpha), bool(per_class)
+        self.alpha, self.per_class = check_share("alpha", alpha), check_flag("per_class", per_class)
         self.thresholds: Tensor | None = None
         self._spec = Spec.checked(task, inputs, class_dim, ignore_index)
 

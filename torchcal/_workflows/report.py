@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from torchcal._core.bins import check_bins
+from torchcal._core.errors import check_integer
 from torchcal._core.issues import Issue, warn_of
 from torchcal._core.memory import parse_bytes
 from torchcal._core.ranks import Ranks
@@ -27,7 +28,7 @@ from torchcal._measures.binned import BinSums, error_of
 from torchcal._measures.decomposition import BrierParts, binned_parts, isotonic_parts, softmax_isotonic_parts
 from torchcal._measures.forecasts import forecasts, kind_for
 from torchcal._measures.scores import brier_kind
-from torchcal._measures.uncertainty import check_level, interval_of
+from torchcal._measures.uncertainty import interval_of
 from torchcal._workflows.findings import Diagnosis
 from torchcal._workflows.repairs import Calls
 from torchcal._workflows.report_result import NO_EVIDENCE, OVERCONFIDENT, UNDERCONFIDENT, Report
@@ -36,7 +37,6 @@ from torchcal._workflows.report_sums import OnePassSummary, ReportKernel, Segmen
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_LEVEL = 0.95
 _ISOTONIC_BYTES, _ISOTONIC_MEMORY = 50, 10**9
 """What the isotonic split holds for each score, and may hold in all unless max_memory is given."""
 
@@ -89,8 +89,7 @@ def report(
         >>> found.verdict, round(found.temperature, 2)
         ('overconfident', 3.64)
     """
-    n_bins = check_bins(n_bins)
-    check_level(_LEVEL, seed)
+    n_bins, seed = check_bins(n_bins), check_integer("seed", seed, 0)
     data = ["preds"] if target is None else ["preds", "target"]
     if model is None and isinstance(preds, nn.Module) and target is not None:
         model, preds, target, data = preds, target, None, ["loader"]
@@ -127,7 +126,7 @@ def report(
             sums = rows.sum(ReportKernel(rows.reader, n_bins, fit.scale, binned_brier=not is_isotonic))
         stated, scaled = stages_of(sums, rows, fit, fit.scale if one_pass.kernel is None else one_pass.kernel.scale)
         parts = _split_brier(rows, None if is_isotonic else BinSums(*sums["brier"]))
-        interval, after = (interval_of(at.card.table, at.noise, _LEVEL, seed) for at in (stated, scaled))
+        interval, after = (interval_of(at.card.table, at.noise, seed=seed) for at in (stated, scaled))
         caveats = screen_temperature(rows, fit, check_bias=False)
         calls = Calls(
             data=[] if isinstance(preds, Iterator) else data,  # An iterator is spent.

@@ -123,7 +123,7 @@ def _softmax_loss(tile: Block, logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _sigmoid_loss(tile: Block, logits: Tensor) -> tuple[Tensor, Tensor]:
-    losses = binary_nll(logits, tile.labels)
+    losses = _binary_nll(logits, tile.labels)
     residuals = logits.sigmoid_().sub_(tile.labels)
     if tile.weights is not None:
         weights = tile.weights.to(residuals.dtype)
@@ -132,7 +132,7 @@ def _sigmoid_loss(tile: Block, logits: Tensor) -> tuple[Tensor, Tensor]:
     return to_float64(losses).sum(), residuals
 
 
-def binary_nll(logits: Tensor, targets: Tensor) -> Tensor:
+def _binary_nll(logits: Tensor, targets: Tensor) -> Tensor:
     """Element-wise; an infinite logit on the right side costs 0, not NaN."""
     yes = torch.where(targets > 0, targets * F.logsigmoid(logits), 0)
     return -yes - torch.where(targets < 1, (1 - targets) * F.logsigmoid(-logits), 0)

@@ -6,14 +6,13 @@ import threading
 import torch
 from torch import Tensor
 
-from torchcal._core.block import Block
+from torchcal._core.block import FEW_CLASSES, Block
 from torchcal._core.precision import is_masked, work_dtype
 
 LOG2_E = 1 / math.log(2)
 LOWEST_EXPONENT = -100.0
 """Base-2 exponents are clamped here: denormals are slow, and 0 * -inf is NaN."""
 
-_FEW_CLASSES = 48
 _MOST_KEPT_BYTES = 2**25
 
 _per_thread = threading.local()
@@ -38,7 +37,7 @@ class Workspace:
         scores = block.scores
         self.dtype = work_dtype(scores.dtype)
         self._width = block.width
-        self._class_major = block.width <= _FEW_CLASSES or scores.stride(0) == 1
+        self._class_major = block.width <= FEW_CLASSES or scores.stride(0) == 1
         size = rows * block.width
         self._storage = _scratch(count * size, self.dtype, scores.device).split(size)
 

@@ -23,8 +23,7 @@ _TENSORS_PER_OUTPUT = 8
 _SMALL = 2**18
 
 Shapes = dict[str, list[Any]]
-"""The shape and dtype of each input, in lists as a checkpoint holds them."""
-"""The shape and dtype of each tensor among a call's arguments, by position or keyword."""
+"""The shape and dtype of each tensor among a call's arguments, in lists as a checkpoint holds them."""
 
 
 class Producer(NamedTuple):

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from torchcal._calibrators.base import Calibrator
 from torchcal._core.bins import check_bins
-from torchcal._core.errors import NotFittedError, check_choice, check_integer
+from torchcal._core.errors import NotFittedError, check_flag, check_integer
 from torchcal._core.issues import Issue, warn, warn_of
 from torchcal._core.memory import parse_bytes
 from torchcal._core.precision import HOST
@@ -102,12 +102,10 @@ class CalibrationCallback(Callback):
             raise ValueError(f'prefix must be a non-empty string such as "cal", but is {prefix!r}.')
         if extract is not None and not callable(extract):
             raise TypeError(f"extract must be a function (outputs, batch) -> (logits, labels), but is {extract!r}.")
-        check_choice("log_figures", log_figures, (True, False))
-        if log_figures:
+        if check_flag("log_figures", log_figures):
             importlib.import_module("torchcal.plot")  # A missing matplotlib should not surface an epoch later.
         self._prefix, self._extract, self._log_figures = prefix, extract, log_figures
-        check_choice("calibrate_predictions", calibrate_predictions, (True, False))
-        self._calibrate_predictions = calibrate_predictions
+        self._calibrate_predictions = check_flag("calibrate_predictions", calibrate_predictions)
         spec = Spec.checked(task, inputs, class_dim, ignore_index)
         self._template, self._spec, self._output = split_template(calibrator, spec)
         self._n_bins = check_bins(n_bins)
@@ -258,27 +256,28 @@ class CalibrationCallback(Callback):
     def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if (run := self._run) is None:
             return
+        self._run = None
         if trainer.sanity_checking:
-            self._run = None
             run.epoch.check()
             return
         ranks, training = run.epoch.ranks, trainers.is_training(trainer)
         weights = ranks.from_first(run.weights if run.n_batches else self._weights(trainer))
         if run.resumed and run.n_batches < trainers.batch_counts(trainer)[self._dataloader_idx]:
             run.epoch.skip_reason = "It was resumed half-way, so Lightning ran only some of its batches."
-        scored, issues = self._finish(run, f"The validation at step {trainer.global_step}")
+        scored = run.epoch.finish(f"The validation at step {trainer.global_step}")
         logit_source = (self._tap and self._tap.logit_source) or LogitSource("", self._spec)
         when = {"epoch": trainer.current_epoch, "step": trainer.global_step}
         entry = self._fit_log.record(scored, logit_source, weights, when, training)
         self._log(pl_module, self._prefix, entry)
-        self._report(trainer, self._prefix, scored, issues)
+        self._report(trainer, self._prefix, scored, run.epoch.issues)
         self._bias.note(scored, is_final=not training)
 
     def on_test_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._run is not None:
-            scored, issues = self._finish(self._run, "The test")
+            epoch, self._run = self._run.epoch, None
+            scored = epoch.finish("The test")
             self._log(pl_module, f"{self._prefix}_test", WORST_SCORES if scored is None else scored.scores())
-            self._report(trainer, f"{self._prefix}_test", scored, issues)
+            self._report(trainer, f"{self._prefix}_test", scored, epoch.issues)
 
     def _begin(self, trainer: pl.Trainer, epoch: Epoch) -> None:
         counts = trainers.batch_counts(trainer)
@@ -322,11 +321,6 @@ class CalibrationCallback(Callback):
             else:
                 logits, labels, n_samples = logits[:count], labels[:count], n_samples * count // len(logits)
         run.epoch.add(logits, labels, logit_source, f"batch {run.n_batches}", n_samples=n_samples)
-
-    def _finish(self, run: _Run, name: str) -> tuple[Scored | None, list[Issue]]:
-        """The epoch's result, and what to warn of."""
-        self._run = None
-        return run.epoch.finish(name), run.epoch.issues
 
     def _close(self) -> None:
         if self._tap is not None:
