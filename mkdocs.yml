@@ -33,7 +33,9 @@ plugins:
 
 nav:
   - Home: index.md
-  - Learn: [tutorial.md, theory.md, choosing.md]
-  - Use: [scalers.md, inputs.md, metrics.md, segments.md, lightning.md, recipes.md, language-models.md, scale.md, decisions.md, monitoring.md, cli.md, formats.md, warnings.md, releases.md]
-  - API reference: [api/calibrators.md, api/workflows.md, api/metrics.md, api/decisions.md, api/frameworks.md]
-  - Develop: [benchmarks.md, architecture.md, CONTRIBUTING.md]
+  - Learn: [tutorial.md, theory.md]
+  - Calibrate: [scalers.md, choosing.md, inputs.md, metrics.md, segments.md, lightning.md, recipes.md, language-models.md, scale.md, cli.md, warnings.md]
+  - Deploy: [formats.md, decisions.md, monitoring.md, releases.md]
+  - Figures: [benchmarks.md, results.md]
+  - Reference: [api/calibrators.md, api/workflows.md, api/metrics.md, api/decisions.md, api/frameworks.md, api/files.md]
+  - Develop: [architecture.md, CONTRIBUTING.md]

@@ -1,6 +1,5 @@
 """Draws the temperature table: python -m benchmarks.chart docs/benchmarks.md docs/images/speed.png"""
 
-import re
 import sys
 from pathlib import Path
 
@@ -11,12 +10,17 @@ METHODS = ("torchcal", "autograd L-BFGS", "scikit-learn", "probmetrics")
 
 def times_in(text):
     """For each input, each method's time as printed, and over ours."""
-    found, title = {}, None
-    table = text[text.index("| logits | method | time |") :].split("\n\n")[0]
-    for logits, method, time, ratio in re.findall(r"^\|(.*?)\| ([^|,]*).*?\| ([\d.]+ m?s) \| (\S+) ", table, re.M):
-        title = logits.strip() or title
-        found.setdefault(title, {})[method.strip()] = time, float(ratio)
-    return found
+    table = text[text.index("| logits | torchcal |") :].split("\n\n")[0]
+    header, _, *rows = (line.strip("| ").split(" | ") for line in table.splitlines())
+    return {
+        title: {name: (time, seconds(time) / seconds(times[0])) for name, time in zip(header[1:], times, strict=True)}
+        for title, *times in rows
+    }
+
+
+def seconds(time):
+    number, unit = time.split()
+    return float(number) / {"s": 1, "ms": 1000}[unit]
 
 
 def main(source, image):

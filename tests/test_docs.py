@@ -25,14 +25,23 @@ IN_NEW_PROCESSES = {"demo.py", "distributed_fit.py"}
 EXAMPLES = sorted({path.name for path in (ROOT / "examples").glob("*.py")} - NEEDS_A_DOWNLOAD - IN_NEW_PROCESSES)
 
 
+def form_of(line):
+    """Last digits and times vary by processor."""
+    return " ".join(re.sub(r"\d+", "0", line).split())
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 @pytest.mark.sweep
-def test_a_pages_code_runs_and_its_links_resolve(page, tmp_path, monkeypatch):
+def test_a_pages_code_runs_and_prints_what_it_shows_and_its_links_resolve(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     text, namespace = page.read_text(), {"__name__": "__docs__"}
     for language, code in re.findall(r"^```(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         if language == "python":
             exec(compile(code, str(page), "exec"), namespace)
+        if language == "output":
+            assert set(map(form_of, code.splitlines())) - {"..."} <= set(
+                map(form_of, capsys.readouterr().out.splitlines())
+            )
         for command in re.findall(r"^\$ torchcal (.*)", code, re.MULTILINE) if language == "console" else ():
             assert main(shlex.split(command, comments=True)) == 0, command
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", text)

@@ -96,6 +96,9 @@ def decide(
         costs: `costs[true, action]`, or `costs[sample, true, action]`. There may be more or fewer actions than classes.
         abstain: The cost of one more action, whatever the truth. Its index is the number of columns of `costs`.
 
+    Costs must be finite, and may be negative. A probability exactly on a threshold is negative. Outputs with more than
+    two axes need `class_dim`.
+
     Returns:
         Indices in the shape of `preds` without its class axis. Single scores and multilabel keep their shape.
 
@@ -267,6 +270,9 @@ def raw_threshold(calibrator: Calibrator, threshold: float, dtype: torch.dtype |
     Args:
         dtype: Of the raw scores; by default that of the fit. A comparison rounds t to it, so t is never a value that
             would be rounded up onto a score that passes.
+
+    It raises where there is no such value: with three or more classes, for a map that falls back through the threshold
+    (as a histogram or a spline can), or where a probability depends on several scores.
 
     Returns:
         A float: inf if no score passes, and -inf if all do. For multilabel, a tensor with one for each label.

@@ -15,7 +15,7 @@ from torchcal._core.bins import Binning, check_bins
 from torchcal._core.errors import check_choice, check_integer, check_share, naming_unknown_keywords
 from torchcal._data.label_counts import Weighting
 from torchcal._data.spec import Inputs, Task
-from torchcal._measures.bin_noise import warn_of_little_evidence
+from torchcal._measures.bin_noise import warn_of_few_units
 from torchcal._measures.binned import BinSums, Norm, ReliabilityCurve, check_norm, curve_of, error_of, table_of
 from torchcal._measures.by_row import ScoreInterval, area_under_roc, interval_of_score
 from torchcal._measures.decomposition import BrierParts
@@ -41,7 +41,7 @@ __all__ = [
 
 
 class Options(TypedDict, total=False):
-    """The input contract, as for calibrators and their `fit`."""
+    """How to read the rows, as for calibrators and their `fit`."""
 
     inputs: Inputs
     task: Task | None
@@ -81,6 +81,11 @@ def calibration_error(
         debias: With "l2", subtract what sampling noise adds.
         average: None gives a value for each class, with `kind="classwise"`.
 
+    Details:
+        A tie for the top goes to the first class, multilabel entries are pooled, and equal values share a bin of equal
+        mass. A bin is (lo, hi], and a stated 0.2 lies on the edge 0.2 in any dtype. `debias` takes var(y) / (n - 1)
+        from each squared gap, with weights as repeats; a bin of one row counts as 0.
+
     Returns:
         A 0-d tensor; (K,) with `average=None`.
 
@@ -114,8 +119,15 @@ def calibration_interval(
     """The ECE with an interval for its true value, its noise floor and a p-value.
 
     The floor is the mean ECE when each outcome is drawn from its stated probability, and the p-value is the share of
-    such draws that reach the measured ECE. `weighting` and `groups` say which rows are independent evidence, as in
+    such draws that reach the measured ECE. `weighting` and `groups` say which rows are independent, as in
     `Calibrator.fit`.
+
+    Method:
+        It draws 2,000 seeded simulations from the bins' sums, so it costs the same at any size; above 10,000 occupied
+        bins fewer, and at least 200. `low` subtracts how far noise may have raised the estimate, and is 0 unless
+        calibration is rejected. `high` is the largest true ECE that could have given so low an estimate, and at least
+        the error rate that n right answers leave open. With weights or groups, each variance is multiplied by a design
+        effect (Rao and Scott, 1981), from the squared weights and the totals of up to 1,024 buckets of groups.
 
     Returns:
         An `ErrorInterval` of floats.
@@ -140,7 +152,7 @@ def calibration_interval(
         groups=groups,
         **options,
     )
-    warn_of_little_evidence(table, units)
+    warn_of_few_units(table, units)
     found = interval_of(table, noise, level, seed)
     found.n_units, found.weighting = units.number, units.weighting
     return found
@@ -210,7 +222,9 @@ def brier_decomposition(
 
         reliability = mean (p - f(p))^2,    resolution = mean (f(p) - m)^2,    uncertainty = m (1 - m)
 
-    In the isotonic form, reliability is what replacing p by f(p) would gain.
+    In the isotonic form, reliability is what replacing p by f(p) would gain
+    ([Dimitriadis, Gneiting and Jordan](https://arxiv.org/abs/2008.03033)). With more than two classes it is classwise,
+    and does not see errors that show only in several classes' probabilities together.
 
     Args:
         n_bins: Bins of equal width. None uses isotonic regression (CORP), which keeps every forecast.
@@ -241,7 +255,7 @@ def score_interval(
 ) -> ScoreInterval:
     """The NLL or the Brier score with Student's interval for its true value. It keeps a few numbers of each row.
 
-    `weighting` and `groups` say which rows are independent evidence, as in `Calibrator.fit`.
+    `weighting` and `groups` say which rows are independent, as in `Calibrator.fit`.
 
     Returns:
         A `ScoreInterval` of floats.

@@ -3,6 +3,10 @@
 Each takes `task`, `inputs`, `class_dim` and `ignore_index` as calibrators do, and the keywords of
 `torchmetrics.Metric`. `update(preds, target, weights=None)` adds a batch, and `compute()` returns a 0-d float64
 tensor. With `validate_args=False` an update never waits for the GPU, and bad rows raise their error in `compute`.
+
+Such an update still waits once in 4,096, a bad batch's own value is NaN, and errors of shape or type are raised at
+once. Batching, `.to(dtype)`, `bf16-true` and inference mode change no result. A state has a fixed size, or where it
+says otherwise 24 bytes for each forecast.
 """
 
 from dataclasses import replace

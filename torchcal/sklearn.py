@@ -50,6 +50,8 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     Attributes:
         estimator_, calibrator_, classes_: What was fitted, and the class of each column of probabilities.
 
+    It takes string labels, `sample_weight` and `groups`, and follows metadata routing where that is on.
+
     Examples:
         >>> from sklearn.datasets import load_breast_cancer
         >>> from sklearn.linear_model import RidgeClassifier
@@ -111,7 +113,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             rows, scores = self._out_of_fold(X, y, groups, params, method, classes)
             labels = labels[rows]
             weights, groups = (None if part is None else np.asarray(part)[rows] for part in (weights, groups))
-            if (times := np.bincount(rows)[rows]).max() > 1:  # A row that is tested again is no more evidence.
+            if (times := np.bincount(rows)[rows]).max() > 1:  # A row that is tested again still counts once.
                 weights, groups = (1 if weights is None else weights) / times, rows if groups is None else groups
         calibrator.fit(scores, labels, weights=weights, groups=groups, progress=False)
         self.estimator_, self.calibrator_, self.classes_, self._method = estimator, calibrator, classes, method

@@ -19,7 +19,7 @@ from torchcal._fitting.spline_objective import SplineForm, _Tile
 
 
 def documented_map(logits, tensors):
-    """Softmax rows, from the formula in docs/formats.md."""
+    """Softmax rows, from the formula in docs/api/files.md."""
     logs = (logits * tensors["scale"] + tensors["offset"]).log_softmax(1)
     p, u, curve, weight = logs.exp(), logs - logs.mean(1, keepdim=True), tensors["curve"], tensors["weight"]
     t = (p.logit().clamp(-24.5, 24.5) / 2).asinh()

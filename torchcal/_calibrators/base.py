@@ -61,6 +61,18 @@ class Calibrator(FittedMap):
         ignore_index: The label of rows that count for nothing.
         output: The key, attribute or tuple index that holds the logits, if the model returns several things.
 
+    Shapes:
+        - Above two axes, the class axis is axis 1 or the last, whichever the labels show. It is remembered. A map that
+          was fitted on (N, K) finds it by its size.
+        - (N, 2) is multiclass unless `task="binary"`, which changes no fit. Such a map refuses a vector, which could be
+          one row or two scores: pass `outputs[None]` for one row.
+        - Only `TemperatureScaler` takes batches that differ in their classes. For the others, pad the logits with -inf.
+
+    Precision:
+        Arithmetic is in float32 or better, and totals and fitted values are float64. Half-precision logits come back as
+        float32, since rounding them again would merge classes. `forward` never waits for a GPU, so a NaN that goes in
+        comes out. On the CPU it refuses "probs" outside [0, 1].
+
     Examples:
         >>> from torchcal import TemperatureScaler
         >>> net = TemperatureScaler(nn.Linear(8, 3), temperature=2.0)
@@ -110,13 +122,18 @@ class Calibrator(FittedMap):
     ) -> Self:
         """Fit the map on held-out data. A failed or interrupted fit leaves the calibrator as it was.
 
+        The model runs in eval mode with no gradients. Its modes are then put back, and so is the global random state,
+        unless another thread is at work. Where `numpy.ma` masks a label, a weight or all of a label's scores, that
+        entry is left out. Labels that come as a dict or a tuple are picked by `output`.
+
         Args:
             data: A tensor, array or memory map, an iterable of batches, or a path to stored outputs.
                 With a wrapped model these are its inputs, otherwise its outputs.
             labels: With a tensor, array or memory map: class indices or soft labels.
             weights: With a tensor, array or memory map: how much each sample counts.
             weighting: With "frequency" a weight of 2 is a repeated row. With "sampling" it says how much a row stands
-                for, and adds no evidence. Left out, whole numbers are frequencies and others are sampling weights.
+                for, and its scale does not matter. Left out, whole numbers are frequencies if their dtype could have
+                held a fraction (under 2^23 in float32), and others are sampling weights.
             groups: An id for each sample, in order. Rows that share one may depend on each other, which a penalty
                 and a count of positives allow for. By default each image or text is a group; False for none.
             classes: For labels that are names: the name of each column of scores.

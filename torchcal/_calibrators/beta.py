@@ -13,6 +13,7 @@ class BetaCalibrator(OneAgainstRest):
 
     It is Platt scaling with a slope of its own for each end, and never falls. `.a`, `.b` and `.c` are 0-d for
     a binary task, and otherwise have a value for each class or label. The arguments are `Calibrator`'s.
+    It warns with under 20 rows of the rarer outcome.
 
     Examples:
         >>> import torch

@@ -27,6 +27,9 @@ class HistogramCalibrator(Tabulated):
 
     The other arguments are `Calibrator`'s.
 
+    It is the method of Zadrozny and Elkan (2001). An edge of equal mass lies midway between two scores. It warns with
+    under 100 rows of the rarer outcome.
+
     Examples:
         >>> probs, labels = torch.tensor([0.1, 0.3, 0.6, 0.9] * 100), torch.tensor([0, 1, 1, 1] * 100)
         >>> HistogramCalibrator(n_bins=2, smooth=False, inputs="probs").fit(probs, labels).predict_proba(probs[:4])

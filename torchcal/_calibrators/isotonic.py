@@ -31,6 +31,9 @@ class IsotonicCalibrator(Tabulated):
 
     The other arguments are `Calibrator`'s.
 
+    It is the method of Zadrozny and Elkan (2002), and with `smooth=False` equals scikit-learn's. It warns with under
+    100 rows of the rarer outcome.
+
     Examples:
         >>> probs, labels = torch.tensor([0.2, 0.2, 0.6, 0.9] * 100), torch.tensor([1, 0, 0, 1] * 100)
         >>> IsotonicCalibrator(smooth=False, inputs="probs").fit(probs, labels).predict_proba(probs[:4])

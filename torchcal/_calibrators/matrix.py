@@ -42,6 +42,13 @@ class MatrixScaler(AffineScaler):
     The arguments are `VectorScaler`'s. With `center=False` on log-probabilities it is Dirichlet calibration
     ([Kull et al., 2019](https://arxiv.org/abs/1910.12656)).
 
+    A fit needs about 384 K^2 bytes, on the GPU if one alone holds the logits, and is refused after the first batch if
+    that exceeds `max_memory`. Where `torch.set_float32_matmul_precision` allows TF32 or bfloat16, a fit multiplies in
+    float64, which is slow on consumer GPUs. `forward` then rounds only the cross terms.
+
+    In a multilabel task it computes a row's other labels from an ignored label's output too, and warns if that looks
+    like padding.
+
     Examples:
         >>> logits = 3 * torch.eye(3).repeat_interleave(100, 0)
         >>> labels = torch.tensor([0] * 50 + [1] * 45 + [2] * 5 + [1] * 90 + [0, 2] * 5 + [2] * 90 + [0, 1] * 5)

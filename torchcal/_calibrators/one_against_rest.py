@@ -26,7 +26,10 @@ class ColumnFit(NamedTuple):
 
 
 class OneAgainstRest(Calibrator):
-    """Multilabel is per label, two columns are column 1 against column 0, and more are each against the rest."""
+    """Multilabel is per label, two columns are column 1 against column 0, and more are each against the rest.
+
+    One against the rest can change the top class. A class that the data lack keeps its own odds.
+    """
 
     _least_positives: ClassVar[int]
     """How many of the rarer outcome the map needs."""

@@ -14,6 +14,8 @@ from torchcal._fitting.logistic import fit_logistic
 class PlattScaler(OneAgainstRest):
     """slope * s + intercept, where s is a log-odds or a raw margin. Probabilities are turned into log-odds first.
 
+    It is the method of Platt (1999). It warns with under 10 rows of the rarer outcome.
+
     `.slope` and `.intercept` are 0-d for a binary task, and otherwise have a value for each class or label.
 
     Args:

@@ -51,6 +51,8 @@ class PriorShift(Calibrator):
 
     The other arguments are `Calibrator`'s.
 
+    A fit warns if a class's estimate is almost 0, or if its standard error is above 0.1.
+
     Examples:
         >>> PriorShift(source_prior=0.5, target_prior=0.1, inputs="probs").predict_proba(torch.tensor([0.5, 0.9]))
         tensor([0.1000, 0.5000])

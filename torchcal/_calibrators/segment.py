@@ -92,6 +92,13 @@ class SegmentScaler(Calibrator):
 
     The other arguments are `Calibrator`'s. `fit` and every way of applying the map also take `by`.
 
+    Values:
+        7, 7.0 and "7" are one segment, while "007" and "NA" are names of their own. A value that is not found as
+        written is sought without what saving changes: outer spaces, the form of accents, a decimal comma and float32's
+        rounding. Of a quantity, a value that fills a tenth by itself is a segment, and the cuts are saved. Over 50
+        scattered whole numbers draw a warning, as do names that differ only in case or spaces. Segments times classes
+        may be at most 2^22.
+
     Examples:
         >>> _ = torch.manual_seed(0)
         >>> logits, city = torch.randn(20_000), ["Oslo", "Rome"] * 10_000

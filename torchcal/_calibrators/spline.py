@@ -20,12 +20,14 @@ from torchcal._fitting.spline_objective import SplineForm, mixed_logs
 
 
 class SplineScaler(Calibrator):
-    """A smooth curve of each class's probability, with class biases and confusions, each shrunk by its evidence.
+    """A smooth curve of each class's probability, with class biases and confusions, each shrunk as the data say.
 
         logit_k = a l_k + sum_j w_j bump_j(s_k) + b_k + d_k u_k + (M u)_k + (C p)_k
 
     l is the log-softmax at the best temperature, p = exp(l), u is l less its row mean, and s = log(p / (1 - p)).
-    M and C are for 3 to 32 classes. The result is mixed with the uniform distribution at a weight of 0.5 / (n + 1).
+    M and C are for 3 to 32 classes. The result is mixed with the uniform distribution at a weight of 0.5 / (n + 1),
+    which bounds the loss of one confident mistake. Each group of terms has a Gaussian prior whose width the data set
+    (MacKay, 1992). The memory of a fit does not grow with the number of bumps.
 
     Args:
         keep_order: Fit one rising curve f for all classes, logit_k = f(l_k). It never changes a prediction, or the

@@ -33,6 +33,15 @@ class TemperatureScaler(Calibrator):
 
     The other arguments are `Calibrator`'s.
 
+    Method:
+        One pass gives the exact curvature, which L-BFGS could only estimate. So the search takes Newton steps in
+        log(1/T), and the last on a Taylor polynomial, once its error is under 3e-6. A large fit starts on a seventh of
+        the rows or fewer, and a GPU by trying eight temperatures at once. All rows decide convergence.
+
+    Ties:
+        Where dividing would round a runner-up onto the top logit, it is kept one step below. That needs the class axis:
+        with more than two axes, fit on that shape or pass `class_dim`.
+
     Examples:
         >>> logits, labels = torch.tensor([[4.0, 0.0]] * 4), torch.tensor([0, 0, 0, 1])
         >>> round(TemperatureScaler().fit(logits, labels).temperature, 4)

@@ -140,5 +140,5 @@ def library_options(args: Namespace, predictions: Predictions) -> tuple[dict[str
     shape = predictions.first_scores().shape
     check_cells(getattr(args, "bins", 1), shape[1] if len(shape) == 2 else 1)
     running = {"device": args.device, "max_memory": args.max_memory, "progress": args.progress}
-    evidence = {"weighting": args.weighting, "groups": False if args.no_groups else predictions.groups}
-    return spec, {"weights": predictions.weights, **evidence, **running}
+    counting = {"weighting": args.weighting, "groups": False if args.no_groups else predictions.groups}
+    return spec, {"weights": predictions.weights, **counting, **running}

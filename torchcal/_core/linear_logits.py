@@ -32,6 +32,11 @@ class LinearLogits:
         scale: A factor on its output, as Cohere and Granite have.
         softcap: The bound that tanh puts on the logits, as in Gemma 2. None leaves that step out.
 
+    Cost:
+        A temperature and each metric cost one product. Any other calibrator pays one on each pass, unless the logits
+        are few enough to keep. A method that must hold all rows says how much memory that needs. bfloat16 is multiplied
+        in float32 on a CPU, and in bfloat16 on a GPU, as the model does.
+
     Examples:
         >>> import torchcal
         >>> logits = LinearLogits(torch.ones(4, 1), torch.tensor([[4.0], [0.0]]))

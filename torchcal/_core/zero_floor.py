@@ -6,6 +6,10 @@ the floor f is half the least positive probability among the fitted rows, and at
     max(p, f + p / 2)
 
 which leaves the other fitted rows as they are, and keeps the order of all. For sigmoid outputs 1 - p has its own floor.
+
+With no floor a 0 becomes 1e-12, or its softmax row's least positive value if that is lower. That is so if the fit saw
+no 0, for `PriorShift`, and for files of format version 1. Rows that are seen only once get the floor of the rows so
+far.
 """
 
 from typing import NamedTuple

@@ -55,6 +55,8 @@ def causal_lm_step(model: Callable[..., Any], batch: Any) -> tuple[Tensor, Tenso
     back flat, as (tokens, vocabulary).
 
     Given to a fit or a report, it keeps hidden states and no logits, if it can check the model's head against those.
+    It checks four tokens of each batch, and knows a bias, a scale, a soft cap and a LoRA head. If the check fails, the
+    real logits are used, a batch at a time. Hidden states are kept within `max_memory`, so the body runs once.
 
     Returns:
         (tokens, vocabulary) logits and (tokens,) labels.

@@ -1,4 +1,14 @@
-"""The rules on values: turns rows as they came into a Block, or says which rows break which rule."""
+"""The rules on values: turns rows as they came into a Block, or says which rows break which rule.
+
+Rows are checked at one of three times:
+    - In the first pass. A temperature fit, the NLL and the top-label ECE take stored logits on trust. A NaN, a +inf or
+      a masked true class makes a back end's NLL non-finite, and only then are the rows read again, to name the bad one.
+    - Late, on CUDA. Each block's findings stay on the device, and meanwhile its labels are clamped. A stream is polled
+      after 1, 16 and 256 batches and every 4,096 blocks, so that a long job fails early.
+    - At once, everywhere else.
+
+An error has the same words and row numbers whichever way finds it.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -303,7 +313,7 @@ def _unusual_logits(
     return logits, labels
 
 
-def probability_evidence(rows: Block) -> Tensor:
+def probability_signs(rows: Block) -> Tensor:
     """How many signs say that the scores are not probabilities, and how many scores and labels lie inside (0, 1)."""
     against = (~_in_unit_range(rows.scores)).sum()
     if not rows.sigmoid:

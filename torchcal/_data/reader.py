@@ -24,7 +24,7 @@ from torchcal._data.checks import (
     RowError,
     Rule,
     checked_block,
-    probability_evidence,
+    probability_signs,
 )
 from torchcal._data.class_names import IGNORED
 from torchcal._data.grouping import Grouping
@@ -174,7 +174,7 @@ class Reader:
             if isinstance(checks, DeferredChecks):
                 self._pending.append((place, checks.rules, checks.findings()))
             if self._could_be_probs:
-                self._weigh_evidence(blocks[-1])
+                self._look_for_probabilities(blocks[-1])
         if len(self._pending) >= _MOST_PENDING or (poll and self.n_batches in _POLLS):
             self.wait()
         if self.fault is not None:
@@ -191,19 +191,19 @@ class Reader:
 
     def wait(self, alongside: Sums | None = None) -> Sums:
         """Read the GPU's findings. The sums `alongside` come to the host in the same copy, and are returned."""
-        pending, evidence = self._pending, self._pending_evidence
+        pending, signs = self._pending, self._pending_evidence
         if not pending:
             return alongside or {}
         self._pending, self._pending_evidence = [], None
         findings = [findings for _, _, findings in pending]
-        found = on_host(dict[str, Any](findings=findings, evidence=evidence, sums=alongside or {}))
+        found = on_host(dict[str, Any](findings=findings, signs=signs, sums=alongside or {}))
         for (place, rules, _), table in zip(pending, found["findings"], strict=True):
             for rule, (count, first, value) in zip(rules, table.tolist(), strict=True):
                 if count:
                     self._note(rule.broken(int(count), int(first), value), place)
                     break
-        if evidence is not None:
-            self._add_evidence(found["evidence"])
+        if signs is not None:
+            self._add_signs(found["signs"])
         sums: Sums = found["sums"]
         return sums
 
@@ -220,7 +220,7 @@ class Reader:
         elif fault.rule == self.fault.rule and (self.counts_all_batches or place.batch == self._faulty_batch):
             self.fault.count += fault.count
 
-    def _weigh_evidence(self, block: Block) -> None:
+    def _look_for_probabilities(self, block: Block) -> None:
         # One value settles most cases. Declared probabilities are suspect only as labels in the wrong place.
         if block.is_linear or (block.probs and not block.soft):
             self._could_be_probs = False
@@ -230,14 +230,14 @@ class Reader:
         if not self._could_be_probs:
             return
         # Rows that sum to 1 are no accident, so a few of them tell.
-        evidence = probability_evidence(block if block.sigmoid else block[:: max(1, len(block) // _TELLING_ROWS)])
-        if evidence.is_cuda:
-            self._pending_evidence = added(self._pending_evidence, evidence)
+        signs = probability_signs(block if block.sigmoid else block[:: max(1, len(block) // _TELLING_ROWS)])
+        if signs.is_cuda:
+            self._pending_evidence = added(self._pending_evidence, signs)
         else:
-            self._add_evidence(evidence)
+            self._add_signs(signs)
 
-    def _add_evidence(self, evidence: Tensor) -> None:
-        against, fractions, fractional_labels = evidence.tolist()
+    def _add_signs(self, signs: Tensor) -> None:
+        against, fractions, fractional_labels = signs.tolist()
         self._could_be_probs = self._could_be_probs and not against
         self._fractions_seen += int(fractions)
         self._fractional_labels += int(fractional_labels)

@@ -6,9 +6,9 @@ With logits W u + b and p = softmax(W u + b), it minimises
     dNLL/db = sum_i w_i (p_i - y_i),    dNLL/dW = sum_i w_i (p_i - y_i) u_i^T, of which a vector keeps the diagonal
 
 The groups x_g (biases, slopes, cross terms) are 0 at the fitted temperature: see `affine_objective`. Each ridge r
-maximises the Laplace approximation to the evidence, from the group's gradients g and diagonal curvatures h at 0:
+maximises Laplace's approximation to the marginal likelihood m, from the gradients g and diagonal curvatures h at 0:
 
-    2 log evidence(r) = sum_j g_j^2 / (h_j + r) - log(1 + h_j / r)
+    2 log m(r) = sum_j g_j^2 / (h_j + r) - log(1 + h_j / r)
 
 L-BFGS stops once the decrease that it still expects is under 1e-8 of L (1e-11 with a fixed penalty).
 """
@@ -128,7 +128,7 @@ def _fit_fixed(objective: AffineObjective, penalty: float) -> _State:
 
 def _fit_automatic(objective: AffineObjective) -> _State:
     width = objective.width
-    # Without this floor, noise in K^2 gradients passes for evidence when rows are few.
+    # Without this floor, noise in K^2 gradients passes for a signal when rows are few.
     lowest = {"mixing": width * (width - 1) / 4}
     fixed = {"scale": 0.0}
     groups, ridges = _zeros(objective, ["scale"]), dict(fixed)
@@ -210,7 +210,7 @@ def _solve(
 
 
 _RIDGES = [2.0**power for power in range(-6, 31)]
-_LEAST_EVIDENCE = 1.0
+_LEAST_GAIN = 1.0
 _CAUTION = 6.0
 
 
@@ -221,14 +221,14 @@ def choose_ridge(pull: Tensor, curvature: Tensor, scatter: Tensor, reach: float,
     `scatter` is the sum of the rows' squared gradients. `reach` is how far a unit of the group moves a logit.
     """
     # One confident mistake pulls hard where there is no curvature. So each row's product with itself is
-    # replaced by its expectation, and only rows that agree with each other count as evidence.
+    # replaced by its expectation, and only rows that agree with each other count.
     squared = pull.square() - scatter + curvature
 
     def likeliest(ridges: list[float]) -> tuple[float, float]:
-        evidence = [(squared / (curvature + ridge)).sum() - torch.log1p(curvature / ridge).sum() for ridge in ridges]
-        return max(zip(torch.stack(evidence).tolist(), ridges, strict=True))
+        gain = [(squared / (curvature + ridge)).sum() - torch.log1p(curvature / ridge).sum() for ridge in ridges]
+        return max(zip(torch.stack(gain).tolist(), ridges, strict=True))
 
     _, coarse = likeliest(sorted({max(ridge, lowest) for ridge in _RIDGES}))
-    evidence, best = likeliest([max(coarse * 2 ** (step / 4), lowest) for step in range(-3, 4)])
-    # A large correction does the most harm if it is wrong, so it needs more evidence.
-    return best if evidence > _LEAST_EVIDENCE + _CAUTION * reach / math.sqrt(best) else math.inf
+    gain, best = likeliest([max(coarse * 2 ** (step / 4), lowest) for step in range(-3, 4)])
+    # A large correction does the most harm if it is wrong, so it must gain more.
+    return best if gain > _LEAST_GAIN + _CAUTION * reach / math.sqrt(best) else math.inf

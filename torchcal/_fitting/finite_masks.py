@@ -2,6 +2,10 @@
 
 A logit's depth is how far it lies below its row's top, or for a sigmoid below 0. Real depths are spread without a
 break, however large their scale. Stand-ins lie far beyond a stretch that is empty, and are hardly ever the true class.
+
+A calibrator stores the depth, at most 4 times that of the deepest real logit that it saw, and `forward` takes deeper
+logits as -inf. A temperature needs no such rule. One score a row is never masked, nor is a multilabel score unless the
+fit saw such masks.
 """
 
 import itertools

@@ -49,9 +49,9 @@ def expectation(rows: Rows, old: Tensor, new: Tensor) -> Expectation:
         logits = torch.stack([torch.zeros_like(logits), logits], 2) if tile.sigmoid else logits[:, None]
         weights = to_float64(tile.all_weights()).reshape(len(tile), groups, 1)
         joint = logits.log_softmax(2) + shift.to(logits.device)
-        evidence = joint.logsumexp(2, keepdim=True)
+        likelihood = joint.logsumexp(2, keepdim=True)
         posterior = joint.softmax(2)
-        return (torch.cat([evidence, posterior, posterior.square()], 2) * weights).sum(0)
+        return (torch.cat([likelihood, posterior, posterior.square()], 2) * weights).sum(0)
 
     sums = rows.sum(tile_sums, tiled=True)
     return Expectation(sums[:, 0], sums[:, 1 : 1 + width], sums[:, 1 + width :])

@@ -252,7 +252,7 @@ def measure_dependence(rows: Rows) -> list[Issue]:
         return []
     # The variance of Student's t, since few groups give a rough estimate.
     effect *= (n_groups - 1) / (n_groups - 3) if n_groups > 4 else 3
-    # A weight of 2 repeats a row within its group, so it adds no evidence.
+    # A weight of 2 repeats a row within its group, so it adds no independent row.
     weighting = rows.counts.weighting and "sampling"
     rows.counts = replace(rows.counts, dependence=effect, weighting=weighting)
     return [few_groups(n_groups)] if n_groups < FEW_GROUPS else []

@@ -5,11 +5,12 @@ With l a row's logits, and f its log-probabilities (for sigmoid outputs l itself
     logit_k = l_k + sum over columns of (bias[segment, k] + slope[segment] f_k)
 
 The effects are random, with a variance v for the biases of each column and another for its slopes. Let z be an
-effect's score and h its curvature, with the other effects held. By Laplace's approximation the log-evidence for v is
+effect's score and h its curvature, with the other effects held. By Laplace's approximation the log marginal likelihood
+of v is
 
     sum z^2 v / (2 (1 + h v)) - log(1 + h v) / 2
 
-Half of v's prior lies at 0, and the rest on a grid. A column whose evidence clearly favours 0 is left out. Each
+Half of v's prior lies at 0, and the rest on a grid. A column whose data clearly favour 0 is left out. Each
 effect's own variance then moves towards its square, as under Student's t, so one bad segment among many is not shrunk
 with the rest. L-BFGS finds the effects between such updates.
 """
@@ -36,7 +37,7 @@ _FARTHEST = 20.0
 """Features are held within this, so that a slope moves no mask or outlier without bound."""
 _BIAS_VARIANCES, _SLOPE_VARIANCES = (tuple(10 ** (power / 2) for power in range(least, 2)) for least in (-5, -7))
 _LEAST_LOG_ODDS, _DEGREES = -1.0, 6.0
-"""For a column to be used, and of Student's t. These and the grids were chosen on the tables of docs/segments.md."""
+"""For a column to be used, and of Student's t. These and the grids were chosen on the tables of docs/results.md."""
 _ROUNDS = 4
 _ROUGH_NATS, _NATS = 0.05, 1e-3
 
@@ -154,7 +155,13 @@ def _variances(objective: _Objective, effects: Tensor, gradient: Tensor, curvatu
         for kind, share, grid in kinds:
             result, x, g, h = (table[:, kind] for table in column)
             found.append(
-                (kind, result, x, h / share, *_evidence((h / share * x - g) / math.sqrt(share), h / share, share, grid))
+                (
+                    kind,
+                    result,
+                    x,
+                    h / share,
+                    *_posterior((h / share * x - g) / math.sqrt(share), h / share, share, grid),
+                )
             )
     # Of many useless columns one looks useful by chance, so the mean of their odds must pass too.
     odds = torch.tensor([log_odds for *_, log_odds, _ in found], dtype=torch.float64, device=HOST)
@@ -170,14 +177,14 @@ def _variances(objective: _Objective, effects: Tensor, gradient: Tensor, curvatu
     return variances
 
 
-def _evidence(scores: Tensor, curvatures: Tensor, share: float, grid: tuple[float, ...]) -> tuple[float, float]:
+def _posterior(scores: Tensor, curvatures: Tensor, share: float, grid: tuple[float, ...]) -> tuple[float, float]:
     """The log-odds that the variance is above 0, and if so its posterior's geometric mean."""
     squares = scores.square()
-    evidence = torch.stack(
+    likelihoods = torch.stack(
         [share / 2 * (squares * v / (1 + curvatures * v) - (curvatures * v).log1p()).sum() for v in grid]
     )
-    size = math.exp(evidence.softmax(0) @ evidence.new_tensor(grid).log())
-    return float(evidence.logsumexp(0)) - math.log(len(grid)), size
+    size = math.exp(likelihoods.softmax(0) @ likelihoods.new_tensor(grid).log())
+    return float(likelihoods.logsumexp(0)) - math.log(len(grid)), size
 
 
 def _minimise(

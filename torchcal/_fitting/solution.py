@@ -34,6 +34,7 @@ class FitResult:
     """"converged", or what stood in the way and what to do about it."""
     nll_before: float
     nll_after: float
+    """On the rows of the fit. For a temperature, vector, matrix or spline that converged it is never the higher."""
     n_samples: int
     """Labels that counted."""
     passes: float
@@ -41,9 +42,14 @@ class FitResult:
     mode: str
     """"resident", "streamed" (read again on each pass) or "one_pass" (only sums were kept)."""
     changed_predictions: int | None = None
-    """Rows whose top class changed, for the methods that count them."""
+    """Rows whose top class changed, for the methods that count them; None for vector and matrix scaling."""
     temperature_error: float | None = None
-    """The standard error of a `TemperatureScaler`'s T. None for other maps, with no optimum, or from under 8 groups."""
+    """The standard error of a `TemperatureScaler`'s T. None for other maps, with no optimum, or from under 8 groups.
+
+    It is the sandwich estimate, which holds even if no temperature makes the model right. Groups are dealt into 1,024
+    buckets, which leaves it uncertain by 2% of itself. With more texts or images than that and no `groups=`, it can
+    differ by as much when ranks share them out in another order.
+    """
 
 
 def result_of(solution: Solution, rows: Rows) -> FitResult:

@@ -1,8 +1,8 @@
 """Fits a spline: a softmax regression with a Gaussian prior on each group of coefficients, whose width the data set.
 
 It minimises NLL(x) + sum_g ridge_g |x_g|^2 / 2, with the NLL summed over independent rows. Between runs of L-BFGS each
-ridge moves to where the Laplace approximation to the evidence is highest (MacKay, 1992), held near its default
-1 / sigma^2 by h = 0.2 degrees of freedom:
+ridge moves to where the Laplace approximation to the marginal likelihood is highest (MacKay, 1992), held near its
+default 1 / sigma^2 by h = 0.2 degrees of freedom:
 
     ridge_g = (gamma_g + h) / (|x_g|^2 + h sigma_g^2),    gamma_g = sum_i 1 - ridge_g [(H + ridges)^-1]_ii
 
@@ -137,7 +137,7 @@ def fit_spline(rows: Rows, keep_order: bool) -> Solution:
                 break
             scale, offset = scale * slope, offset * slope + weight[:, 0]
         objective = SplineObjective(rows, shape, scale, offset)
-        x, nll, problem = _maximise_evidence(objective, coefficients, zeros, unit, smoothing)
+        x, nll, problem = _fit_with_ridges(objective, coefficients, zeros, unit, smoothing)
         curve, weight, _ = coefficients(x)
     if hides_a_model and curve[0] + weight[:, 1].mean() <= 0:
         problem = _FALLING
@@ -162,7 +162,7 @@ def _mean_logits(rows: Rows) -> Tensor:
     return torch.div(total, count.clamp(min=1))
 
 
-def _maximise_evidence(
+def _fit_with_ridges(
     objective: SplineObjective, coefficients: _Coefficients, x: Tensor, unit: float, smoothing: float
 ) -> tuple[Tensor, float, Issue | None]:
     """The coefficients, their mean NLL and any problem. `unit` is the weight of one independent row."""

@@ -170,7 +170,7 @@ def error_at(
 ) -> tuple[float | None, Influence | None]:
     """The standard error of T = 1 / `scale`, from the total of `sums_with_slopes` at the rising `scales`.
 
-    It is None where fewer than `FEW_GROUPS` groups are all the evidence.
+    It is None where fewer than `FEW_GROUPS` groups are all that there is.
     """
     factors = _interpolation(scales, scale)
 

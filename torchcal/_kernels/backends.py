@@ -93,6 +93,10 @@ def backend(device: torch.device | str = "cpu") -> str:
     A CPU gets "native" if a C compiler was at hand when torchcal was installed, and CUDA gets "triton" if Triton is
     installed and has not failed. The environment variable TORCHCAL_BACKEND overrides the choice.
 
+    Each gives the same bits on every run. float64 logits, bins of soft labels, matrix products, curvatures and the
+    effects of segments always use torch. Each Triton kernel is compared with torch before its first use. If it fails or
+    disagrees, torch takes over with one warning, or a forced Triton raises.
+
     Returns:
         One of those three names.
 

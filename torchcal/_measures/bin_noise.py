@@ -61,7 +61,7 @@ def units_of(rows: Rows, bucket_weights: Tensor) -> Units:
     return Units(count, counts.weighting, effective_count(bucket_weights))
 
 
-def warn_of_little_evidence(table: BinSums, units: Units) -> None:
+def warn_of_few_units(table: BinSums, units: Units) -> None:
     if units.are_too_few:
         warn_of(few_groups(units.effective_groups or 0))
     elif units.weighting == "frequency" and units.effective_groups is None:

@@ -30,7 +30,7 @@ class _Interval(NamedTuple):
     low: float
     high: float
     noise_floor: float
-    """The mean ECE of a perfectly calibrated model with these confidences and this much evidence."""
+    """The mean ECE of a perfectly calibrated model with these confidences and this many independent rows."""
     p_value: float
     """How often such a model shows an ECE at least as large as the estimate."""
 
@@ -103,7 +103,7 @@ def interval_of(table: BinSums, noise: BinNoise, level: float = 0.95, seed: int 
     high = 1.0 if centred is not None and noise.n_groups < 1.5 else _highest_error(estimate, deviations, draws, tail)
     # Rows that were all right show no variance, yet rule out only so much (Clopper and Pearson).
     high = max(high, 1 - tail ** (1 / float((count / effect).sum())))
-    return ErrorInterval(estimate, low, min(high, 1.0), float(null_errors.mean()), float(p_value))
+    return ErrorInterval(estimate, low, float(min(high, 1.0)), float(null_errors.mean()), float(p_value))
 
 
 def _normal_draws(n_bins: int, totals: Floats | None, generator: np.random.Generator) -> Floats:

@@ -71,6 +71,12 @@ def review(
 
     The other arguments are those of `report`.
 
+    Figures:
+        Each comes from a public function: `report`, `plot.draw_reliability`, `functional.score_interval` and, for the
+        decisions, `decisions.confusion_counts` and `expected_cost`. A binary model also gets `functional.roc_auc`, the
+        slope and intercept of `PlattScaler(smooth_targets=False)`, and from `functional.reliability_curve` its deciles
+        and observed over expected. The page lists the 10 most doubtful classes, and up to 1,000 segments.
+
     Returns:
         The path.
 

@@ -27,14 +27,14 @@ class Stage:
     spec: dict[str, Any]
     """`inputs`, `task` and `ignore_index`."""
     weights: Tensor | None
-    evidence: dict[str, Any]
+    counting: dict[str, Any]
     """`weighting` and `groups`."""
     options: dict[str, Any]
     """The other arguments of `report`."""
 
     @cached_property
     def report(self) -> Report:
-        return report(self.scores, self.labels, **self._reading, **self.evidence, **self.options)
+        return report(self.scores, self.labels, **self._reading, **self.counting, **self.options)
 
     @property
     def is_binary(self) -> bool:
@@ -47,7 +47,7 @@ class Stage:
     def scores_with_intervals(self) -> dict[str, tuple[float, float, float]]:
         with quietly():  # The report has said all there is to say about these rows.
             nll, brier = (
-                functional.score_interval(self.scores, self.labels, score=score, **self._reading, **self.evidence)
+                functional.score_interval(self.scores, self.labels, score=score, **self._reading, **self.counting)
                 for score in ("nll", "brier")
             )
         return {"NLL": nll, "Brier score": brier, "ECE": (self.report.ece, self.report.ece_low, self.report.ece_high)}

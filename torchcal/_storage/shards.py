@@ -48,6 +48,14 @@ class Shards:
 
     A path can be passed wherever these can; the class is for giving each rank a part.
 
+    Folders of your own:
+        They need no manifest, and their files are read in natural order (2 before 10).
+        - A `.safetensors`, `.pt` or `.npz` file has arrays named `logits` (or `scores`, `probs`), `labels`, and
+          optionally `weights` (or `sample_weights`). Those of an `.npz` are read whole.
+        - A `.npy` file, or a `.pt` with one tensor, such as `logits_3.npy`, has `labels_3.npy` beside it, and
+          optionally `weights_3.npy` or `sample_weights_3.npy`. Weights that match no shard draw a warning.
+        - For outputs alone, pass the labels of all shards, as an array or a file: `fit("folder", labels)`.
+
     Examples:
         >>> import numpy as np, torchcal
         >>> np.savez("val.npz", logits=[[4.0, 0.0]] * 4, labels=[0, 0, 0, 1])

@@ -47,6 +47,7 @@ class Row(NamedTuple):
 
     nll: float
     nll_error: float
+    """Its standard error."""
     excess: float
     """The NLL less the lowest in the table."""
     excess_error: float
@@ -54,6 +55,7 @@ class Row(NamedTuple):
     brier: float
     ece: float
     accuracy_change: float
+    """Against the uncalibrated outputs."""
     fit_seconds: float
     """The mean over folds."""
     converged: bool
@@ -123,8 +125,8 @@ class _Data(NamedTuple):
     def fit(self, calibrator: Calibrator, chosen: Tensor | None, progress: bool | None) -> Calibrator:
         rows = self.rows if chosen is None else self.rows[chosen]
         groups = self.groups if self.groups is None or chosen is None else self.groups[chosen.cpu()]
-        evidence: dict[str, Any] = {"weights": rows.weights, "weighting": self.weighting, "groups": groups}
-        return calibrator.fit(rows.scores, rows.labels, progress=progress, **evidence)
+        counting: dict[str, Any] = {"weights": rows.weights, "weighting": self.weighting, "groups": groups}
+        return calibrator.fit(rows.scores, rows.labels, progress=progress, **counting)
 
     def mean_and_error(self, totals: Tensor) -> tuple[float, float]:
         weights = _row_weights(self.rows)
@@ -181,6 +183,13 @@ def compare(
         smooth: For the histogram and the isotonic fit.
 
     The other arguments are those of `Calibrator` and its `fit`.
+
+    Skipped:
+        Unless `methods` names it, a method is skipped if it refuses the data, equals another on this task, or is a
+        histogram or isotonic fit on under 20 rows of the rarer outcome. So is one that is too costly for N rows of K
+        scores: beta, spline and isotonic above N K = 2e7, Platt above 5e7, vector and histogram above 2e8, and the
+        matrix above N K^2 = 2e9. Outlying rows are left out, with a warning. A row's repeats are dealt into several
+        folds only if `weighting="frequency"` is declared.
 
     Returns:
         A `Comparison`, which prints as a table. Its `best` is the chosen method, fitted on all rows.

@@ -38,6 +38,20 @@ def fold_into_linear(calibrator: Calibrator, example: Any = None, *, model: nn.M
             It finds the layer and checks the result. A plain `nn.Sequential` that ends in the layer needs none.
         model: The network, if the calibrator does not wrap it.
 
+    Refused:
+        - Something follows the layer: an activation, a scale, a mask or a skip connection. Interpolation after a
+          convolution, and the choice of one token after a linear layer, commute with the map and pass.
+        - The layer runs twice, or its weights are tied or used elsewhere.
+        - The layer has its own `forward`, a hook or a parametrisation, or is quantised.
+        - The layer is float16 or bfloat16, which would round the map. Fold into `model.float()`.
+        - The scaler has `inputs="probs"`, or its classes are not on the layer's axis.
+
+    Limits:
+        Only the path that the example takes is checked, so if the net masks classes for some inputs, give such an
+        input. A vector or a matrix gives a layer with `bias=False` a bias, so its state dict gains a key. The logits
+        agree up to float32's rounding, so a near tie can fall the other way. What the net computes from its logits,
+        such as a loss, now comes from calibrated ones.
+
     Returns:
         A module of the model's own class, which needs no torchcal.
 

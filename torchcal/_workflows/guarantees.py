@@ -94,6 +94,9 @@ def threshold_for_risk(
     Up to 50 thresholds get exact binomial tests, from the strictest. Each has an equal part of 1 - `confidence`, and
     hands it on to the next if it passes.
 
+    The threshold accepts the same rows in the outputs' own dtype, bfloat16 too. Confidences that round to 1 cannot be
+    told apart, so calibrate those first.
+
     Returns:
         The lowest threshold that passes; if none does, infinity, with a warning.
 
@@ -165,7 +168,8 @@ class PredictionSets(HoldsSpec):
     """Split-conformal sets: every class whose probability reaches a threshold (Sadinle, Lei and Wasserman, 2019).
 
     The threshold is the floor((n + 1) alpha)-th lowest probability of a true class among n fitted rows. So a new row's
-    set holds its class with a probability of at least 1 - alpha. A set can be empty.
+    set holds its class with a probability of at least 1 - alpha. A set can be empty. Ties with the threshold stay in
+    the set, also in another dtype.
 
     Args:
         per_class: Give each class, or each label's yes and no, its own threshold, so that the rate holds for each.

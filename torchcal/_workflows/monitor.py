@@ -74,6 +74,20 @@ class Monitor(HoldsSpec):
 
     `task`, `inputs`, `class_dim` and `ignore_index` are `Calibrator`'s.
 
+    Guarantee:
+        The repairs are T = 0.5, 0.7, 1.4 and 2, and a bias of 1.5 up or down on each class, each blended in at 10% and
+        30%. Suppose that, given all earlier rows, none is expected to gain more than `tolerance` on the next. Then the
+        bound holds, if predictions were made before their labels, the updates' boundaries ignore the labels, and
+        inclusion probabilities are right. The diagnosis and the repair carry no guarantee.
+
+    Audits and groups:
+        For an audit the bound is exact if `least_inclusion` is fixed beforehand; by default the lowest since the last
+        reset stands in. A group bets its share of the largest group since then, which is exact for groups of one size.
+        So one very low inclusion, or one huge group, slows the alarm.
+
+    Many classes:
+        Above 256 it tries only temperatures, keeps only sums, and repairs with a `TemperatureScaler`.
+
     Examples:
         >>> monitor, stated = Monitor(inputs="probs"), torch.full((1000,), 0.9)
         >>> monitor.update(stated, torch.arange(1000) < 900).alarm
@@ -162,6 +176,7 @@ class Monitor(HoldsSpec):
         """A bare calibrator to put after what was served. Call `reset` once it is in use.
 
         It is fitted on the rows since the change, or with no alarm since the last reset: the latest 4,000 or so.
+        It is a `VectorScaler`, and so a temperature unless those rows show more.
         """
         if self._recent.is_empty:
             raise NotFittedError("There are no rows to fit a repair on: call update first, and repair before reset.")

@@ -149,8 +149,8 @@ class Trials:
     def _fit(self, method: str, block: Block) -> Calibrator:
         calibrator = class_of(method)(task=self.rows.layout.task, ignore_index=None)
         groups = block.column("group") if self.rows.reader.grouping.is_grouped else None
-        evidence: dict[str, Any] = {"weights": block.weights, "weighting": self.rows.counts.weighting, "groups": groups}
+        counting: dict[str, Any] = {"weights": block.weights, "weighting": self.rows.counts.weighting, "groups": groups}
         if method == "segment":
-            evidence["by"] = self._by(block)
+            counting["by"] = self._by(block)
         with quietly():
-            return calibrator.fit(block.scores, block.labels, progress=False, **evidence)
+            return calibrator.fit(block.scores, block.labels, progress=False, **counting)

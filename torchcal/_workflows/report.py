@@ -23,7 +23,7 @@ from torchcal._data.segments import segments_of
 from torchcal._data.spec import Inputs, Spec, Task
 from torchcal._fitting.screening import screen_temperature
 from torchcal._fitting.temperature import fit_temperature
-from torchcal._measures.bin_noise import units_of, warn_of_little_evidence
+from torchcal._measures.bin_noise import units_of, warn_of_few_units
 from torchcal._measures.binned import BinSums, error_of
 from torchcal._measures.decomposition import BrierParts, binned_parts, isotonic_parts, softmax_isotonic_parts
 from torchcal._measures.forecasts import forecasts, kind_for
@@ -78,6 +78,27 @@ def report(
         top_label: `preds` holds only each prediction's confidence, and `target` whether it was right.
 
     The other arguments are those of `functional.calibration_interval` and `Calibrator.fit`.
+
+    Tests:
+        The temperature (by likelihood ratio), the classes or labels, the curve and the segments share 5% equally, and
+        each is corrected for its number of tests (Bonferroni). Once one rejects, classes and the curve are tested again
+        after the fitted T, and segments after the last repair of all rows, so that one fault is named once. If the
+        other segments are sound, only the bad ones are named.
+
+    Verdict:
+        It is "overconfident" or "underconfident" if a temperature gains more than all other repairs, and removes at
+        least half of the ECE's excess over its noise floor.
+
+    Repairs:
+        One is given only below a p-value of 0.001 and with a gain of 10 nats over all rows, or for a temperature below
+        1e-5. In cross-validation, a `SegmentScaler` must also beat the raw outputs and the repairs of all rows: by two
+        standard errors on that segment, and at all on the whole. The call is written in the names of these arguments,
+        or with `model` and `loader` for `report(model, loader)`. A gain is negligible under 0.1% of the NLL.
+
+    Limits:
+        Past `max_memory` the report streams; if the rows come only once, the ECE at the optimal T is interpolated. The
+        Brier split is isotonic if, at 50 bytes a score, it fits `max_memory` (1 GB unless given). With
+        `top_label=True`, T acts on the confidence's log-odds, and is not the model's own.
 
     Returns:
         A `Report`, which prints as a table.
@@ -146,7 +167,7 @@ def report(
     warn_of(*(issue for column in segments for issue in column.issues))
     warn_of(*_issues_of(rows), fit.problem, *caveats, *([] if model is None else mode_issues(model)))
     if verdict == NO_EVIDENCE or not units.are_too_few:
-        warn_of_little_evidence(stated.card.table, units)
+        warn_of_few_units(stated.card.table, units)
 
     kind, before = kind_for(layout, None), stated.card
     accuracy, confidence = _means(BinSums(*sums["top"]) if "top" in sums and not top_label else before.table)

@@ -49,6 +49,9 @@ def write_shards(
 
     The other arguments are those of `Calibrator.fit`.
 
+    The set is written under a hidden name that ends in `.partial`, and renamed when it is whole. An existing set is
+    never overwritten, and an empty folder is filled where it stands. Settings such as `ignore_index` are not stored.
+
     Returns:
         The new `Shards`.
 

@@ -1,4 +1,12 @@
-"""The native back end: hands a block's addresses to the C kernels. What they do not take goes to torch."""
+"""The native back end: hands a block's addresses to the C kernels. What they do not take goes to torch.
+
+The C has no torch headers, and is built for AVX-512, AVX2 and any processor, chosen at run time. It reads float32,
+bfloat16 and float16 with any strides, and releases the GIL. Its result does not depend on the number of threads. Those
+are torch's own OpenMP team if there is one, since that would otherwise spin beside ours.
+
+With no gradient to record, it also makes the `forward` of temperature and vector scaling on contiguous float32 logits.
+A mask or a near tie for the top sends the batch the general way.
+"""
 
 import math
 

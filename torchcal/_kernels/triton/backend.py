@@ -1,4 +1,8 @@
-"""The Triton back end: decides what is worth a compiled kernel, and checks each against torch before its first use."""
+"""The Triton back end: decides what is worth a compiled kernel, and checks each against torch before its first use.
+
+The kernels read logits in their stored dtype and strides, in 16-byte loads whatever the class count. The softmax kernel
+compiles for each dtype and rough class count, and the two vector kernels for each exact count.
+"""
 
 import math
 import os

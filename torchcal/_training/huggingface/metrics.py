@@ -49,6 +49,18 @@ class CalibrationMetrics(HoldsSpec):
 
     `task`, `class_dim` and `ignore_index` are `Calibrator`'s, and `n_bins` is the ECE's.
 
+    Details:
+        - Of several evaluation sets it fits on the first. Before any fit, a set is scored at T = 1, with a warning.
+        - Its fits are saved in each checkpoint's `trainer_state.json`, so a resumed run goes on with its history.
+        - If the best model is chosen by one of its NLLs or ECEs, it sets `greater_is_better=False`.
+        - After a cast, a merge of adapters or sharding, the weights cannot be compared, and the step decides which fit
+          is theirs. Every T is kept, but of other calibrators only the latest: after `load_best_model_at_end`, call
+          `trainer.evaluate()`.
+        - Labels are aligned as the Trainer's loss aligns them, which a few samples show: shifted or not, and after any
+          tuned prompt. If you call it yourself, pass `causal_lm`.
+        - If the model returns no logits, it runs the set once more. It reads `F.linear_cross_entropy`, or else takes
+          the last hidden states and the head, and checks that they give the model's loss.
+
     Examples:
         >>> import torch
         >>> from transformers import EvalPrediction

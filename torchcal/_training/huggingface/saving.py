@@ -33,6 +33,13 @@ def save_pretrained(
         model: The model, if `net` is a bare layer, as `CalibrationMetrics.calibrator` is.
         tokenizer: A tokenizer or processor to save beside it, which `pipeline` needs.
 
+    A language model's head, and any soft cap, are divided by T. An untied head makes the saved model larger by that
+    table. A temperature in `generation_config` stays there, and `generate` applies it on top.
+
+    The saved model is loaded again and checked. If its architecture ties the head again, that raises: set
+    `model.generation_config.temperature` instead. It also refuses a bias for a head that has none, and an adapter that
+    cannot be merged, such as a tuned prompt.
+
     Examples:
         >>> import torch, torchcal, transformers
         >>> config = transformers.BertConfig(vocab_size=9, hidden_size=12, num_hidden_layers=1, intermediate_size=8)

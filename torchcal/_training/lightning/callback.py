@@ -72,6 +72,67 @@ class CalibrationCallback(Callback):
 
     `task`, `inputs`, `class_dim` and `ignore_index` are `Calibrator`'s.
 
+    Finding the logits:
+        - The labels of returned `logits` are the step's `labels`, `label`, `targets`, `target` or `y`; or else that key
+          of the batch; or else the only tensor of the batch that can be their labels.
+        - A loss call is checked by value on the first batch: its input must be a module's output, and its target must
+          come from the batch. Reshaping, permuting, shifting, selecting rows and `log_softmax` pass. The call's
+          `ignore_index` is taken over. Cross-entropy beside a Dice loss passes; with Dice alone, return the logits and
+          pass `ignore_index`. If your loss is on an auxiliary head, that head is calibrated.
+        - The first batch of each stage runs uncompiled, so that hooks can see which module gave the logits. Transformer
+          layers keep their fast path. A watched loss costs one copy of the logits.
+
+    Refused steps:
+        - It returns a tuple or a bare tensor and calls no loss, or it makes several different loss calls.
+        - It scales, averages, resizes or masks the logits before the loss, so the model does not return that tensor.
+        - It computes its target, as contrastive losses do.
+        - It uses `reduction="none"` on tokens, pixels or several labels, or a `weight` that may be a mask.
+        - It returns a causal model's logits with unshifted labels, or multiclass probabilities without
+          `inputs="probs"`.
+
+    Validations that cannot be scored:
+        With NaN or infinite logits, no rows that count, or after a resume half-way, it warns and logs the previous T
+        (at first 1), an ECE of 1 and the largest float32 as NLL, so that no monitor selects it. Labels out of range
+        raise, at the latest when the epoch ends.
+
+    History:
+        The sanity check leaves no entry. A stand-alone `trainer.validate` leaves an existing history alone. Lightning
+        restores the state with any `ckpt_path=`, so after `trainer.test(ckpt_path="best")` the history ends at that
+        checkpoint. A run resumed from a checkpoint saved just before a validation has no entry for that one. With
+        `reload_dataloaders_every_n_epochs`, it fits on the epochs that have its loader. With
+        `check_val_every_n_epoch=n`, give a plateau scheduler `frequency=n`.
+
+    Standard errors:
+        Tokens or pixels count by their text or image, even if the step flattens them. If it also selects some, runs of
+        about six samples count as one. Samples are dealt into 256 buckets, which leaves a drift's error uncertain by 4%
+        of itself.
+
+    Memory:
+        Logits stay on their device and in their dtype until the validation ends. A test keeps only sums, and is exact.
+        Past `max_memory` a validation keeps sums at temperatures from 1/16 to 64, and 1 to 8 MB of rows in which to
+        look for outliers and a class bias. The "before" figures stay exact, and T is within 1e-5. `cal_ece_after` is
+        then off by up to 0.002 on 10,000 rows, or 0.005 on 1,000 rows or with T outside 1/2 to 5.
+        Another calibrator needs all of a validation's logits. It raises as soon as it can tell that they will not fit,
+        as isotonic and equal-mass fits do under DDP. If a later validation outgrows the budget, a temperature stands
+        in.
+
+    Predictions:
+        The logits are the returned tensor, the part named `logits`, or the one part that the validated module returned.
+        A step that does not run that module is refused, and one that returns probabilities draws a warning.
+
+    Several processes:
+        A rank may have an empty iterable dataset. An error on one rank is raised on all, at the end of the epoch.
+        - It warns where it cannot find the samples that `DistributedSampler` repeats: with a subclass that has an order
+          of its own, a random sampler, zipped loaders of different lengths, or rows that the step selects or reorders.
+        - With `allow_zero_length_dataloader_with_multiple_devices`, a rank with no batches runs no hooks, and the
+          others wait for it. It warns of this setting.
+        - After `ddp_spawn` the parent's callback has no state. Read `trainer.callback_metrics`, or a checkpoint.
+        - With FSDP 1 or DeepSpeed the weights have no fingerprint, and only the step shows a stale T. XLA is refused.
+
+    Figures:
+        They go to TensorBoard, MLflow and any logger with `log_image`, such as W&B's. `CSVLogger` gets PNG files in
+        `figures/` under its `log_dir`. The W&B and MLflow calls have not been run against those services.
+
     Examples:
         >>> best = pl.callbacks.ModelCheckpoint(monitor="cal_nll_after")
         >>> trainer = pl.Trainer(callbacks=[CalibrationCallback(calibrate_predictions=True), best])

@@ -43,10 +43,33 @@ def load_calibrated(
 
     Args:
         module_or_class: A LightningModule class, or an instance to load the weights into.
+        checkpoint_path: A file, or a folder of shards, which is read in one process.
         prefix: Which callback's T to use, if the run had several.
         output: Where the logits lie in what `forward` returns, if the validation did not show that.
         weights_only: As for `torch.load`. False can run code from the file.
         kwargs: With a class, passed to its `load_from_checkpoint`.
+
+    Stale weights:
+        Each fit is stored with its step and a fingerprint of the parameters and buffers. Left out are scalars,
+        integers, a loss's buffers, those that a validation step changes, and the module's own that its `forward` does
+        not name.
+        - Saved after a validation, with or without EMA: its T.
+        - Saved between validations, or with weights replaced afterwards, as by SWA or `update_bn`: it warns, and so
+          does `trainer.test`. Run `trainer.validate`, and save again.
+        - Saved with `save_weights_only=True`, before any validation, or after one that could not be scored: it raises.
+          `trainer.test` uses the T of those weights if the callback saw them, and otherwise warns. Of other calibrators
+          only the latest is kept.
+
+    What is wrapped:
+        The module's `forward` must return the logits that were validated. If the step went around it, as in
+        `self.ema(x)`, it is called once on a made-up sample. The module may build its layers in `configure_model`, and
+        compile or checkpoint parts of itself in training alone.
+        - With no `forward`, the submodule that gave the logits is wrapped. If `forward` runs another net, likewise,
+          with a warning.
+        - If `forward` returns something else, such as probabilities, it warns: use `.calibrate(logits)`. The first
+          uncompiled call checks for those too, and so waits for the GPU.
+        - If `forward` cannot be tried, or the state has version 1, it warns if the module holds a second net of the
+          same shapes.
 
     Returns:
         A `Calibrator` whose `model` is the module.
