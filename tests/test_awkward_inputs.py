@@ -260,3 +260,26 @@ def test_the_callbacks_floor_goes_with_its_temperature():
     expected = TemperatureScaler(inputs="probs").fit(case.preds, case.labels)
     torch.testing.assert_close(callback.calibrator(case.preds), expected(case.preds))
     assert tested["cal_test_nll_after"] == pytest.approx(expected.result.nll_after, rel=1e-5)
+
+
+def test_a_few_heavy_rows_draw_a_warning():
+    logits, labels = simulated(600)
+    weights = torch.full((600,), 0.5).index_fill(0, torch.arange(5), 1e4)
+    with pytest.warns(torchcal.CalibrationWarning) as caught:
+        torchcal.TemperatureScaler().fit(logits, labels, weights=weights)
+    assert any("600 rows count as 5.1" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize(
+    ("labels", "names", "message"),
+    [
+        (["a", "b"], {"classes": ["a", "b"], "positive": "b"}, "not both"),
+        (["a", "b"], {"classes": ["a", "a"]}, "different names"),
+        (["a", "b"], {"classes": ["a", "b"]}, "must name the 3 classes"),
+        (["a", "b"], {"positive": "b"}, "positive is for two classes"),
+        (["a", None], {"classes": ["a", "b", "c"]}, "no missing values"),
+    ],
+)
+def test_class_names_that_do_not_fit_are_refused(labels, names, message):
+    with pytest.raises(ValueError, match=message):
+        torchcal.functional.nll(3 * torch.eye(3)[:2], labels, **names)

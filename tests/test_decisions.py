@@ -137,7 +137,7 @@ def test_maps_with_no_raw_threshold_are_refused():
         (lambda: expected_cost([0], [-100], COSTS), "no rows that count"),
         (lambda: cost_curve(*simulated(), **MISTAKES), "needs a binary or multilabel task"),
         (lambda: cost_curve([1.0], [1], thresholds=[20], **MISTAKES), "thresholds must be probabilities"),
-        (lambda: raw_threshold(TemperatureScaler(temperature=2), 1), "a probability below 1"),
+        (lambda: raw_threshold(TemperatureScaler(temperature=2), 1), "threshold must lie between 0 and 1"),
     ],
 )
 def test_bad_input_is_named(call, message):

@@ -158,7 +158,7 @@ def test_a_matrix_too_large_is_refused_after_one_batch():
         yield torch.randn(2, 128_000), torch.arange(2)
         pytest.fail("read on after the first batch")
 
-    with pytest.raises(ValueError, match=r"128000 x 128000 matrix.*Use VectorScaler"):
+    with pytest.raises(ValueError, match=r"128000 x 128000 matrix.*use VectorScaler"):
         MatrixScaler().fit(batches())
 
 

@@ -317,7 +317,7 @@ def test_sums_stream(make, tmp_path):
 
 @pytest.mark.parametrize("make", [IsotonicCalibrator, MASS])
 def test_sorts_refuse_to_stream(make):
-    with pytest.raises(ValueError, match=r"cannot stream.*Raise max_memory"):
+    with pytest.raises(ValueError, match=r"cannot stream.*raise max_memory"):
         make().fit(*simulated(3000), max_memory="20kB")
 
 

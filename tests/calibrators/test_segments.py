@@ -202,7 +202,7 @@ def test_mistakes_get_a_clear_error(scaler):
             call()
     with pytest.raises(TypeError, match="'amount' of by must hold numbers"):
         scaler(LOGITS, by=BY | {"amount": "much"})
-    with pytest.raises(TypeError, match=r"^fit\(\) got an unexpected keyword argument 'weight'"):
+    with pytest.raises(TypeError, match=r"^SegmentScaler.fit\(\) got an unexpected keyword argument 'weight'"):
         SegmentScaler().fit(LOGITS, LABELS, by=BY, weight=LABELS)
     with pytest.raises(NotFittedError):
         SegmentScaler()(LOGITS, by=BY)

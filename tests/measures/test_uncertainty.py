@@ -81,3 +81,13 @@ def test_a_binary_report_sets_the_mean_probability_beside_the_positive_rate():
     assert (found.positive_rate, found.mean_probability) == pytest.approx((0.75, 0.475))
     assert "positive rate" in str(found)
     assert "positive rate" not in str(torchcal.report(*simulated()))
+
+
+def test_an_interval_on_bins_of_equal_mass_is_about_that_of_sorted_tenths():
+    probs = torch.rand(2000, generator=torch.Generator().manual_seed(0), dtype=torch.float64) ** 4
+    labels = torch.bernoulli(probs**0.7, generator=torch.Generator().manual_seed(1))
+    by_hand = float((labels - probs)[probs.argsort()].view(10, -1).mean(1).abs().mean())
+    found = F.calibration_interval(probs, labels, inputs="probs", binning="mass", n_bins=10)
+    assert found.estimate == pytest.approx(by_hand)
+    assert 0 < found.low < 1 / 3.8 - 1 / 5 < found.high  # The true error is E[p^0.7 - p].
+    assert {type(value) for value in found} == {float}

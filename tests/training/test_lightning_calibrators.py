@@ -210,7 +210,7 @@ def test_a_segmenters_calibrator_counts_images_and_keeps_their_shape():
 @pytest.mark.parametrize(("sanity", "budget"), [(2, "20kB"), (0, "5kB")])
 def test_too_little_memory_is_refused_before_training(sanity, budget):
     run = trainer(CalibrationCallback(calibrator=VectorScaler(), max_memory=budget), num_sanity_val_steps=sanity)
-    with pytest.raises(ValueError, match=r"VectorScaler needs all.*max_memory"):
+    with pytest.raises(ValueError, match=r"VectorScaler holds all.*max_memory"):
         run.fit(Passing(), loader(Z, Y), loader(Z, Y))
     assert run.global_step == 0
 

@@ -137,3 +137,22 @@ def test_few_positives_warn():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         compare(*simulated(), **options)
+
+
+def test_declared_repeats_give_the_table_of_repeated_rows():
+    logits, labels = simulated(400)
+    counts, methods = torch.arange(400) % 4 + 2, ["none", "temperature"]
+    weighted = compare(logits, labels, weights=counts, weighting="frequency", methods=methods)
+    repeated = compare(logits.repeat_interleave(counts, 0), labels.repeat_interleave(counts), methods=methods)
+    assert weighted.n_units == repeated.n_units == int(counts.sum())
+    assert weighted.rows["none"][:2] == pytest.approx(repeated.rows["none"][:2], rel=1e-5)
+    assert weighted.rows["temperature"].nll == pytest.approx(repeated.rows["temperature"].nll, rel=5e-3)
+
+
+def test_an_outlying_row_is_named_and_left_out():
+    logits, labels = simulated(600)
+    logits[7, labels[7]] = -5000
+    with pytest.warns(CalibrationWarning, match=r"row 7\b.*compare left them out"):
+        found = compare(logits, labels, methods=["none", "temperature"])
+    others = torch.arange(600) != 7
+    assert found.best.temperature == pytest.approx(reference_temperature(logits[others], labels[others]), rel=1e-4)

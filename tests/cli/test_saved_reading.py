@@ -1,0 +1,52 @@
+"""A later file is read as that of the fit was."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+
+from tests.cli_support import result
+from tests.support import reference_temperature, simulated, simulated_binary
+
+LOGITS, LABELS = simulated(300, 3)
+T = reference_temperature(LOGITS, LABELS)
+TABLE = pd.DataFrame(LOGITS.double().numpy(), columns=["z_cat", "z_dog", "z_ant"]).assign(label=LABELS.numpy())
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    TABLE.to_csv("fitted.csv", index=False)
+    TABLE.iloc[:, ::-1].to_csv("reversed.csv", index=False)
+
+
+@pytest.mark.parametrize("flags", [(), ("--scores", "z_*")], ids=["remembered", "matched in the file's order"])
+def test_the_columns_of_a_fit_are_found_in_any_order(flags, tmp_path):
+    result("fit", "fitted.csv", "--scores", "z_*", "-o", "map")
+    found = result("report", "reversed.csv", *flags, "--calibrator", "map", "--plot", "both.png")
+    assert found["nll"] == pytest.approx(float(cross_entropy(LOGITS, LABELS)), rel=1e-5)
+    assert found["after"]["nll"] == pytest.approx(float(cross_entropy(LOGITS / T, LABELS)), rel=1e-5)
+    assert (tmp_path / "both.png").read_bytes().startswith(b"\x89PNG")
+    result("apply", "map", "reversed.csv", *flags, "-o", "out.npy")
+    np.testing.assert_allclose(np.load("out.npy"), (LOGITS / T).softmax(1), atol=1e-5)
+
+
+def test_those_of_a_monitor_are_too():
+    TABLE[::-1].to_csv("later.csv", index=False)
+    evidence = []
+    for later in ("later.csv", "reversed.csv"):
+        for file in ("fitted.csv", later):
+            found = result("monitor", file, "--scores", "z_*", "--state", f"{later}.state", "--alpha", "1e-30")
+        evidence.append(found["evidence"])
+    assert evidence[1] == pytest.approx(evidence[0], rel=1e-6)
+
+
+def test_log_probabilities_in_an_array_file_stay_that_in_apply():
+    logits, labels = simulated_binary(300)
+    np.savez("logs.npz", scores=torch.nn.functional.logsigmoid(logits.double()), labels=labels)
+    np.savez("odds.npz", scores=logits.double(), labels=labels)
+    found = result("fit", "logs.npz", "--inputs", "log-probs", "-o", "map")
+    assert found["temperature"] == pytest.approx(result("fit", "odds.npz", "-o", "other")["temperature"], rel=1e-5)
+    result("apply", "map", "logs.npz", "-o", "out.npy")
+    np.testing.assert_allclose(np.load("out.npy"), (logits / found["temperature"]).sigmoid(), atol=1e-5)
