@@ -17,9 +17,10 @@ import torch
 
 import torchcal
 from tests.cli_support import refusal, run
+from tests.fixtures import make_calibrators
 from tests.fixtures.make_calibrators import fitted_calibrators
 from tests.support import simulated, with_biased_rows
-from torchcal._calibrators.registry import METHODS
+from torchcal._calibrators.registry import KINDS
 from torchcal._storage.atomic import atomic_path
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "calibrators_v1"
@@ -45,9 +46,13 @@ def rewritten(path, source, **changes):
     return path
 
 
-def test_every_released_calibrator_has_a_fixture():
-    released = {method.class_name for method in METHODS.values() if f" {method.class_name} " in torchcal._STUB}
-    assert set(json.loads((FIXTURES.with_name("calibrators_v2") / "expected.json").read_text())) == released
+@with_biased_rows
+def test_the_fixtures_of_a_release_cover_every_exported_calibrator(tmp_path):
+    make_calibrators.write(tmp_path / "new")
+    paths = list(tmp_path.glob("new/*.safetensors"))
+    assert {path.stem for path in paths} == {name for name in KINDS.values() if f" {name} " in torchcal._STUB}
+    for path in paths:
+        test_the_files_of_every_format_go_on_opening(path)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +68,8 @@ def test_the_files_of_every_format_go_on_opening(path):
     for calibrator in (torchcal.load(path), from_state):
         assert type(calibrator).__name__ == name
         assert calibrator.result.converged
-        torch.testing.assert_close(calibrator.predict_proba(inputs), probs, rtol=0, atol=1e-12)
+        found = calibrator.predict_proba(inputs, **expected[name].get("options", {}))
+        torch.testing.assert_close(found, probs, rtol=0, atol=1e-12)
 
 
 def _centred(z):
@@ -90,12 +96,12 @@ def test_the_documented_format_can_be_read_without_torchcal(name):
 
 @with_biased_rows
 def test_a_saved_calibrator_gives_identical_predictions(tmp_path):
-    for calibrator, inputs in fitted_calibrators():
+    for calibrator, inputs, *by in fitted_calibrators():
         calibrator.save(tmp_path / "saved")
         loaded = torchcal.load(tmp_path / "saved")
         assert (repr(loaded), loaded.result) == (repr(calibrator), calibrator.result)
         for dtype in (torch.float16, torch.float32, torch.float64):
-            assert torch.equal(loaded(inputs.to(dtype)), calibrator(inputs.to(dtype)))
+            assert torch.equal(loaded.calibrate(inputs.to(dtype), *by), calibrator.calibrate(inputs.to(dtype), *by))
         json.dumps(json.loads(opened(tmp_path / "saved")[0]["torchcal"]), allow_nan=False)
 
 
