@@ -50,3 +50,30 @@ def test_log_probabilities_in_an_array_file_stay_that_in_apply():
     assert found["temperature"] == pytest.approx(result("fit", "odds.npz", "-o", "other")["temperature"], rel=1e-5)
     result("apply", "map", "logs.npz", "-o", "out.npy")
     np.testing.assert_allclose(np.load("out.npy"), (logits / found["temperature"]).sigmoid(), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("spelt", "scores", "classes"),
+    [("{}", "z_ant,z_dog,z_cat", "ant,dog,cat"), ("{}", "z_*", "cat,dog,ant"), ("a {}", "z_*", "a ant,a dog,a cat")],
+    ids=["in their own order", "the flags of the fit", "other names"],
+)
+def test_classes_stay_with_their_columns(spelt, scores, classes):
+    named = TABLE.assign(label=np.array(["cat", "dog", "ant"])[LABELS])
+    named.to_csv("fitted.csv", index=False)
+    named.assign(label=named["label"].map(spelt.format)).iloc[:, ::-1].to_csv("reversed.csv", index=False)
+    result("fit", "fitted.csv", "--scores", "z_*", "-o", "map")
+    found = result("report", "reversed.csv", "--scores", scores, "--classes", classes, "--calibrator", "map")
+    assert found["nll"] == pytest.approx(float(cross_entropy(LOGITS, LABELS)), rel=1e-5)
+
+
+def test_other_columns_can_be_named_whatever_became_of_the_fitted_ones():
+    result("fit", "fitted.csv", "--scores", "z_*", "-o", "map")
+    pd.concat([TABLE.set_axis([*"abc", "label"], axis=1), TABLE["z_cat"], -TABLE["z_cat"]], axis=1).to_csv("other.csv")
+    found = result("report", "other.csv", "--scores", "a,b,c", "--calibrator", "map")
+    assert found["nll"] == pytest.approx(float(cross_entropy(LOGITS, LABELS)), rel=1e-5)
+
+
+def test_multilabel_log_probabilities_are_not_taken_for_logits_in_silence():
+    logits, labels = simulated_binary(300, 3)
+    np.savez("logs.npz", scores=torch.nn.functional.logsigmoid(logits), labels=labels)
+    assert "--inputs log-probs" in result("report", "logs.npz", "--task", "multilabel")["warnings"][0]

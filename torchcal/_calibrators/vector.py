@@ -24,6 +24,7 @@ class VectorScaler(AffineScaler):
     Penalty:
         "auto" starts from the fitted temperature, and adds biases, slopes and, for a matrix, cross terms. Each group
         gets the ridge under which the data are likeliest, by Laplace's approximation, counted in independent rows.
+
         - Only agreement between rows counts, so one confident mistake cannot pass for a class bias.
         - A group is left out unless twice its gain in log marginal likelihood exceeds 1 + 6 s, where s is how far it
           would move a typical logit. For cross terms the bar is 1, and the ridge at least K (K - 1) / 4.

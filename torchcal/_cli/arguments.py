@@ -99,7 +99,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     # Parsed apart, since argparse otherwise refuses a LABELS that follows a flag.
     args = commands.choices[argv[0]].parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0], **unasked))
     args.log, args.inputs = args.inputs == "log-probs", args.inputs and args.inputs.removeprefix("log-")
-    args.argv, args.by, args.quantities, args.fitted_columns = argv, list(dict.fromkeys(args.by or ())), {}, []
+    args.argv, args.by, args.quantities, args.notes_of_fit = argv, list(dict.fromkeys(args.by or ())), {}, {}
     return args
 
 

@@ -28,7 +28,7 @@ from torchcal._core.issues import warn, warn_of
 from torchcal._data.segments import MOST_LEVELS, is_a_quantity, looks_like_a_quantity
 from torchcal._storage.cells import as_text, decimal_mark, is_list, is_missing, number_in, read_numbers, spellings
 from torchcal._storage.shards import LABEL_KEYS, open_column
-from torchcal._storage.table import Table, listed, tidied
+from torchcal._storage.table import Table, listed, name_key, tidied
 from torchcal._storage.table_reader import read_table
 
 _TRUE_NAMES = ("true_label", "y_true", *LABEL_KEYS)
@@ -43,11 +43,17 @@ def open_table(path: Path, args: Namespace, sought: Sequence[str]) -> Table:
 
 
 def score_columns(table: Table, args: Namespace, other_than: Collection[int] = ()) -> list[int]:
-    """The columns of an earlier fit are still the same classes if they come in another order."""
-    columns = table.select(args.scores or [_CONFIDENCE], other_than)
-    if len(columns) == len(args.fitted_columns) and set(columns) == set(map(table.find, args.fitted_columns)):
-        return table.select(args.fitted_columns)
-    return columns
+    """The columns of an earlier fit are put in its order, and --classes with them."""
+    columns, fitted = table.select(args.scores or [_CONFIDENCE], other_than), args.notes_of_fit.get("columns") or []
+    if sorted(name_key(table.names[k]) for k in columns) != sorted(map(name_key, fitted)):
+        return columns
+    if set(ordered := table.select(fitted)) != set(columns):
+        return columns
+    if set(args.classes or ()) == set(args.notes_of_fit.get("classes") or ()):
+        args.classes = args.notes_of_fit.get("classes")
+    elif len(args.classes or ()) == len(columns):
+        args.classes = [args.classes[columns.index(k)] for k in ordered]
+    return ordered
 
 
 def read_scores(table: Table, columns: Sequence[int], decimal: str) -> Values:

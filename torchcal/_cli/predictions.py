@@ -86,7 +86,7 @@ def is_table(path: Path) -> bool:
 def recall_columns(args: Namespace, notes: Mapping[str, Any]) -> None:
     """What the flags leave open of a table's columns is as it was for a fit, or for a monitor's first file."""
     if notes.get("columns") and args.predicted is None and is_table(args.file):
-        args.fitted_columns = notes["columns"]
+        args.notes_of_fit = notes
         args.scores, args.classes = args.scores or notes["columns"], args.classes or notes.get("classes")
 
 
@@ -110,8 +110,8 @@ def declared_inputs(args: Namespace, predictions: Predictions, remedy: str = _AS
             f"The rows of {predictions.path} sum to 100, and look like percentages. Divide them by 100 and pass "
             "--inputs probs, or confirm --inputs logits."
         )
-    single = values.ndim == 1 or values.shape[1:] == (1,)
-    if values.ndim > 0 and len(values) >= _ENOUGH_ROWS and (values.min() >= 0 or (single and values.max() <= 0)):
+    is_sigmoid = values.ndim == 1 or values.shape[1:] == (1,) or args.task == "multilabel"
+    if values.ndim > 0 and len(values) >= _ENOUGH_ROWS and (values.min() >= 0 or (is_sigmoid and values.max() <= 0)):
         warn(
             "table",
             "The scores were read as logits, though all have one sign, as percentages, counts and log-probabilities "

@@ -50,6 +50,7 @@ class Shards:
 
     Folders of your own:
         They need no manifest, and their files are read in natural order (2 before 10).
+
         - A `.safetensors`, `.pt` or `.npz` file has arrays named `logits` (or `scores`, `probs`), `labels`, and
           optionally `weights` (or `sample_weights`). Those of an `.npz` are read whole.
         - A `.npy` file, or a `.pt` with one tensor, such as `logits_3.npy`, has `labels_3.npy` beside it, and

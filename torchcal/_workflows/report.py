@@ -90,8 +90,9 @@ def report(
         least half of the ECE's excess over its noise floor.
 
     Repairs:
-        One is given only below a p-value of 0.001 and with a gain of 10 nats over all rows, or for a temperature below
-        1e-5. In cross-validation, a `SegmentScaler` must also beat the raw outputs and the repairs of all rows: by two
+        A temperature is given only below a p-value of 1e-5.
+        Any other needs one of 0.001, and a gain of 10 nats over all rows.
+        In cross-validation, a `SegmentScaler` must also beat the raw outputs and the repairs of all rows: by two
         standard errors on that segment, and at all on the whole. The call is written in the names of these arguments,
         or with `model` and `loader` for `report(model, loader)`. A gain is negligible under 0.1% of the NLL.
 

@@ -33,7 +33,7 @@ def save_pretrained(
         model: The model, if `net` is a bare layer, as `CalibrationMetrics.calibrator` is.
         tokenizer: A tokenizer or processor to save beside it, which `pipeline` needs.
 
-    A language model's head, and any soft cap, are divided by T. An untied head makes the saved model larger by that
+    A language model's head, and any soft cap, are divided by T. Untying a head makes the saved model larger by that
     table. A temperature in `generation_config` stays there, and `generate` applies it on top.
 
     The saved model is loaded again and checked. If its architecture ties the head again, that raises: set

@@ -122,6 +122,7 @@ class CalibrationCallback(Callback):
 
     Several processes:
         A rank may have an empty iterable dataset. An error on one rank is raised on all, at the end of the epoch.
+
         - It warns where it cannot find the samples that `DistributedSampler` repeats: with a subclass that has an order
           of its own, a random sampler, zipped loaders of different lengths, or rows that the step selects or reorders.
         - With `allow_zero_length_dataloader_with_multiple_devices`, a rank with no batches runs no hooks, and the

@@ -53,6 +53,7 @@ def load_calibrated(
         Each fit is stored with its step and a fingerprint of the parameters and buffers. Left out are scalars,
         integers, a loss's buffers, those that a validation step changes, and the module's own that its `forward` does
         not name.
+
         - Saved after a validation, with or without EMA: its T.
         - Saved between validations, or with weights replaced afterwards, as by SWA or `update_bn`: it warns, and so
           does `trainer.test`. Run `trainer.validate`, and save again.
@@ -64,6 +65,7 @@ def load_calibrated(
         The module's `forward` must return the logits that were validated. If the step went around it, as in
         `self.ema(x)`, it is called once on a made-up sample. The module may build its layers in `configure_model`, and
         compile or checkpoint parts of itself in training alone.
+
         - With no `forward`, the submodule that gave the logits is wrapped. If `forward` runs another net, likewise,
           with a warning.
         - If `forward` returns something else, such as probabilities, it warns: use `.calibrate(logits)`. The first
