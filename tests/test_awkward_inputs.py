@@ -283,3 +283,12 @@ def test_a_few_heavy_rows_draw_a_warning():
 def test_class_names_that_do_not_fit_are_refused(labels, names, message):
     with pytest.raises(ValueError, match=message):
         torchcal.functional.nll(3 * torch.eye(3)[:2], labels, **names)
+
+
+def test_a_tokenizers_batch_with_no_labels_is_pointed_to_the_step():
+    from transformers import BatchEncoding
+
+    with pytest.raises(ValueError, match="causal_lm_step"):
+        torchcal.TemperatureScaler(torch.nn.Embedding(5, 5)).fit(
+            [BatchEncoding({"input_ids": torch.ones(2, 3).long()})]
+        )

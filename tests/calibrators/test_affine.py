@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -237,3 +238,12 @@ def test_where_every_class_has_some_bias_none_is_lone():
     score = 5 * torch.randn(1000, generator=torch.Generator().manual_seed(0))
     assert lone_biases(score.index_fill(0, torch.tensor(7), 60), variance, 1.0).nonzero().tolist() == [[7]]
     assert not lone_biases(2 * score, variance, 1.0).any()
+
+
+@ignoring("classes are missing")
+def test_few_rows_of_many_classes_are_not_fitted_again_for_their_offsets():
+    logits, labels = simulated(300, 2000)
+    logits = logits + 20 * torch.randn(2000, generator=torch.Generator().manual_seed(0))
+    with mock.patch("torchcal._fitting.affine._fit_without", side_effect=AssertionError):
+        result = VectorScaler().fit(logits, labels).result
+    assert result.nll_after < result.nll_before

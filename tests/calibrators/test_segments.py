@@ -253,3 +253,20 @@ def test_a_saved_calibrator_says_where_it_came_from(tmp_path):
     assert found["result"]["nll_after"] == fitted.result.nll_after
     assert f"slope={float(fitted.slope):.4g}, intercept={float(fitted.intercept):.4g}" in repr(fitted)
     assert "weight=<5 x 5 values>" in repr(torchcal.MatrixScaler().fit(*simulated()))
+
+
+@pytest.mark.parametrize("spelt", [["oslo", "rome", None], [0, 1, -1]], ids=["another case", "codes"])
+def test_values_that_are_spelt_otherwise_than_in_the_fit_draw_a_warning(spelt):
+    logits, labels = simulated_binary(600)
+    scaler = SegmentScaler().fit(logits, labels, by=["Oslo", "Rome", None] * 200)
+    scaler.predict_proba(logits[:3], by=["Lima", "Quito", "Oslo"])
+    with pytest.warns(CalibrationWarning, match="spelt in another way"):
+        scaler.predict_proba(logits[:3], by=spelt)
+
+
+@pytest.mark.parametrize("rows", [simulated_binary(600), simulated(600, 3)], ids=["binary", "multiclass"])
+def test_the_label_as_a_segment_draws_a_warning(rows):
+    by = {"city": ["Oslo", "Rome"] * 300, "outcome": [f"class {label}" for label in rows[1].tolist()]}
+    for call in (SegmentScaler().fit, torchcal.report):
+        with pytest.warns(CalibrationWarning, match="'outcome' of by seems to be the label"):
+            call(*rows, by=by)

@@ -90,6 +90,7 @@ def test_any_rows_that_a_report_takes():
     expected = torchcal.report(logits, labels, weights=weights, **options)
     batches = iter(zip(logits.split(50), labels.split(50), weights.split(50), strict=True))
     page = review(batches, costs=1 - np.eye(4), **options).read_text()
+    assert str((1 - np.eye(4)).tolist()) in page
     assert rows_of(page, "scores")["ECE"] == pytest.approx(
         [expected.ece, expected.ece_low, expected.ece_high], abs=2e-3
     )

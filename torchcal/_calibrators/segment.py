@@ -24,6 +24,7 @@ from torchcal._data.rows import Rows
 from torchcal._data.segments import MOST_CELLS, UNNAMED, Segmentation, is_one_vector, named_columns, segments_of
 from torchcal._data.spec import Inputs, Layout, Spec, Task
 from torchcal._fitting.score_tests import measure_dependence
+from torchcal._fitting.screening import segments_of_labels
 from torchcal._fitting.segments import fit_segments, slope_features, with_effects
 from torchcal._fitting.solution import Solution
 
@@ -249,6 +250,7 @@ class SegmentScaler(Calibrator):
                 f"{argument('by')} has {sum(sizes):,} segments, too many for a bias of each of "
                 f"{rows.layout.n_classes:,} classes. Merge some, or leave a column out."
             )
+        issues = issues + segments_of_labels(rows)
         base = copy.deepcopy(self.base)
         base._spec = Spec(**rows.reader.spec.arguments())
         base._fit_rows(rows.map(lambda block: block, same_counts=True), [], device)

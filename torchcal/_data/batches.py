@@ -170,9 +170,11 @@ def unpack(
         parts = _stored_parts(raw) if model is None else _run(model, raw, needs_labels, output)
     outputs, labels, weights = (*parts, None, None)[:3]
     if labels is None and needs_labels:
+        is_text = isinstance(raw, Mapping) and "input_ids" in raw
+        hint = "For a causal language model, pass step=torchcal.causal_lm_step." if is_text else _STEP_HINT
         raise ValueError(
             f"Each batch must be a pair, or a dict with one of the keys {LABEL_KEYS}, but {name} is "
-            f"{form_of(raw)}. For a list of rows, pass the labels as the second argument. {_STEP_HINT}"
+            f"{form_of(raw)}. For a list of rows, pass the labels as the second argument. {hint}"
         )
     found = named_logits(outputs, output)
     labels = indices(labels_for(labels, output))
@@ -190,7 +192,7 @@ def _stored_parts(raw: Any) -> tuple[Any, ...]:
     if isinstance(raw, Mapping):
         if (key := only_key(raw, SCORE_KEYS)) is None:
             raise ValueError(f"With no model, a dict batch needs a 'logits' key, but is {form_of(raw)}.")
-        labels: Any = raw.get(only_key(raw, LABEL_KEYS))
+        labels: Any = raw.get(only_key(raw, LABEL_KEYS) or "labels")
         weights, mask = next((raw[name] for name in WEIGHT_KEYS if name in raw), None), raw.get("attention_mask")
         if mask is not None and getattr(labels, "ndim", 0) == 2 and mask.shape == labels.shape == raw[key].shape[:2]:
             counted = to_tensor("attention_mask", mask) != 0
@@ -210,7 +212,7 @@ def _run(model: nn.Module, raw: Any, needs_labels: bool, output: Output) -> tupl
     if isinstance(raw, Mapping):
         # In question answering, start_logits go with start_positions.
         label_key = only_key(raw, LABEL_KEYS) or only_key(raw, (str(output).replace("_logits", "_positions"),))
-        inputs, labels = None, raw.get(label_key)
+        inputs, labels = None, None if label_key is None else raw[label_key]
     elif isinstance(raw, tuple | list) and len(raw) not in (1, 2):
         raise ValueError(f"A tuple batch must be (inputs, labels), but is {form_of(raw)}. {_STEP_HINT}")
     else:

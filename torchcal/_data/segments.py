@@ -51,19 +51,28 @@ class Segmentation:
             return _bins(numbers, self.edges)[codes]
         keys = list(map(_key, distinct))
         places = [self._places.get(key, self._places.get(_plainly(key), -1)) for key in keys]
-        if len(keys) > 1 and max(places) < 0:
-            self._check_spelling(keys)
+        if len(unseen := [key for key, place in zip(keys, places, strict=True) if place < 0]) > 1:
+            self._check_spelling(unseen)
         return np.array(places, dtype=np.int64)[codes]
 
     def _check_spelling(self, unseen: list[str]) -> None:
-        known = {_loosely(key).lstrip("0"): key for key in self.keys}
-        alike = [f"{key!r} for {known[loose]!r}" for key in unseen if (loose := _loosely(key).lstrip("0")) in known]
-        if len(alike) > 1:
+        known = self._loose_keys
+        alike = [
+            f"{key!r} for {known[loose]!r}" for key in unseen if (loose := _loosely(key).lstrip("0") or key) in known
+        ]
+        are_codes = all(key.lstrip("-").isdigit() for key in unseen) and not any(
+            key.lstrip("-")[:1].isdigit() for key in known
+        )
+        if len(alike) > 1 or are_codes:
             warn(
                 "spelt_alike",
-                f"No value of column {self.column!r} was seen in the fit, so it changes nothing. They seem to be spelt "
-                f"in another way: {first_few(alike, 3)}.",
+                f"{len(unseen):,} values of column {self.column!r} were not seen in the fit, and so change nothing. "
+                f"They seem to be spelt in another way: {first_few(alike, 3) or 'as numbers, not names'}.",
             )
+
+    @cached_property
+    def _loose_keys(self) -> dict[str, str]:
+        return {_loosely(key).lstrip("0") or key: key for key in self.keys}
 
     @cached_property
     def _places(self) -> dict[str, int]:
@@ -201,7 +210,7 @@ def _cut(column: str, numbers: Any, codes: Any) -> Segments:
     tops = np.unique([*tenths, *np.flatnonzero(is_heavy), *np.flatnonzero(is_heavy) - 1])
     tops = tops[(tops >= 0) & (tops < len(known) - 1)]
     digits = next(digits for digits in range(3, 18) if len({f"{top:.{digits}g}" for top in known[tops]}) == len(tops))
-    shown = [f"{top:.{digits}g}" for top in known[tops]]
+    shown = [f"{float(f'{top:.{digits}g}'):.{max(digits, 9)}g}" for top in known[tops]]  # 41800, and not 4.18e+04.
     names = [f"up to {shown[0]}", *(f"{low} to {high}" for low, high in pairwise(shown)), f"over {shown[-1]}"]
     # Midway to the next value, so that rounding to another dtype moves no row over an edge.
     edges = np.minimum(known[tops] / 2 + known[tops + 1] / 2, np.nextafter(known[tops + 1], -np.inf)).tolist()

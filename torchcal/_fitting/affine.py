@@ -85,10 +85,11 @@ def fit_affine(rows: Rows, penalty: float | None, center: bool, matrix: bool, re
             mixing = None if candidate[2] is None else candidate[2].cpu()
     if matrix:
         weight = torch.diag(weight) + (0 if mixing is None else mixing)
-    if hopeful and recentre and penalty is None and (offsets := objective.offsets()) is not None:
+    # What a second fit must gain to pay for an offset of each class. Of a vocabulary that is often more than the NLL.
+    least_gain = (_OFFSET_DEVIANCE / 2 + width) * counts.row_weight * counts.dependence / counts.weight
+    if hopeful and recentre and penalty is None and nll > least_gain and (offsets := objective.offsets()) is not None:
         other = _fit_without(offsets, objective, matrix)
-        gain = (nll - other.nll_after) * counts.weight / (counts.row_weight * counts.dependence)
-        if other.problem is None and 2 * gain > _OFFSET_DEVIANCE + 2 * width:
+        if other.problem is None and nll - other.nll_after > least_gain:
             return replace(other, nll_before=base.nll_before)
     caveats = base.caveats if nll > 0.99 * base.nll_after else ()
     if penalty is None and counts.weighting == "frequency" and counts.weight < counts.n_samples / 10:

@@ -7,6 +7,7 @@ few hundred rows decides which of them are run.
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from torchcal._core.block import Block
 from torchcal._core.issues import Issue, argument
 from torchcal._core.precision import to_float64, upcast
 from torchcal._core.sums import Sums, summed
+from torchcal._data.grouping import segment_column
 from torchcal._data.rows import Rows
 from torchcal._fitting.score_tests import bias_gain, residual_sums
 from torchcal._fitting.temperature import WORSE_THAN_CHANCE, TemperatureFit, fit_temperature
@@ -103,6 +105,29 @@ def find_outliers(rows: Rows, fit: TemperatureFit | None = None) -> Outliers | N
         f"top logit, {_FAR} times the usual margin. Check those labels, and whether a stand-in for a mask fell on them."
     )
     return Outliers(others, Issue("outliers", text))
+
+
+def segments_of_labels(rows: Rows) -> list[Issue]:
+    """Find the columns of `by` that are the label under another name, as when a whole table is passed."""
+
+    def pairs(block: Block, index: int) -> Tensor:
+        block = block.without_ignored_rows()
+        labels = block.labels[:, -1] if block.soft else block.labels
+        return torch.stack([block.column(segment_column(index)).double(), to_float64(labels).cpu()], 1)
+
+    found = []
+    for index, segments in enumerate(rows.reader.grouping.segments):
+        if 1 < len(segments.names) <= max(rows.layout.n_classes, 2) + 1 and not rows.is_linear:
+            seen = rows.sample(_MARGIN_ROWS).gather(partial(pairs, index=index))
+            n_segments, n_labels = (len(column.unique()) for column in seen.T)
+            if 1 < n_segments == n_labels == len(seen.unique(dim=0)) and len(seen) > _LEAST_ROWS * n_labels:
+                text = (
+                    f"Column {segments.rule.column!r} of {argument('by')} seems to be the label. No model is "
+                    "calibrated on rows that were chosen by their outcome, so what is found of it means nothing. "
+                    "Leave it out."
+                )
+                found.append(Issue("label_as_segment", text))
+    return found
 
 
 def _outliers_of_sample(rows: Rows, fit: TemperatureFit) -> Outliers | None:

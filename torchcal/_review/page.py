@@ -29,6 +29,7 @@ from torchcal._review.stage import Stage
 from torchcal._storage.atomic import PathLike, atomic_path, check_writable
 from torchcal._workflows.report import report
 from torchcal._workflows.report_result import BEYOND_TEMPERATURE, NO_EVIDENCE, OVERCONFIDENT, UNDERCONFIDENT, Report
+from torchcal.decisions import _cost_table
 
 _VERDICTS = {
     NO_EVIDENCE: "These rows show no sign that the probabilities are wrong.",
@@ -110,6 +111,7 @@ def review(
     curves = {stage.name * (calibrator is not None): stage.curve() for stage in stages}
     figure: Any = plot.draw_reliability(curves).figure
     figure.savefig(image, format="png", dpi=140, metadata={"Software": None})
+    table = torch.empty(0) if costs is None else _cost_table(costs, None)
     last, classes = reports[-1], list(reports[0].per_class)
     text = _template().render(
         title=title,
@@ -130,6 +132,7 @@ def review(
         decided=decided,
         shows_counts=decided is not None and np.size(decided[0][0]) <= _MOST_CELLS,
         threshold=threshold,
+        costs=table[0].tolist() if len(table) == 1 and table.numel() <= _MOST_CELLS else None,
         calibrator=calibrator and {"shown": _shown(calibrator), **calibrator.provenance},
     )
     if ranks.rank == 0:
@@ -213,9 +216,9 @@ def _was_fitted_on(calibrator: Calibrator, before: Report, after: Report) -> boo
 
 
 def _advice(reports: Sequence[Report], is_in_sample: bool) -> list[str]:
-    first, last, advice = reports[0], reports[-1], []
     if is_in_sample:
-        advice.append("The calibrator was fitted on these very rows, which flatters it. Review it on others.")
+        return ["The calibrator was fitted on these very rows, which flatters it. Review it on others."]
+    first, last, advice = reports[0], reports[-1], []
     if first is not last and first.verdict == NO_EVIDENCE and last.nll > first.nll:
         advice.append(f"Use no calibrator: this one raises the NLL from {first.nll:.4g} to {last.nll:.4g}.")
         last = first

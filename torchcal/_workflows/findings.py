@@ -324,6 +324,8 @@ class Diagnosis:
         if column < width and tests.p_values()[segment, width:].min() < _SURE and not 1 / _STEEP < slope < _STEEP:
             fault += f" and is {OVERCONFIDENT if slope < 1 else UNDERCONFIDENT}"
         figures = f": {stated / weight:.1%} stated, {observed / weight:.1%} observed"
+        if column >= width:  # A wrong slope need not show in the means.
+            figures = f", whatever its mean{figures}"
         if self.rows.layout.task == "multiclass":  # Its figures are the top class's, which say nothing of a bias.
             figures = f": {stated / weight:.1%} confident, {observed / weight:.1%} accurate" * (column >= width)
         message = f"In segment {shortened(name)!r}, {stage.name}, the model {fault}{figures}."

@@ -21,7 +21,7 @@ from torchcal._data.model import mode_issues, spec_for
 from torchcal._data.rows import Rows
 from torchcal._data.segments import segments_of
 from torchcal._data.spec import Inputs, Spec, Task
-from torchcal._fitting.screening import screen_temperature
+from torchcal._fitting.screening import screen_temperature, segments_of_labels
 from torchcal._fitting.temperature import fit_temperature
 from torchcal._measures.bin_noise import units_of, warn_of_few_units
 from torchcal._measures.binned import BinSums, error_of
@@ -150,6 +150,7 @@ def report(
         parts = _split_brier(rows, None if is_isotonic else BinSums(*sums["brier"]))
         interval, after = (interval_of(at.card.table, at.noise, seed=seed) for at in (stated, scaled))
         caveats = screen_temperature(rows, fit, check_bias=False)
+        caveats += tuple(segments_of_labels(rows))
         calls = Calls(
             data=[] if isinstance(preds, Iterator) else data,  # An iterator is spent.
             settings=spec_for(model, spec).arguments(only_changed=True),
