@@ -5,25 +5,23 @@ from torch import Tensor
 
 from torchcal._core.block import Block
 from torchcal._core.precision import to_float64
-from torchcal._core.sums import summed
 from torchcal._data.spec import Layout
 from torchcal._fitting.fit_statistics import score_rows
 from torchcal._kernels.sigmoid import temperature_sums
-from torchcal._measures.forecasts import Kind, probabilities
+from torchcal._measures.forecasts import Kind, forecasts, probabilities
 
 
 def nll_sum(block: Block) -> Tensor:
     """Infinite if a stated probability of 0 falls on a true outcome."""
     if not block.probs:
         return temperature_sums(block, (1.0,), 0)[0, 0]
-    return loss_sum(block, "nll")
+    return torch.stack([weighted_losses(tile, "nll").sum() for tile in block.small_tiles()]).sum()
 
 
 def weighted_losses(tile: Block, score: str, layout: Layout | None = None) -> Tensor:
     """Each label's "nll" or "brier" loss times its weight, in float64 and in the shape of the weights."""
     if score == "brier":
-        stated = probabilities(tile)
-        losses = tile.subtract_targets(stated.clone() if tile.probs else stated).square_()
+        losses = (probabilities(tile) - tile.targets()).square()
         if not tile.sigmoid:
             losses = losses[:, 1] if layout is not None and layout.task == "binary" else losses.sum(1)
     elif not tile.probs:
@@ -44,5 +42,13 @@ def brier_kind(layout: Layout) -> Kind:
     return "positive" if layout.task == "binary" else "classwise"
 
 
-def loss_sum(block: Block, score: str, layout: Layout | None = None) -> Tensor:
-    return summed(lambda tile: weighted_losses(tile, score, layout).sum(), block.small_tiles())
+def brier_sum(block: Block, layout: Layout) -> Tensor:
+    """The total of `weighted_losses`, in place and with fewer calls for each tile."""
+    if layout.task == "multiclass" and not block.probs:
+        tiles = block.tiles(shrink=4)
+        parts = [tile.weighted_sum(tile.subtract_targets(probabilities(tile)).square_().sum(1)) for tile in tiles]
+    else:
+        parts = [
+            to_float64((p - y).square()).mul(to_float64(w)).sum() for p, y, w in forecasts(block, brier_kind(layout))
+        ]
+    return torch.stack(parts).sum()

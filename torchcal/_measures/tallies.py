@@ -22,7 +22,7 @@ from torchcal._measures.binned import BinSums, bin_sums
 from torchcal._measures.classwise import classwise_sums, is_sparse
 from torchcal._measures.decomposition import BrierParts, binned_parts, isotonic_parts
 from torchcal._measures.forecasts import Forecasts, Kind, check_kind, forecasts, is_softmax_of_logits, kind_for
-from torchcal._measures.scores import brier_kind, loss_sum, nll_sum
+from torchcal._measures.scores import brier_kind, brier_sum, nll_sum
 
 _BYTES_PER_FORECAST = 48
 """Three float64, and their copy when the pieces are joined."""
@@ -71,7 +71,7 @@ class NLLTally(Tally):
 @dataclass(frozen=True)
 class BrierTally(Tally):
     def __call__(self, block: Block, layout: Layout) -> Tensor:
-        return loss_sum(block, "brier", layout)
+        return brier_sum(block, layout)
 
 
 @dataclass(frozen=True)
