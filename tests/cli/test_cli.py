@@ -203,6 +203,23 @@ def test_probabilities_must_be_declared():
     assert "one sign" in result("report", "percent.npz")["warnings"][0]
 
 
+def test_logits_of_one_sign_are_confirmed_once():
+    generator = torch.Generator().manual_seed(0)
+    scores = -0.1 - 4 * torch.rand(1000, generator=generator)
+    labels = torch.bernoulli(scores.sigmoid(), generator=generator)
+    for name, values in {"rare": scores, "flipped": -scores, "mixed": scores + 0.5}.items():
+        np.savez(f"{name}.npz", scores=values, labels=labels)
+
+    def doubts(fitted_on, applied_to):
+        result("fit", fitted_on, "--inputs", "logits", "-o", "c.safetensors")
+        return "one sign" in str(result("apply", "c.safetensors", applied_to, "-o", "out.npz")["warnings"])
+
+    assert not doubts("rare.npz", "rare.npz")
+    assert result("report", "rare.npz", "--calibrator", "c.safetensors")["warnings"] == []
+    assert doubts("rare.npz", "flipped.npz")
+    assert doubts("mixed.npz", "rare.npz")
+
+
 @pytest.mark.parametrize(
     ("command", "cause"),
     [

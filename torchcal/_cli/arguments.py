@@ -95,7 +95,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
     if not argv or argv[0] not in commands.choices:
         return parser.parse_args(argv)
-    unasked = dict.fromkeys(("by", "calibrator", "predicted", "classes"))  # Not every command has these flags.
+    # Not every command sets these.
+    unasked = dict.fromkeys(("by", "calibrator", "predicted", "classes", "sign_of_fit"))
     # Parsed apart, since argparse otherwise refuses a LABELS that follows a flag.
     args = commands.choices[argv[0]].parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0], **unasked))
     args.log, args.inputs = args.inputs == "log-probs", args.inputs and args.inputs.removeprefix("log-")

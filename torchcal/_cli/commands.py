@@ -18,7 +18,7 @@ from torchcal._cli.arguments import reading_flags
 from torchcal._cli.from_arrays import labelled_arrays
 from torchcal._cli.from_table import labelled_table
 from torchcal._cli.outputs import Outcome, aligned, check_output
-from torchcal._cli.predictions import Predictions, is_table, library_options
+from torchcal._cli.predictions import Predictions, is_table, library_options, reading_notes
 from torchcal._cli.saved import save_calibrator, saved_calibrator
 from torchcal._core.errors import first_few
 from torchcal._core.issues import quietly, warn
@@ -114,7 +114,7 @@ def fit(args: Namespace) -> Outcome:
         n_samples, converged = result.n_samples, result.converged
         nll_before, nll_after = result.nll_before, result.nll_after
 
-    save_calibrator(calibrator, args.output, {"columns": found.columns, "classes": found.classes, "log": args.log})
+    save_calibrator(calibrator, args.output, reading_notes(args, found))
     fields = {"method": method, **values, "n_samples": n_samples, "converged": converged}
     fields |= {"nll_before": nll_before, "nll_after": nll_after, "ece_before": ece_before, "ece_after": ece_after}
     fields["output"] = str(args.output)

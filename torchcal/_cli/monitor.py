@@ -9,7 +9,7 @@ from filelock import FileLock
 import torchcal
 from torchcal._cli.commands import new_axes, read_predictions, save_figure, with_reading
 from torchcal._cli.outputs import Outcome, aligned, check_output
-from torchcal._cli.predictions import library_options, recall_columns
+from torchcal._cli.predictions import library_options, reading_notes, recall_reading
 from torchcal._cli.saved import save_calibrator
 from torchcal._core.issues import warn
 from torchcal._storage.arrays import as_array
@@ -33,7 +33,7 @@ def monitor(args: Namespace) -> Outcome:
         if watcher is None:
             settings = {name: getattr(args, name) for name in _SETTINGS if getattr(args, name) is not None}
             watcher = Monitor(**settings, **spec)
-            watcher._notes = {"files": [], "columns": found.columns, "classes": found.classes, "log": args.log}
+            watcher._notes = {"files": [], **reading_notes(args, found)}
             flags = {name: getattr(args, name) for name in _COLUMN_FLAGS}
             watcher._notes["flags"] = {name: value for name, value in flags.items() if not Path(str(value)).is_file()}
         files = watcher._notes.setdefault("files", [])
@@ -83,7 +83,7 @@ def _resumed(args: Namespace) -> Monitor:
             raise ValueError(f"--positive is {args.positive}, but {args.state} was started with {value}.")
         setattr(args, name, getattr(args, name) or value)
     args.log |= bool(watcher._notes.get("log"))
-    recall_columns(args, watcher._notes)
+    recall_reading(args, watcher._notes)
     return watcher
 
 

@@ -83,8 +83,15 @@ def is_table(path: Path) -> bool:
     return suffix in TABLE_SUFFIXES
 
 
-def recall_columns(args: Namespace, notes: Mapping[str, Any]) -> None:
-    """What the flags leave open of a table's columns is as it was for a fit, or for a monitor's first file."""
+def reading_notes(args: Namespace, found: Predictions) -> dict[str, Any]:
+    """How a file was read, for `recall_reading`."""
+    sign = _suspect_sign(args, _sample(found.first_scores())) if args.inputs == "logits" else 0
+    return {"columns": found.columns, "classes": found.classes, "log": args.log, "sign": sign}
+
+
+def recall_reading(args: Namespace, notes: Mapping[str, Any]) -> None:
+    """What the flags leave open is as it was for a fit, or for a monitor's first file."""
+    args.sign_of_fit = notes.get("sign")
     if notes.get("columns") and args.predicted is None and is_table(args.file):
         args.notes_of_fit = notes
         args.scores, args.classes = args.scores or notes["columns"], args.classes or notes.get("classes")
@@ -110,14 +117,23 @@ def declared_inputs(args: Namespace, predictions: Predictions, remedy: str = _AS
             f"The rows of {predictions.path} sum to 100, and look like percentages. Divide them by 100 and pass "
             "--inputs probs, or confirm --inputs logits."
         )
-    is_sigmoid = values.ndim == 1 or values.shape[1:] == (1,) or args.task == "multilabel"
-    if values.ndim > 0 and len(values) >= _ENOUGH_ROWS and (values.min() >= 0 or (is_sigmoid and values.max() <= 0)):
+    if _suspect_sign(args, values) not in (0, args.sign_of_fit) and len(values) >= _ENOUGH_ROWS:
         warn(
             "table",
             "The scores were read as logits, though all have one sign, as percentages, counts and log-probabilities "
             "do. If they are logits or margins, confirm it with --inputs logits; or pass --inputs log-probs.",
         )
     return "logits"
+
+
+def _suspect_sign(args: Namespace, values: Tensor) -> int:
+    """1 or -1 if all scores have that sign, and else 0. To a softmax, log-probabilities are sound logits."""
+    if values.ndim == 0 or values.numel() == 0 or not values.is_floating_point():
+        return 0
+    if values.min() >= 0:
+        return 1
+    is_sigmoid = values.ndim == 1 or values.shape[1:] == (1,) or args.task == "multilabel"
+    return -1 if is_sigmoid and values.max() <= 0 else 0
 
 
 def _sample(scores: Array) -> Tensor:

@@ -10,14 +10,14 @@ from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.loading import load
 from torchcal._calibrators.segment import SegmentScaler
 from torchcal._cli.from_arrays import column_name
-from torchcal._cli.predictions import recall_columns
+from torchcal._cli.predictions import recall_reading
 from torchcal._data.segments import UNNAMED
 from torchcal._storage.calibrator_file import read_calibrator, write_calibrator
 from torchcal._storage.table import listed
 
 
 def save_calibrator(calibrator: Calibrator, path: Path, notes: Mapping[str, Any]) -> None:
-    reading = {key: notes.get(key) for key in ("columns", "classes", "log")}
+    reading = {key: notes.get(key) for key in ("columns", "classes", "log", "sign")}
     write_calibrator(path, calibrator._description() | reading, calibrator._fitted_values())
 
 
@@ -35,7 +35,7 @@ def saved_calibrator(args: Namespace) -> Calibrator:
     args.task, args.class_dim = args.task or spec.task, spec.layout.class_dim if spec.layout else args.class_dim
     if spec.inputs == "probs":
         args.inputs = "probs"
-    recall_columns(args, notes)
+    recall_reading(args, notes)
     if isinstance(calibrator, SegmentScaler):
         _add_fitted_segments(calibrator, args)
     return calibrator
