@@ -84,8 +84,10 @@ class SegmentScaler(Calibrator):
 
         logit_k = l_k + sum over columns of (bias[segment, k] + slope[segment] (l_k - centre_k))
 
-    l is the result of `base`. The data decide how far each column's effects are shrunk: a small segment borrows from
-    the rest, and a column that says nothing changes nothing. A value that the fit never saw adds nothing.
+    l is the result of `base`. The centre is its mean over the fitted rows, weighted by p (1 - p), so that a slope does
+    not move the level; for a softmax, the slope acts on log-probabilities, centred to the same end.
+    The data decide how far each column's effects are shrunk: a small segment borrows from the rest, and a column that
+    says nothing changes nothing. A value that the fit never saw adds nothing.
     See [Hebert-Johnson et al., 2018](https://arxiv.org/abs/1711.08513) for the goal, multicalibration.
 
     Args:

@@ -232,10 +232,12 @@ def _advice(reports: Sequence[Report], is_in_sample: bool) -> list[str]:
             advice.append(f"The calibrator does not help on these rows: {change}. Fit one on rows like them.")
     repairs = [finding for finding in last.findings if finding.method and not finding.negligible]
     sure = [finding for finding in repairs if finding.repair]
+    if repairs and last.nll < first.nll:
+        advice.append("Some error remains.")
     if any(finding.kind == "outliers" for finding in last.findings):
         advice.append("A few outlying rows decide every test. Check their labels, and review again without them.")
     elif sure:
-        name = KINDS[str(sure[-1].method)]
+        name = ("" if first is last else "new ") + KINDS[str(sure[-1].method)]
         advice.append(f"Fit a {name} to the model's raw outputs, on recent rows other than these, and review again.")
     elif repairs:
         advice.append("No repair is sure to help with what was found. Gather more labelled rows, and review again.")

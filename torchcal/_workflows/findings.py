@@ -155,7 +155,7 @@ class Diagnosis:
         elif self.after.p_value < self._alpha and (is_scaled or self.before.p_value < self._alpha):
             found.append(self._curve())
         if has_segment and self.by_segment is not None:
-            raw = _Stage("before any repair", None, *self.by_segment)
+            raw = _Stage("as it stands", None, *self.by_segment)
             stage = self._stage_after(found[-1].method or "temperature") if found else raw
             p_values = self._segment_p.maximum(self._segment_p_values(stage.tests))
             if self._explain_all(p_values < self._alpha, raw.tests):
