@@ -249,7 +249,7 @@ class Diagnosis:
         word = OVERCONFIDENT if fit.temperature > 1 else UNDERCONFIDENT
         message = f"The model is {word}: T is {fit.temperature:.4g}."
         if self._width == 1 and not self.top_label and float(self._class_p[0]) < self._alpha:
-            message += f" Before any repair, it {self._fault(self._overall, 0, 0, self._weight_of(0))}."
+            message += f" As it stands, it {self._fault(self._overall, 0, 0, self._weight_of(0))}."
         if fit.problem == WORSE_THAN_CHANCE:
             message = "The outputs are no better than chance. Check that the labels belong to them."
         found = self._finding("temperature", (), message, p_value, fit.nll_before - fit.nll_after, "temperature")
@@ -262,7 +262,7 @@ class Diagnosis:
         columns = [k + width * (self._is_multilabel and bool(tests.deviance[0, k] < worst[k])) for k in order[:_NAMED]]
         faults = [self._fault(tests, 0, column, self._weight_of(column)) for column in columns]
         more = f", and {len(order) - _NAMED} more" * (len(order) > _NAMED)
-        subject = "After TemperatureScaler it still" if is_scaled else "Before any repair, the model"
+        subject = "After TemperatureScaler it still" if is_scaled else "As it stands, the model"
         message = f"{subject} {', '.join(faults)}{more}."
         if not self.top_label:
             message += " A temperature cannot fix that."
