@@ -22,7 +22,7 @@ from torchcal._cli.main import main
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 DOCUMENTED = [path for path in sorted((ROOT / "torchcal").rglob("*.py")) if ">>>" in path.read_text()]
 NEEDS_A_DOWNLOAD = {"language_model.py"}
-IN_NEW_PROCESSES = {"demo.py", "distributed_fit.py"}
+IN_NEW_PROCESSES = {"demo.py", "large_job.py"}
 EXAMPLES = sorted({path.name for path in (ROOT / "examples").glob("*.py")} - NEEDS_A_DOWNLOAD - IN_NEW_PROCESSES)
 
 
@@ -101,7 +101,7 @@ def test_the_demo_in_a_new_process(tmp_path):
 @pytest.mark.slow
 def test_the_distributed_example_under_torchrun(tmp_path):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    output = output_of(*launcher, ROOT / "examples" / "distributed_fit.py", cwd=tmp_path)
+    output = output_of(*launcher, ROOT / "examples" / "large_job.py", cwd=tmp_path)
     assert re.search(r"(?s)T = ([12]\.\d+) from 40,000 rows.*T = \1 from", output)
 
 

@@ -28,8 +28,8 @@ from ._core.version import __version__ as __version__
 from ._data.causal_lm import causal_lm_step as causal_lm_step
 from ._data.logprobs import from_logprobs as from_logprobs
 from ._fitting.solution import FitResult as FitResult
-from ._jobs.shards import apply_to_shards as apply_to_shards
-from ._jobs.shards import write_shards as write_shards
+from ._jobs.apply import apply_to_shards as apply_to_shards
+from ._jobs.write import write_shards as write_shards
 from ._kernels.backends import backend as backend
 from ._monitor.monitor import Monitor as Monitor
 from ._report.compare import compare as compare

@@ -50,6 +50,7 @@ class Options(TypedDict, total=False):
     classes: Sequence[Any] | None
     positive: Any
     device: torch.device | str | None
+    process_group: Any
     progress: bool | None
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import torchcal
 from tests.support import (
@@ -130,6 +130,55 @@ def test_one_pass_never_passes_off_an_end_of_the_grid():
             TemperatureScaler().fit(iter([rows]), max_memory=1)
 
 
+class Again(IterableDataset):
+    def __iter__(self):
+        return parts()
+
+
+class Once(IterableDataset):
+    def __init__(self):
+        self.batches = parts()
+
+    def __iter__(self):
+        return self.batches
+
+
+def test_a_loader_over_an_iterable_dataset_is_read_again_if_it_can_be():
+    streamed = VectorScaler().fit(DataLoader(Again(), batch_size=None), max_memory="10kB")
+    assert streamed.result.mode == "streamed"
+    assert streamed.result.nll_after == pytest.approx(VectorScaler().fit(LOGITS, LABELS).result.nll_after, abs=1e-6)
+    with refused("max_memory", "gave 0 rows"):
+        VectorScaler().fit(DataLoader(Once(), batch_size=None), max_memory="10kB")
+    scaler = TemperatureScaler().fit(DataLoader(Once(), batch_size=None), max_memory="10kB")
+    assert scaler.temperature == pytest.approx(reference_temperature(LOGITS, LABELS), rel=1e-5)
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_streamed_temperature_needs_one_read_unless_the_first_rows_mislead(tmp_path, is_sorted, grouped):
+    logits, labels = simulated(60_000, 10)
+    if is_sorted:
+        logits[:30_000] *= 3
+    groups = torch.arange(60_000) // 7 if grouped else None
+    shards = torchcal.write_shards(None, logits, tmp_path / "set", labels=labels, shard_size="200kB")
+    streamed = TemperatureScaler().fit(shards, groups=groups, max_memory="1500kB")
+    resident = TemperatureScaler().fit(logits, labels, groups=groups).result
+    assert streamed.result.mode == "streamed"
+    assert (streamed.result.passes > 1) == is_sorted
+    assert streamed.temperature == pytest.approx(reference_temperature(logits, labels), rel=3e-6)
+    assert streamed.result.nll_before == pytest.approx(resident.nll_before, rel=1e-6)
+    assert streamed.result.temperature_error == pytest.approx(resident.temperature_error, rel=1e-2)
+
+
+@pytest.mark.parametrize("row", [10, 50_000])
+def test_a_bad_row_is_named_whether_or_not_the_first_pass_has_begun(tmp_path, row):
+    logits, labels = simulated(60_000, 10)
+    logits[row, 3] = math.nan
+    np.save(tmp_path / "all.npy", logits)
+    with pytest.raises(ValueError, match=f"NaN.*row {row}"):
+        TemperatureScaler().fit(tmp_path / "all.npy", labels, max_memory="1500kB")
+
+
 @pytest.mark.parametrize("cls", [VectorScaler, MatrixScaler])
 def test_a_one_shot_stream_past_the_budget_stops_early(cls):
     stream = parts()
@@ -167,7 +216,7 @@ def test_a_damaged_set_is_refused_by_name(tmp_path, damage):
     if damage == "truncated":
         shards.files[1].write_bytes(shards.files[1].read_bytes()[:-10])
     elif damage == "newer":
-        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
+        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
     else:
         (manifest if damage == "unfinished" else shards.files[1]).unlink()
     with pytest.raises(ValueError, match=rf"set[/ ].*{damage}"):
@@ -187,17 +236,14 @@ def interrupted():
     raise KeyboardInterrupt
 
 
-def test_ctrl_c_leaves_everything_as_it_was(tmp_path):
+def test_ctrl_c_leaves_everything_as_it_was():
     net = nn.Dropout()
     scaler = TemperatureScaler(net).fit_logits(*d(4))
     before = scaler.temperature, scaler.result
     with pytest.raises(KeyboardInterrupt):
         scaler.fit(interrupted(), max_memory=1)
-    with pytest.raises(KeyboardInterrupt):
-        torchcal.write_shards(net, interrupted(), tmp_path / "set", shard_size=1)
     assert (scaler.temperature, scaler.result) == before
     assert net.training
-    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize(

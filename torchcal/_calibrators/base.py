@@ -32,6 +32,7 @@ from torchcal._fitting.readings import issues_for_a_curve, solved_either_way
 from torchcal._fitting.score_tests import measure_dependence
 from torchcal._fitting.screening import screened_labels
 from torchcal._fitting.solution import Solution, result_of
+from torchcal._fitting.temperature.head_start import head_start
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -138,7 +139,7 @@ class Calibrator(Layer):
         entry is left out. Labels that come as a dict or a tuple are picked by `output`.
 
         Args:
-            data: A tensor, array or memory map, an iterable of batches, or a path to stored outputs.
+            data: A tensor, array or memory map, an iterable of batches, or stored outputs as `Shards` takes them.
                 With a wrapped model these are its inputs, otherwise its outputs.
             labels: With a tensor, array or memory map: class indices or soft labels.
             weights: With a tensor, array or memory map: how much each sample counts.
@@ -147,6 +148,7 @@ class Calibrator(Layer):
                 either, so they are refused if the map depends on that, and T gets no standard error.
             groups: An id for each sample, in order. Rows that share one may depend on each other, which a penalty
                 and a count of positives allow for. By default each image or text is a group; False for none.
+                With stored outputs it may be the name of a column.
             classes: For labels that are names: the name of each column of scores.
             positive: For labels that are names: the class that a single score forecasts.
             step: `step(model, batch)` returns `(logits, labels)` or `(logits, labels, weights)`.
@@ -154,6 +156,7 @@ class Calibrator(Layer):
             device: Where the fit works. By default, where the outputs are.
             max_memory: The most that the fit keeps, in bytes or as "2GB". By default half of what is free.
             process_group: The data-parallel group. Every row of its ranks counts, and every rank must call.
+                Ranks that name the same stored outputs each read a share of the files.
             progress: Show a bar. By default only on a terminal, and on long work.
 
         Returns:
@@ -231,8 +234,9 @@ class Calibrator(Layer):
             data = self._as_inputs(data)
         # Rows that come only once and exceed the memory can be fitted from their sums, or not at all.
         summary = grid_with_slopes if self._fits_in_one_pass else None
+        first_pass = head_start if self._fits_in_one_pass else None
 
-        with read_rows(data, labels, spec, reading, summary, self._admit) as rows:
+        with read_rows(data, labels, spec, reading, summary, self._admit, first_pass) as rows:
             issues = self._issues_of(rows)
             raise_refusals(issues)
             with self._reading_as(rows.spec.inputs):

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from torchcal._calibrators.state import FittedMap
 from torchcal._core.precision import HOST
-from torchcal._core.sharded import is_sharded
+from torchcal._core.sharded import is_sharded, is_under_fsdp
 
 _MOST_VALUES = 4096
 """Of each tensor, evenly spaced, so that the cost does not grow with its size."""
@@ -48,7 +48,7 @@ class Fingerprint:
 
     def __init__(self, model: nn.Module) -> None:
         tensors = list(_weights_of(model))
-        if not all(map(_is_readable, tensors)) or any(map(_is_under_fsdp, model.modules())):
+        if not all(map(_is_readable, tensors)) or any(map(is_under_fsdp, model.modules())):
             tensors = []
         samples = [_sample(tensor) for tensor in tensors]
         self._sizes = [tensor.numel() for tensor in tensors]
@@ -94,11 +94,6 @@ def _is_readable(tensor: Tensor) -> bool:
     if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer) or is_sharded(tensor):
         return False
     return tensor.is_floating_point() and tensor.layout == torch.strided and tensor.numel() > 0 and not tensor.is_meta
-
-
-def _is_under_fsdp(module: nn.Module) -> bool:
-    """Its parameters are then this rank's pieces."""
-    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 def _sample(tensor: Tensor) -> Tensor:

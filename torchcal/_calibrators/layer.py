@@ -31,7 +31,7 @@ from torchcal._data.rules import RANGE_SLACK
 from torchcal._data.signs import are_probabilities, starts_like_probabilities
 from torchcal._data.spec import Layout, find_layout, holds_single_scores
 from torchcal._storage.arrays import to_tensor
-from torchcal._storage.shards import LABEL_KEYS
+from torchcal._storage.shard import LABEL_KEYS
 
 Parameters = Mapping[str, Tensor]
 

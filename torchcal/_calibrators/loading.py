@@ -1,7 +1,6 @@
 """Opens saved calibrators."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,9 +13,10 @@ from torchcal._calibrators.wrapper import INNER
 from torchcal._core.errors import RefusalError, check_flag
 from torchcal._core.pickles import public
 from torchcal._data.model import check_model, device_of
-from torchcal._storage.arrays import naming_damage
+from torchcal._storage.array_files import naming_damage
 from torchcal._storage.atomic import PathLike
 from torchcal._storage.calibrator_file import read_calibrator
+from torchcal._storage.locations import Location, located
 
 
 @public("torchcal")
@@ -24,6 +24,7 @@ def load(path: PathLike, model: nn.Module | None = None, *, check_model: bool = 
     """The calibrator that `save` wrote, with every calibrator that it wrapped. Nothing is unpickled.
 
     Args:
+        path: A local path, or any URL that fsspec opens.
         model: The net to wrap. The calibrator goes to its device.
         check_model: Refuse a net with other weights than the fit had. The same net in another floating-point
             precision passes. Give False for one that was quantised, merged with its adapter or otherwise converted.
@@ -38,7 +39,7 @@ def load(path: PathLike, model: nn.Module | None = None, *, check_model: bool = 
         2.0
     """
     check_flag("check_model", check_model)
-    calibrator = _restored_chain(Path(path), *read_calibrator(path))
+    calibrator = _restored_chain(located(path), *read_calibrator(path))
     if check_model and model is not None and not _was_fitted_on(calibrator, model):
         raise RefusalError(
             "other_model",
@@ -68,7 +69,7 @@ def wrapping(calibrator: Calibrator, model: nn.Module | None) -> Calibrator:
     return calibrator
 
 
-def _restored_chain(path: Path, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Calibrator:
+def _restored_chain(path: Location, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Calibrator:
     if description.get("kind") not in KINDS:
         raise ValueError(f"{path} holds a calibrator of unknown kind {description.get('kind')!r}; upgrade torchcal.")
     with naming_damage(path):

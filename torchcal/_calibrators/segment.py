@@ -27,6 +27,7 @@ from torchcal._data.outputs import Output, with_logits
 from torchcal._data.rows import Rows
 from torchcal._data.segments import UNNAMED, Segmentation, is_one_vector, named_columns, segments_of
 from torchcal._data.spec import Inputs, Layout, Task
+from torchcal._data.stored import with_segments
 from torchcal._fitting.chance import ONE_OUTCOME, has_one_outcome
 from torchcal._fitting.label_leaks import segments_of_labels
 from torchcal._fitting.readings import solved_either_way
@@ -107,7 +108,7 @@ class SegmentScaler(Calibrator):
 
         Args:
             by: Each sample's segment, in order: a vector, a mapping of names to vectors, or a DataFrame. A quantity
-                is cut into tenths. Missing values are a segment.
+                is cut into tenths. Missing values are a segment. With stored outputs, it may be the names of columns.
 
         Returns:
             The calibrator itself.
@@ -221,6 +222,8 @@ class SegmentScaler(Calibrator):
     def _fit_by(self, model: nn.Module | None, data: Any, labels: Any, by: Any, **options: Any) -> Self:
         group = options.pop("process_group", None)
         max_memory = options.pop("max_memory", None)
+        if model is None and options.get("step") is None:
+            data, by = with_segments(data, by, Ranks(group))
         by = in_order_of(data if has_index(data) else labels, by, "by")
         segments = segments_of(by, Ranks(group))
         if not segments:

@@ -29,7 +29,7 @@ class Wrapper(FittedMap):
     def save(self, path: PathLike, notes: str | None = None) -> None:
         """Write the map and every calibrator that it wraps, but not the net, to a file that `torchcal.load` opens.
 
-        Only a saved calibrator is ever replaced. `notes` replace the calibrator's own.
+        `path` may be an fsspec URL. Only a saved calibrator is ever replaced. `notes` replace the calibrator's own.
         """
         self.notes = self.notes if notes is None else notes
         write_calibrator(path, *self._with_inner())

@@ -17,8 +17,11 @@ from torchcal._cli.tables.label_file import labels_from_names, numbers_are_names
 from torchcal._cli.tables.labels import ScoreShape
 from torchcal._cli.tables.names import listed
 from torchcal._core.issues import warn
-from torchcal._storage.arrays import UNNAMED, Array, as_array, naming_damage, open_arrays
-from torchcal._storage.shards import LABEL_KEYS, WEIGHT_KEYS, Shards, open_column
+from torchcal._storage.array_files import UNNAMED, naming_damage, open_arrays
+from torchcal._storage.array_shards import open_column
+from torchcal._storage.arrays import Array, as_array
+from torchcal._storage.shard import LABEL_KEYS, WEIGHT_KEYS
+from torchcal._storage.shards import Shards
 
 _SCORES_AT_ONCE = 2**22
 

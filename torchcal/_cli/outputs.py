@@ -14,8 +14,8 @@ import pyarrow.parquet
 from torchcal._cli.tables.formats import JSON_SUFFIXES, LONGEST_LINE, TABLE_SUFFIXES, format_of, is_hidden, is_table
 from torchcal._core.errors import RefusalError
 from torchcal._review.replacing import is_a_review
+from torchcal._storage.array_files import ARRAY_SUFFIXES
 from torchcal._storage.array_writer import is_marked
-from torchcal._storage.arrays import ARRAY_SUFFIXES
 from torchcal._storage.atomic import check_writable
 from torchcal._storage.calibrator_file import check_replaceable
 

@@ -16,7 +16,7 @@ from torchcal._cli.tables.formats import is_table
 from torchcal._cli.tables.from_table import labelled_table
 from torchcal._core.bins import check_cells
 from torchcal._core.errors import first_few
-from torchcal._jobs.shards import calibrated_batches
+from torchcal._jobs.calibrated import calibrated_batches
 
 _TOP_LABEL_NOTE = "read as the confidence in a predicted class; a T or a fit applies to it, not to the model's logits"
 

@@ -55,6 +55,10 @@ class NotFloatingError(RefusalError, TypeError):
         super().__init__("not_floating", args[-1])
 
 
+class OccupiedError(RefusalError, FileExistsError):
+    """A folder holds something other than the work of the job that is to write there."""
+
+
 class NoRowsError(RefusalError):
     """Nothing is left to fit or to measure."""
 

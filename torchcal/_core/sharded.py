@@ -12,6 +12,11 @@ def is_sharded(values: Any) -> bool:
     return any(hasattr(part, "placements") for part in parts)
 
 
+def is_under_fsdp(module: Any) -> bool:
+    """Its parameters are then this rank's pieces."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
 def gathered(values: Any, keep_rows: bool = False) -> Any:
     """With all its classes and features. With `keep_rows`, a rank keeps only its own part of the first axis."""
     if isinstance(values, LinearLogits):

@@ -14,7 +14,7 @@ from torchcal._data.heads import HeadlessModel
 from torchcal._data.model import batch_on, device_of
 from torchcal._data.outputs import Output, form_of, labels_for, logits_of, named_logits
 from torchcal._storage.arrays import masks_as_weights, to_outputs, to_tensor
-from torchcal._storage.shards import LABEL_KEYS, SCORE_KEYS, WEIGHT_KEYS
+from torchcal._storage.shard import LABEL_KEYS, SCORE_KEYS, WEIGHT_KEYS
 
 Step = Callable[[Any, Any], tuple[Any, ...]]
 

@@ -1,6 +1,6 @@
 """Keeps checked blocks while they fit in memory, and makes `Rows` of them together with the other ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +13,7 @@ from torchcal._core.linear_logits import CPU_PRODUCT, LinearRows
 from torchcal._core.memory import default_budget
 from torchcal._core.precision import work_dtype
 from torchcal._core.ranks import Ranks
-from torchcal._core.sums import Sums, added
+from torchcal._core.sums import Sums, added, on_host
 from torchcal._data.batch import block_size
 from torchcal._data.label_counts import LabelCounts, Weighting, label_sums
 from torchcal._data.outline import Outline, agreed_outline
@@ -30,12 +30,15 @@ _MOST_SAMPLE = 2**21
 """Of rows that are not kept, 1 to 8 MB stay as a sample. These count its scores."""
 _MOST_SAMPLE_ROWS = 2**15
 
+HeadStart = Callable[[Sequence[Block], Reader], Summary | None]
+"""Is shown the rows that came before the memory ran out, and gives a kernel to add up over those and all the rest."""
+
 
 class Collector:
     """Keeps blocks while they fit in `max_memory`.
 
     Past that it keeps only their counts, a sample, and the sums of `summary`. A budget of 0 keeps no sample either.
-    `as_logits` is that of `Reading`.
+    `as_logits` is that of `Reading`. Of files it keeps little by default, unless it `keeps_files`.
     """
 
     def __init__(
@@ -44,6 +47,8 @@ class Collector:
         max_memory: int | None,
         summary: Summary | None = None,
         as_logits: bool = False,
+        head_start: HeadStart | None = None,
+        keeps_files: bool = False,
     ) -> None:
         self.budget = max_memory
         """With no `max_memory`, it is None until the rows are large enough to ask how much is free."""
@@ -53,6 +58,10 @@ class Collector:
         self.device: torch.device | None = None
         self._reader = reader
         self._as_logits = as_logits
+        self._head_start = head_start
+        self._keeps_files = keeps_files
+        self._kernel = summary
+        """What is added up of the rows that are not kept."""
         self._kept: list[Block] = []
         self._small: BatchBuffer[Block] | None = None
         """Kept blocks that wait to be joined. They come after those of `_kept`."""
@@ -87,12 +96,9 @@ class Collector:
         agreed = agreed_outline(outlines)
         counts = self._counts_of_all(ranks, weighting)
 
-        grouping = self._reader.grouping
-        grouping.is_grouped = agreed.is_grouped
-        grouping.n_elsewhere = agreed.n_samples - grouping.n_samples
         rows = Rows(
-            spec=replace(self._reader.spec, inputs=agreed.spec.inputs, layout=agreed.layout, **agreed.spec.names()),
-            grouping=grouping,
+            spec=agreed.adopted_by(self._reader),
+            grouping=self._reader.grouping,
             dtype=self._reader.dtype,
             signs=agreed.signs,
             held=self._held_blocks(counts),
@@ -112,6 +118,8 @@ class Collector:
         if rows.mode == "one_pass":
             self._summarise(self._kept)  # This rank may have had room, where another had none.
             rows.summary = ranks.add(self._summed)
+        else:
+            rows.head_start = on_host(self._summed)
         self._kept = []
         return rows
 
@@ -143,16 +151,11 @@ class Collector:
         mode: Mode = "resident"
         if self.overflowed:
             mode = "streamed" if self.summary is None else "one_pass"
-        return Outline(
-            layout=self._reader.spec.layout,
+        return Outline.of_sums(self._reader)._replace(
             mode=mode,
             stride=1 if self._reservoir is None else self._reservoir.stride,
             is_linear=self._head is not None,
-            is_grouped=self._reader.grouping.is_grouped,
             is_ragged=len({key.width for key in self._counts}) > 1,
-            n_samples=self._reader.grouping.n_samples,
-            spec=self._reader.spec,
-            signs=self._reader.signs,
         )
 
     def _count_head(self, scores: LinearRows) -> None:
@@ -168,7 +171,10 @@ class Collector:
             most_scores = min(max(self.budget // 16, _LEAST_SAMPLE), _MOST_SAMPLE)
             most_rows = min(_MOST_SAMPLE_ROWS, most_scores // block.width)
             self._reservoir = Reservoir(max(1, most_rows))
-        self._pass_on([*self._release(), block])
+        first = [*self._release(), block]
+        if self._head_start is not None:
+            self._kernel = self._head_start(first, self._reader)
+        self._pass_on(first)
 
     def _pass_on(self, blocks: list[Block]) -> None:
         """Take what is needed of blocks that are not kept."""
@@ -183,11 +189,11 @@ class Collector:
             self._counts = added(self._counts, label_sums(block))
 
     def _summarise(self, blocks: list[Block]) -> None:
-        if self.summary is None:
+        if self._kernel is None:
             return
         for block in blocks:
             for part in block.computed():
-                self._summed = added(self._summed, self.summary(part, self._reader))
+                self._summed = added(self._summed, self._kernel(part, self._reader))
 
     def _keep(self, checked: Checked) -> bool:
         """Keep a block if there is room, and say whether there was."""
@@ -221,7 +227,7 @@ class Collector:
         if self.budget is None and needed > _ALWAYS_FREE:
             device = checked.block.scores.device
             self.budget = default_budget(device)
-            if checked.from_file and device.type == "cpu" and self.summary is None:
+            if checked.from_file and device.type == "cpu" and self.summary is None and not self._keeps_files:
                 self.budget = min(self.budget, _FILE_CACHE)
         return self.budget is None or needed <= self.budget
 

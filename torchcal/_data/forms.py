@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchcal._core.linear_logits import LinearLogits
 from torchcal._core.sharded import is_sharded
@@ -17,7 +17,7 @@ from torchcal._data.class_names import Naming
 from torchcal._data.pages import column_array, pages_of, stored_shards
 from torchcal._data.reader import Reader
 from torchcal._data.reading import Reading
-from torchcal._data.replay import is_repeatable_loader, replayed
+from torchcal._data.replay import replayed
 from torchcal._data.spec import Spec
 from torchcal._storage.arrays import Array, as_array, to_tensor
 from torchcal._storage.shards import Shards
@@ -30,6 +30,10 @@ class DataForm:
     """The data is the caller's for as long as the work lasts, and reading it runs no code of theirs."""
     can_restart = False
     """It can be read more than once."""
+    may_not_restart = False
+    """Only a second pass will show that, so work that can do with one pass should."""
+    is_slow_to_read = False
+    """Its files are remote or must be decoded, so the system's cache does not make a second pass cheap."""
 
     def batches(self, reader: Reader) -> Iterator[Batch]:
         """One pass. The reader settles the layout, which says where stored arrays may be cut."""
@@ -73,6 +77,7 @@ class PagedOutputs(DataForm):
 
     def __init__(self, arguments: Arguments, naming: Naming, max_memory: int | None, whole_samples: bool) -> None:
         self._shards = stored_shards(arguments.data, arguments.labels, arguments.weights)
+        self.is_slow_to_read = isinstance(arguments.data, Shards) and arguments.data._is_slow_to_read()
         self._has_indices = arguments.has_indices
         self._naming = naming
         self._max_memory = max_memory
@@ -81,10 +86,10 @@ class PagedOutputs(DataForm):
     def batches(self, reader: Reader) -> Iterator[Batch]:
         for shard in self._shards():
             for batch in pages_of(shard, reader, self._max_memory, self._whole_samples):
-                if self._has_indices:
+                if self._has_indices or batch.labels is None:
                     yield batch
                 else:
-                    yield replace(batch, labels=self._naming.indices(batch.labels))
+                    yield replace(batch, labels=to_tensor("labels", self._naming.indices(batch.labels)))
 
 
 class InputArray(DataForm):
@@ -96,34 +101,34 @@ class InputArray(DataForm):
         self._batch_size = batch_size
 
     def batches(self, reader: Reader) -> Iterator[Batch]:
-        inputs, labels, weights = self._arrays()
-        for number, start in enumerate(range(0, inputs.shape[0], self._batch_size)):
-            rows = (slice(start, start + self._batch_size),)
-            # Copied, since a model may work in place on its input.
-            raw: Any = to_tensor("data", inputs.read(rows)).clone()
-            if labels is not None:
-                raw = (raw, labels.read(rows))
-            given_weights = None if weights is None else weights.read(rows)
-
+        for number, (raw, weights) in enumerate(input_batches(self._arguments, self._batch_size)):
             batch = self._unpacker.unpack(raw, f"batch {number}")
-            if given_weights is not None:
+            if weights is not None:
                 if batch.weights is not None:
                     raise ValueError("weights were both passed and returned by step. Give them only once.")
-                batch = replace(batch, weights=given_weights)
+                batch = replace(batch, weights=weights)
             yield batch
 
-    def _arrays(self) -> tuple[Array, Array | None, Array | None]:
-        """The inputs, labels and weights, each with a row for every sample."""
-        data = self._arguments.data
-        if isinstance(data, str) or not (hasattr(data, "shape") or isinstance(data, list | tuple)):
-            raise TypeError("A path holds stored outputs, not the model's inputs. Use fit_logits for it.")
-        inputs = as_array("data", data)
-        labels = column_array("labels", self._arguments.labels)
-        weights = column_array("weights", self._arguments.weights)
-        for role, column in (("data", inputs), ("labels", labels), ("weights", weights)):
-            if column is not None and (not column.shape or column.shape[0] != inputs.shape[0]):
-                raise ValueError(f"{role} must have a row for each sample of {inputs.shape}, but has {column.shape}.")
-        return inputs, labels, weights
+
+def input_batches(arguments: Arguments, batch_size: int) -> Iterator[tuple[Any, Tensor | None]]:
+    """An array of inputs as a loader would give it, each batch with its weights."""
+    data = arguments.data
+    if isinstance(data, str) or not (hasattr(data, "shape") or isinstance(data, list | tuple)):
+        raise TypeError("A path holds stored outputs, not the model's inputs. Use fit_logits for it.")
+    inputs = as_array("data", data)
+    labels = column_array("labels", arguments.labels)
+    weights = column_array("weights", arguments.weights)
+    for role, column in (("data", inputs), ("labels", labels), ("weights", weights)):
+        if column is not None and (not column.shape or column.shape[0] != inputs.shape[0]):
+            raise ValueError(f"{role} must have a row for each sample of {inputs.shape}, but has {column.shape}.")
+
+    for start in range(0, inputs.shape[0], batch_size):
+        rows = (slice(start, start + batch_size),)
+        # Copied, since a model may work in place on its input.
+        raw: Any = to_tensor("data", inputs.read(rows)).clone()
+        if labels is not None:
+            raw = (raw, labels.read(rows))
+        yield raw, None if weights is None else weights.read(rows)
 
 
 class BatchList(DataForm):
@@ -147,6 +152,7 @@ class RepeatableLoader(DataForm):
     can_restart = True
 
     def __init__(self, loader: Any, unpacker: Unpacker) -> None:
+        self.may_not_restart = isinstance(loader.dataset, IterableDataset)
         self._loader = loader
         self._unpacker = unpacker
         self._replay: Callable[[], Iterable[Any]] | None = None
@@ -174,7 +180,7 @@ def find_form(
 ) -> DataForm:
     """The form of anything but `SmallTensors`. `max_memory` and `batch_size` are those of `reading`, checked."""
     arguments = aligned_arguments(data, labels, spec, reading, naming)
-    if not _is_arrays(arguments.data, arguments.labels):
+    if not is_arrays(arguments.data, arguments.labels):
         return _form_of_batches(arguments, reading, naming)
     if runs_user_code(reading):
         if arguments.has_indices:  # The indices must not be looked up as class names a second time.
@@ -185,7 +191,7 @@ def find_form(
     return PagedOutputs(arguments, naming, max_memory, reading.whole_samples)
 
 
-def _is_arrays(data: Any, labels: Any) -> bool:
+def is_arrays(data: Any, labels: Any) -> bool:
     """Whether `data` is arrays or files, and not an iterable of batches."""
     if isinstance(data, str | os.PathLike | Shards | Array | Tensor | LinearLogits) or hasattr(data, "__array__"):
         return True
@@ -197,18 +203,18 @@ def _is_arrays(data: Any, labels: Any) -> bool:
 
 def _form_of_batches(arguments: Arguments, reading: Reading, naming: Naming) -> DataForm:
     data = arguments.data
-    _check_iterable(data, arguments.labels, arguments.weights)
+    check_iterable(data, arguments.labels, arguments.weights)
     unpacker = _unpacker(reading, naming)
     if runs_user_code(reading):
         return BatchStream(data, unpacker)
     if isinstance(data, list | tuple):
         return BatchList(data, unpacker)
-    if is_repeatable_loader(data):
+    if isinstance(data, DataLoader):
         return RepeatableLoader(data, unpacker)
     return BatchStream(data, unpacker)
 
 
-def _check_iterable(data: Any, labels: Any, weights: Any) -> None:
+def check_iterable(data: Any, labels: Any, weights: Any) -> None:
     single_samples = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
     if single_samples or isinstance(data, Mapping) or not isinstance(data, Iterable):
         remedy = "Put a Dataset in a DataLoader, and a single batch in a list."

@@ -132,11 +132,11 @@ class Grouping:
             self.n_samples, longest = first_sample + len(lengths), max(lengths)
             numbers = torch.arange(first_sample, self.n_samples, device=HOST)
             samples = Column(numbers.repeat_interleave(torch.tensor(lengths, device=HOST)))
-        if self.n_turns > 1:
-            samples = replace(samples, factor=self.n_turns, offset=self.turn)
         self.n_rows += n_rows
         self.is_grouped |= longest > 1 and not self._all_independent
         columns = {"row": rows, "group": samples}
+        if self.n_turns > 1:
+            columns["group"] = replace(samples, factor=self.n_turns, offset=self.turn)
         for name, ids in self.ids.items() if n_rows else ():
             columns[name] = ids.column(rows, samples, self.n_samples)
         return columns

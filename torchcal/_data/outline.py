@@ -1,9 +1,11 @@
 """What the ranks tell each other of the rows that they read, and what they then agree on."""
 
+from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
 from torchcal._core.errors import RefusalError
+from torchcal._data.reader import Reader
 from torchcal._data.rows import Mode
 from torchcal._data.signs import ProbabilitySigns
 from torchcal._data.spec import Layout, Spec
@@ -28,6 +30,27 @@ class Outline(NamedTuple):
     spec: Spec
     """For what the outputs are, and the names of their columns and classes."""
     signs: ProbabilitySigns
+
+    @staticmethod
+    def of_sums(reader: Reader) -> "Outline":
+        """Of a rank that has kept no rows."""
+        return Outline(
+            layout=reader.spec.layout,
+            mode="one_pass",
+            stride=1,
+            is_linear=False,
+            is_grouped=reader.grouping.is_grouped,
+            is_ragged=False,
+            n_samples=reader.grouping.n_samples,
+            spec=reader.spec,
+            signs=reader.signs,
+        )
+
+    def adopted_by(self, reader: Reader) -> Spec:
+        """Tell a rank's grouping of the other ranks, and give its spec with what all have agreed on."""
+        reader.grouping.is_grouped = self.is_grouped
+        reader.grouping.n_elsewhere = self.n_samples - reader.grouping.n_samples
+        return replace(reader.spec, inputs=self.spec.inputs, layout=self.layout, **self.spec.names())
 
 
 def agreed_outline(outlines: list[Outline]) -> Outline:

@@ -4,18 +4,23 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from torchcal._core.errors import RefusalError
 from torchcal._core.precision import HOST
-from torchcal._data.batch import Batch
+from torchcal._data.batch import Batch, Memory
 from torchcal._data.reader import Reader
 from torchcal._data.spec import Shape, mismatch
+from torchcal._data.stored import as_stored
+from torchcal._storage.array_shards import open_column
 from torchcal._storage.arrays import Array, Index, as_array
-from torchcal._storage.shards import Shard, Shards, open_column
+from torchcal._storage.locations import located
+from torchcal._storage.shard import Shard
+from torchcal._storage.shards import Shards, pieces_of
+from torchcal._storage.text_arrays import decoded
 
 HOST_PAGE = 2**23
 _DEVICE_PAGE = 2**27
@@ -23,10 +28,9 @@ _DEVICE_PAGE = 2**27
 _SMALLEST_PAGE = 2**12
 
 
-def stored_shards(data: Any, labels: Any, weights: Any) -> Callable[[], Iterator[Shard]]:
+def stored_shards(data: Any, labels: Any, weights: Any, with_ids: bool = False) -> Callable[[], Iterator[Shard]]:
     """One array or many files as shards, with labels and weights that were passed apart shared out."""
-    if isinstance(data, str | os.PathLike):
-        data = Shards(data)
+    data = as_stored(data)
     columns = {"labels": column_array("labels", labels), "weights": column_array("weights", weights)}
     if not isinstance(data, Shards):
         if isinstance(data, list | tuple):  # Python's 4 and 4.0 are the same logit.
@@ -34,50 +38,43 @@ def stored_shards(data: Any, labels: Any, weights: Any) -> Callable[[], Iterator
         shard = Shard("", as_array("data", data), columns["labels"], columns["weights"])
         return lambda: iter([shard])
     if weights is None:
-        data.require_no_stray_weights()
-    return partial(_with_columns, data, {role: array for role, array in columns.items() if array is not None})
+        data._require_no_stray_weights()
+    given = {role: array for role, array in columns.items() if array is not None}
+    return partial(_with_columns, data, given, with_ids)
 
 
 def column_array(role: str, values: Any) -> Array | None:
     if isinstance(values, str | os.PathLike):
-        return open_column(Path(values), role)
+        return open_column(located(values), role)
     return None if values is None else as_array(role, values)
 
 
-def _with_columns(shards: Shards, columns: dict[str, Array]) -> Iterator[Shard]:
+def _with_columns(shards: Shards, columns: dict[str, Array], with_ids: bool) -> Iterator[Shard]:
     """Give each shard its own rows of the labels and weights that were passed apart."""
-    if len(shards.files) == 1:  # Nothing to share out, so an error can give the shapes as they are.
-        yield from (shard._replace(**columns) for shard in shards)  # type: ignore[arg-type]
+    if len(shards.files) == 1 and not shards._is_slow_to_read():
+        # Nothing to share out, so an error can give the shapes as they are.
+        yield from (shard._replace(**columns) for shard in shards._opened(with_ids))  # type: ignore[arg-type]
         return
     start = 0
-    for shard in shards:
-        count = _n_samples(shard.scores)
-        own: dict[str, Any] = {role: _rows(array, start, count) for role, array in columns.items()}
+    for shard in shards._opened(with_ids):
+        count = shard.scores.n_samples
+        own: dict[str, Any] = {role: array.rows(start, count) for role, array in columns.items()}
         yield shard._replace(**own)
         start += count
     for role, array in columns.items():
         if array.shape[:1] != (start,):
-            raise ValueError(f"{role} must have the {start} rows of {shards.path}, but have shape {array.shape}.")
-
-
-def _n_samples(array: Array) -> int:
-    return array.shape[0] if array.shape else 0
-
-
-def _rows(array: Array, start: int, count: int) -> Array:
-    """`count` rows from `start`, or as many as there are. None is read yet."""
-    count = max(0, min(count, _n_samples(array) - start))
-
-    def read(index: Index) -> Tensor:
-        first, last, _ = index[0].indices(count)
-        return array.read((slice(start + first, start + last), *index[1:]))
-
-    return Array((count, *array.shape[1:]), read, array.device, array.on_disk)
+            raise ValueError(
+                f"{role} must have the {start} rows of {shards._shown_path()}, but have shape {array.shape}."
+            )
 
 
 def pages_of(shard: Shard, reader: Reader, max_memory: int | None, whole_samples: bool) -> Iterator[Batch]:
-    axis = _checked_class_axis(shard, reader)
     page_size = _page_size(shard.scores.device == HOST, max_memory)
+    if shard.scores.linear is not None:  # The reader checks these shapes itself, and computes a tile at a time.
+        for piece in pieces_of(shard, 4 * page_size):
+            yield _read_page(piece, None, (slice(None),))
+        return
+    axis = _checked_class_axis(shard, reader)
     for index in _page_indices(shard.scores.shape, axis, page_size, whole_samples):
         yield _read_page(shard, axis, index)
 
@@ -131,16 +128,26 @@ def _part_of_sample(sample: slice, cut_axis: int, cut: slice) -> Index:
 
 def _read_page(shard: Shard, axis: int | None, index: Index) -> Batch:
     scores = shard.scores
+    outputs: Any = scores.read(index) if scores.linear is None else scores.linear(index)
+    labels: Any = _read_beside(shard.labels, scores.shape, axis, index)
+    if shard.labels is not None and shard.labels.is_text:  # They are names of classes, which the caller looks up.
+        labels = np.array(decoded(labels))
     return Batch(
-        outputs=scores.read(index),
-        labels=_read_beside(shard.labels, scores.shape, axis, index),
+        outputs=outputs,
+        labels=labels,
         weights=_read_beside(shard.weights, scores.shape, axis, index),
         name=shard.name,
-        memory="ours" if scores.on_disk else "borrowed",
+        memory=_memory_of(scores),
         from_file=scores.on_disk,
         continues=len(index) > 1 and index[-1].start > 0,
         holds_probs=scores.holds_probs,
     )
+
+
+def _memory_of(scores: Array) -> Memory:
+    if scores.is_mapped:
+        return "volatile"
+    return "ours" if scores.on_disk else "borrowed"
 
 
 def _read_beside(array: Array | None, shape: Shape, axis: int | None, index: Index) -> Tensor | None:

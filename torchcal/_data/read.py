@@ -13,14 +13,17 @@ from torchcal._core.issues import argument
 from torchcal._core.memory import format_bytes
 from torchcal._core.ranks import Ranks
 from torchcal._core.sums import Sums, added
-from torchcal._data.collector import Collector
+from torchcal._data.arguments import runs_user_code
+from torchcal._data.collector import Collector, HeadStart
 from torchcal._data.model import preserving_state
+from torchcal._data.outline import Outline, agreed_outline
 from torchcal._data.progress import Progress
 from torchcal._data.reader import Reader
 from torchcal._data.reading import Reading
 from torchcal._data.rows import Rows, Summary
 from torchcal._data.source import BatchSource
 from torchcal._data.spec import Layout, Spec
+from torchcal._data.stored import own_part
 
 Admit = Callable[[Layout | None, int | None, Ranks, int], None]
 """Raises if work cannot be done on this layout, in this memory, on these ranks, with this many rows."""
@@ -32,29 +35,35 @@ def _admit_all(layout: Layout | None, max_memory: int | None, ranks: Ranks, n_ro
 
 @contextlib.contextmanager
 def read_rows(
-    data: Any, labels: Any, spec: Spec, reading: Reading, summary: Summary | None = None, admit: Admit = _admit_all
+    data: Any,
+    labels: Any,
+    spec: Spec,
+    reading: Reading,
+    summary: Summary | None = None,
+    admit: Admit = _admit_all,
+    head_start: HeadStart | None = None,
 ) -> Iterator[Rows]:
     """Read and check all of `data`. The model's mode, the random state and the progress bar last until the exit.
 
     Args:
         summary: What to add up of rows that come once and cannot be kept. Without one, they are refused.
         admit: It is asked before any row is read, after the first block, and after the last.
+        head_start: What to add up of rows that cannot be kept but can be read again. That may spare a pass.
     """
     ranks = reading.ranks
-    with _failing_together(ranks):
+    data = _own_part(data, labels, reading)
+    with ranks.failing_together():
         source, progress = _opened(data, labels, spec, reading)
         admit(None, source.max_memory, ranks, 0)
     reader = source.first_reader()
     if ranks.group is not None:
         reader.grouping.share(ranks)
-    if source.can_restart:  # Rows that do not fit are then read again, so no sums need stand for them.
-        summary = None
-    collector = Collector(reader, source.max_memory, summary, reading.as_logits)
+    collector = _collector_for(source, reader, summary, head_start)
 
     # Arrays and files run none of the user's code.
     user_state = contextlib.nullcontext() if source.is_stored else preserving_state(reading.model)
     with contextlib.closing(progress), user_state:
-        with _failing_together(ranks):
+        with ranks.failing_together():
             _collect(source, reader, collector, progress, admit)
         rows = collector.rows(ranks, reading.weighting)
         admit(rows.layout, source.max_memory, ranks, rows.n_scores // rows.layout.n_classes)
@@ -62,7 +71,7 @@ def read_rows(
         progress.passes = 1.0 if rows.mode == "one_pass" else 0.0
         rows.progress = progress
         # A replica holds no rows, but must take part each time that the others gather a DTensor.
-        if source.can_restart and (collector.overflowed or (source.is_replica and rows.mode == "streamed")):
+        if rows.mode == "streamed" and source.can_restart and (collector.overflowed or source.is_replica):
             rows.reread = partial(source.blocks, rows.spec, reader.defers_checks)
         if reader.defers_checks:
             rows.recheck = source.recheck
@@ -74,6 +83,8 @@ def sum_rows(kernel: Summary, data: Any, labels: Any, spec: Spec, reading: Readi
 
     If checks are deferred, the kernel's "state" must not be finite if a logit is bad.
     """
+    if reading.ranks.group is not None:
+        return _sum_across_ranks(kernel, _own_part(data, labels, reading), labels, spec, reading)
     source, progress = _opened(data, labels, spec, reading)
     reader = source.first_reader()
     with contextlib.closing(progress):
@@ -90,6 +101,27 @@ def sum_rows(kernel: Summary, data: Any, labels: Any, spec: Spec, reading: Readi
     return Rows(reader.spec, reader.grouping, reader.dtype, reader.signs, [], "one_pass", summary=sums)
 
 
+def _sum_across_ranks(kernel: Summary, data: Any, labels: Any, spec: Spec, reading: Reading) -> Rows:
+    """Every rank gets the sums of all, on the host."""
+    ranks = reading.ranks
+    with ranks.failing_together():
+        source, progress = _opened(data, labels, spec, reading._replace(defers_checks=False))
+    reader = source.first_reader()
+    grouping = reader.grouping
+    grouping.share(ranks)
+    grouping.turn, grouping.n_turns = ranks.rank, ranks.size  # So that no two samples have one number.
+    with ranks.failing_together(), contextlib.closing(progress):
+        own = sum_unchecked(kernel, source, reader, progress)
+        source.finish(reader)
+
+    agreed = agreed_outline(ranks.gather(Outline.of_sums(reader)))
+    sums = ranks.add(own)
+    if not sums.get("weight", 0) > 0:
+        raise NoRowsError
+    spec = agreed.adopted_by(reader)
+    return Rows(spec, grouping, reader.dtype, agreed.signs, [], "one_pass", summary=sums)
+
+
 def sum_unchecked(kernel: Summary, source: BatchSource, reader: Reader, progress: Progress | None = None) -> Sums:
     """The sums of `sum_rows`, with no wait. Any error is left in the reader."""
     total: Sums = {}
@@ -100,15 +132,14 @@ def sum_unchecked(kernel: Summary, source: BatchSource, reader: Reader, progress
     return total
 
 
-@contextlib.contextmanager
-def _failing_together(ranks: Ranks) -> Iterator[None]:
-    """An error on one rank is raised on all, so that none is left waiting."""
-    try:
-        yield
-    except Exception as error:
-        ranks.raise_together(error)
-    else:
-        ranks.raise_together(None)
+def _own_part(data: Any, labels: Any, reading: Reading) -> Any:
+    if reading.ranks.group is None:
+        return data
+    groups = None if isinstance(reading.groups, str | bool) else reading.groups
+    given_apart = any(array is not None for array in (labels, reading.weights, groups))
+    # A model's batches may be texts, which are no paths. Such a rank still takes part.
+    part = own_part(None if runs_user_code(reading) else data, reading.ranks, given_apart)
+    return data if part is None else part
 
 
 def _opened(data: Any, labels: Any, spec: Spec, reading: Reading) -> tuple[BatchSource, Progress]:
@@ -116,6 +147,18 @@ def _opened(data: Any, labels: Any, spec: Spec, reading: Reading) -> tuple[Batch
     if reading.weighting is not None:
         check_choice("weighting", reading.weighting, ("frequency", "sampling", None))
     return BatchSource(data, labels, spec, reading), Progress(reading.progress, reading.ranks)
+
+
+def _collector_for(
+    source: BatchSource, reader: Reader, summary: Summary | None, head_start: HeadStart | None
+) -> Collector:
+    if source.can_restart and not source.may_not_restart:  # Rows are then read again, so no sums need stand for them.
+        summary = None
+    if summary is not None or source.reading.ranks.group is not None:  # Ranks would each start from a T of their own.
+        head_start = None
+    # The system caches files already, and with a head start even slow ones are read about once.
+    keeps_files = source.is_slow_to_read and head_start is None
+    return Collector(reader, source.max_memory, summary, source.reading.as_logits, head_start, keeps_files)
 
 
 def _collect(source: BatchSource, reader: Reader, collector: Collector, progress: Progress, admit: Admit) -> None:

@@ -157,10 +157,10 @@ class Reader:
         """Say if the "logits" look like probabilities, or if the labels do."""
         return self.signs.issues(self.spec)
 
-    def begin(self, name: str) -> None:
-        """Count rows from 0 again, as those of this batch or file."""
+    def begin(self, name: str, first_row: int = 0) -> None:
+        """Count rows anew, as those of this batch or file."""
         self._name = name
-        self._rows_before = 0
+        self._rows_before = first_row
 
     def settle(self, shape: Shape, label_shape: Shape | None) -> Layout:
         """The layout of a batch of these shapes."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from torchcal._core.block import Block
 from torchcal._core.errors import RefusalError
@@ -20,15 +20,11 @@ _SAME_WITHIN = 1e-6
 """For checksums of the same rows, added in another order."""
 
 
-def is_repeatable_loader(data: Any) -> bool:
-    return isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
-
-
 def replayed(loader: "DataLoader[Any]") -> Callable[[], Iterable[Any]]:
     """A function that gives the loader with the same rows each time, though it shuffles, samples or augments."""
     is_plain = type(loader).__iter__ is DataLoader.__iter__
     if is_plain and not keeps_order(loader):
-        loader = _with_fixed_order(loader)
+        loader = in_order(loader, order_of(loader))
     rewind = save_random_state()
     own_state = None if loader.generator is None else loader.generator.get_state()
 
@@ -41,12 +37,17 @@ def replayed(loader: "DataLoader[Any]") -> Callable[[], Iterable[Any]]:
     return replay
 
 
-def _with_fixed_order(loader: "DataLoader[Any]") -> "DataLoader[Any]":
-    """A copy whose sampler is the list of indices that it drew once."""
+def order_of(loader: "DataLoader[Any]") -> list[Any]:
+    """What its sampler draws: a list of indices for each batch, or with `batch_size=None` one index."""
+    return list(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+
+
+def in_order(loader: "DataLoader[Any]", order: list[Any]) -> "DataLoader[Any]":
+    """A copy that gives these batches."""
     loader = copy.copy(loader)
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     # A loader refuses a new sampler once it is made, and would hand its workers on to the copy.
-    vars(loader).update({name: list(getattr(loader, name)), "_iterator": None})
+    vars(loader).update({name: order, "_iterator": None})
     return loader
 
 

@@ -62,6 +62,8 @@ class Rows:
     """Set if logits were left unchecked: see `Block.checked`. It reads them all again, and raises at a bad row."""
     summary: Sums = field(default_factory=dict)
     """In one pass: the sums over all ranks of the kernel that `read_rows` was given."""
+    head_start: Sums = field(default_factory=dict)
+    """If streamed: the sums of the kernel that `read_rows` was given for that, over the rows with no `changes`."""
     device: torch.device | None = None
     """Where this rank's rows are worked on; None if it has none."""
     ranks: Ranks = field(default_factory=Ranks)

@@ -11,7 +11,6 @@ from torchcal._core.block import Block
 from torchcal._core.errors import check_integer
 from torchcal._core.memory import parse_bytes
 from torchcal._core.precision import PLAIN_TYPES
-from torchcal._core.sharded import gathered, is_replica, is_sharded, ranks_with_same_rows, rows_like, splits_rows
 from torchcal._core.sums import added
 from torchcal._data.alignment import has_index, in_order_of
 from torchcal._data.arguments import runs_user_code
@@ -26,7 +25,8 @@ from torchcal._data.reader import Checked, Reader
 from torchcal._data.reading import Reading
 from torchcal._data.replay import checksums_of, require_same_checksums
 from torchcal._data.spec import Spec
-from torchcal._data.transfer import on_device
+from torchcal._data.stored import as_stored, groups_in
+from torchcal._data.transfer import on_device, unsharded
 
 _WORTH_DEFERRING = 2**15
 """On fewer scores, the read that checks them costs less than asking afterwards whether the sums are finite."""
@@ -37,6 +37,8 @@ class BatchSource:
 
     def __init__(self, data: Any, labels: Any, spec: Spec, reading: Reading) -> None:
         self.spec = spec_for(reading.model, spec)
+        if not runs_user_code(reading):
+            data = as_stored(data)
         self.reading = reading
         self.max_memory = None if reading.max_memory is None else parse_bytes("max_memory", reading.max_memory)
         self.grouping = _grouping_of(data, labels, reading) if reading.numbered else None
@@ -53,6 +55,8 @@ class BatchSource:
             )
         self.is_stored = self._form.is_stored
         self.can_restart = self._form.can_restart
+        self.may_not_restart = self._form.may_not_restart
+        self.is_slow_to_read = self._form.is_slow_to_read
 
         # Only reading can show these two.
         self.is_replica = False
@@ -138,15 +142,8 @@ class BatchSource:
         yield from reader.flush()
 
     def _unsharded(self, batch: Batch) -> Batch:
-        """With plain tensors. Where other ranks read rows too, this one keeps only its own of a DTensor's."""
-        if not (is_sharded(batch.outputs) or is_sharded(batch.labels)):
-            return batch
-        group = self.reading.ranks.group
-        keep_rows = splits_rows(batch.outputs, group)
-        self.is_replica = is_replica(ranks_with_same_rows(batch.outputs, keep_rows), group)
-        labels = rows_like(batch.labels, batch.outputs, keep_rows)
-        weights = rows_like(batch.weights, batch.outputs, keep_rows)
-        return replace(batch, outputs=gathered(batch.outputs, keep_rows), labels=labels, weights=weights)
+        batch, self.is_replica = unsharded(batch, self.reading.ranks.group)
+        return batch
 
     def _with_ignored_labels(self, batch: Batch) -> Batch:
         """Say which label marks the rows to skip, where we chose it, and give it to NaN labels if that was asked."""
@@ -172,7 +169,7 @@ class BatchSource:
 
 def _grouping_of(data: Any, labels: Any, reading: Reading) -> Grouping:
     indexed = data if has_index(data) else labels
-    return Grouping(in_order_of(indexed, reading.groups, "groups"), reading.by, data)
+    return Grouping(in_order_of(indexed, groups_in(data, reading.groups), "groups"), reading.by, data)
 
 
 def _has_options(reading: Reading) -> bool:

@@ -1,4 +1,4 @@
-"""Brings batches to the device that does the work."""
+"""Brings batches, as plain tensors, to the device that does the work."""
 
 import functools
 from collections.abc import Iterator
@@ -9,7 +9,22 @@ import torch
 
 from torchcal._core.linear_logits import LinearLogits, LinearRows
 from torchcal._core.precision import moved
+from torchcal._core.sharded import gathered, is_replica, is_sharded, ranks_with_same_rows, rows_like, splits_rows
 from torchcal._data.batch import Batch
+
+
+def unsharded(batch: Batch, group: Any) -> tuple[Batch, bool]:
+    """The batch with no DTensor, and whether a lower rank of the group has the same rows, and so counts them.
+
+    Where other ranks read rows too, this one keeps only its own of a DTensor's.
+    """
+    if not (is_sharded(batch.outputs) or is_sharded(batch.labels)):
+        return batch, False
+    keep_rows = splits_rows(batch.outputs, group)
+    labels = rows_like(batch.labels, batch.outputs, keep_rows)
+    weights = rows_like(batch.weights, batch.outputs, keep_rows)
+    plain = replace(batch, outputs=gathered(batch.outputs, keep_rows), labels=labels, weights=weights)
+    return plain, is_replica(ranks_with_same_rows(batch.outputs, keep_rows), group)
 
 
 def on_device(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:

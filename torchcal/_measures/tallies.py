@@ -12,6 +12,7 @@ from torchcal._core.block import Block
 from torchcal._core.issues import warn_of
 from torchcal._core.linear_logits import LinearLogits
 from torchcal._core.memory import require_memory
+from torchcal._core.ranks import Ranks
 from torchcal._core.sums import Sums
 from torchcal._data.read import sum_rows
 from torchcal._data.reading import Reading
@@ -189,7 +190,7 @@ def measure(
         uncompiled: Any = torch.compiler.disable(measure)
         return cast(Rows, uncompiled(kernel, preds, target, spec, earlier_signs, **options))
     spec = spec or Spec.taken_from(options)
-    defaults: dict[str, Any] = {"progress": None, "numbered": False}
+    defaults: dict[str, Any] = {"progress": None, "numbered": False, "ranks": Ranks(options.pop("process_group", None))}
     rows = sum_rows(kernel, preds, target, spec, Reading(**defaults | options))
     if earlier_signs is not None and rows.layout.sigmoid:
         rows.signs = rows.signs.joined_with(earlier_signs)

@@ -36,7 +36,8 @@ from torchcal._monitor import bets
 from torchcal._monitor.cohort import Cohort
 from torchcal._monitor.recent_rows import RecentRows
 from torchcal._released import monitors as released
-from torchcal._storage.arrays import naming_damage, to_tensor
+from torchcal._storage.array_files import naming_damage
+from torchcal._storage.arrays import to_tensor
 from torchcal._storage.atomic import PathLike
 from torchcal._storage.calibrator_file import read_record, write_calibrator
 

@@ -27,6 +27,7 @@ from torchcal._data.reading import Reading
 from torchcal._data.rows import Rows
 from torchcal._data.segments import segments_of
 from torchcal._data.spec import Inputs, Spec, Task
+from torchcal._data.stored import with_segments
 from torchcal._fitting.label_leaks import segments_of_labels
 from torchcal._fitting.temperature import SEPARABLE
 from torchcal._fitting.unstated import Learnt
@@ -84,6 +85,7 @@ def report(
         target: Class indices, or soft labels.
         by: Each sample's segment, in order, such as its country: a vector, a mapping of names to vectors, or a
             DataFrame. Each segment is tested too. Fractions of over 20 different values are cut into tenths.
+            With stored outputs, it may be the names of columns.
         process_group: The data-parallel group. Every row of its ranks counts; all must call, and all get the same.
         model: Run it on `preds`, which then holds its inputs. `report(model, loader)` does the same.
         top_label: `preds` holds only each prediction's confidence, and `target` whether it was right.
@@ -142,6 +144,8 @@ def report(
         data_names = []
 
     ranks = Ranks(process_group)
+    if model is None and step is None:
+        preds, by = with_segments(preds, by, ranks)
     segments = segments_of(in_order_of(preds if has_index(preds) else target, by, "by"), ranks)
     spec = Spec.checked(task, inputs, class_dim, ignore_index)
     meaning = {"weights": weights, "weighting": weighting, "groups": groups, "classes": classes, "positive": positive}

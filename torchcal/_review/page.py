@@ -13,6 +13,7 @@ from torchcal._core.ranks import Ranks
 from torchcal._data.alignment import has_index, in_order_of
 from torchcal._data.model import mode_issues
 from torchcal._data.segments import named_columns
+from torchcal._data.stored import with_segments
 from torchcal._report.report import report
 from torchcal._review.privacy import WithoutPaths
 from torchcal._review.read import calibrated_stage, read_stage
@@ -76,6 +77,9 @@ def review(
         options["model"] = preds
         preds = target
         target = None
+
+    if options.get("model") is None and options.get("step") is None:
+        preds, by = with_segments(preds, by, ranks)
 
     # Segments and costs that have a pandas index are put in the order of the rows.
     indexed = preds if has_index(preds) else target

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchcal._storage.arrays import write_safetensors
 from torchcal._storage.atomic import atomic_path
+from torchcal._storage.locations import entry_of
+from torchcal._storage.safetensors_format import read_header
 
 Parts = Iterable[Mapping[str, Tensor]]
 
@@ -28,7 +30,7 @@ def write_arrays(path: Path, parts: Parts, main: str) -> None:
     suffix = path.suffix.lower()
     with atomic_path(path) as temporary:
         if suffix == ".safetensors":
-            write_safetensors(temporary, _joined(parts), {"written_by": _MARK})
+            temporary.write_bytes(safetensors.torch.save(_joined(parts), {"written_by": _MARK}))
             return
         with temporary.open("wb") as stream:
             if suffix == ".npy":
@@ -50,12 +52,9 @@ def is_marked(path: Path) -> bool:
     """Whether `write_arrays` wrote this file. One that was loaded and saved again has lost the mark."""
     suffix = path.suffix.lower()
     if suffix == ".safetensors":
-        from safetensors import SafetensorError, safe_open
-
         try:
-            with safe_open(path, "pt") as file:
-                return (file.metadata() or {}).get("written_by") == _MARK
-        except SafetensorError:
+            return read_header(entry_of(path)).metadata.get("written_by") == _MARK
+        except ValueError:
             return False
     with path.open("rb") as stream:
         if suffix == ".npy":

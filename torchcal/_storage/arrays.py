@@ -1,13 +1,8 @@
-"""Arrays in memory or in files, behind one way of reading a part of them. Nothing is unpickled."""
+"""Arrays in memory or in files, behind one way of reading a part of them."""
 
-import contextlib
-import functools
-import math
 import mmap
-import zipfile
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -15,18 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcal._core.errors import RefusalError
 from torchcal._core.issues import argument
 from torchcal._core.linear_logits import LinearLogits
-from torchcal._core.memory import format_bytes, free_memory
 from torchcal._core.precision import HOST
 from torchcal._core.sharded import gathered
 
 Index = tuple[slice, ...]
-
-ARRAY_SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
-UNNAMED = ""
-"""The name of the only array of a file that has no names."""
 
 _REMEDIES = {
     "U": " If these are class names, give the name of each column of scores as classes=, or of one score as positive=.",
@@ -43,6 +32,44 @@ class Array:
     """Reading makes a copy, which takes memory; otherwise it makes a view."""
     holds_probs: bool = False
     """Its key, or the name of a file with no keys, says "probs"."""
+    is_mapped: bool = False
+    """A part that was read keeps its file open, so whoever holds on to many must copy them."""
+    is_text: bool = False
+    """It reads as `text_arrays.encoded` gives it, with an axis more than its `shape` has."""
+    linear: Callable[[Index], LinearLogits] | None = None
+    """For logits that are held as hidden states: reads some samples without computing their logits."""
+
+    @property
+    def n_samples(self) -> int:
+        return self.shape[0] if self.shape else 0
+
+    def stored_shape(self) -> tuple[int, ...]:
+        """Of hidden states, where it holds those."""
+        if self.linear is None:
+            return self.shape
+        return (*self.shape[:-1], self.linear((slice(0, 0),)).hidden.shape[-1])
+
+    def rows(self, start: int, count: int) -> "Array":
+        """`count` rows from `start`, or as many as there are. None is read yet."""
+        count = max(0, min(count, self.n_samples - start))
+
+        def shifted(index: Index) -> Index:
+            first, last, _ = (index[0] if index else slice(None)).indices(count)
+            return (slice(start + first, start + last), *index[1:])
+
+        linear = self.linear
+        return replace(
+            self,
+            shape=(count, *self.shape[1:]),
+            read=lambda index: self.read(shifted(index)),
+            linear=None if linear is None else lambda index: linear(shifted(index)),
+        )
+
+    def loaded(self) -> "Array":
+        """The same, read now."""
+        if self.linear is not None:
+            return as_array("it", self.linear(()))
+        return replace(self, read=self.read(()).__getitem__)
 
 
 def to_tensor(name: str, values: Any) -> Tensor:
@@ -111,9 +138,13 @@ def as_array(name: str, values: Any) -> Array:
     if isinstance(values, np.memmap):
         return Array(values.shape, lambda index: _read_mapped(name, values, index), on_disk=True)
     if isinstance(values, LinearLogits):
-        return Array(tuple(values.shape), lambda index: to_tensor(name, values[index]), values.device, on_disk=True)
+        return linear_array(tuple(values.shape), lambda index: values[index] if index else values, values.device)
     tensor = to_tensor(name, values)
     return Array(tuple(tensor.shape), tensor.__getitem__, tensor.device)
+
+
+def linear_array(shape: tuple[int, ...], linear: Callable[[Index], LinearLogits], device: torch.device) -> Array:
+    return Array(shape, lambda index: to_tensor("it", linear(index)), device, on_disk=True, linear=linear)
 
 
 def _read_mapped(name: str, values: "np.memmap[Any, Any]", index: Index) -> Tensor:
@@ -123,135 +154,3 @@ def _read_mapped(name: str, values: "np.memmap[Any, Any]", index: Index) -> Tens
     if mapping is not None and values.mode != "c" and hasattr(mmap, "MADV_DONTNEED"):
         mapping.madvise(mmap.MADV_DONTNEED)
     return part
-
-
-def open_arrays(path: Path) -> dict[str, Array]:
-    """The arrays of a file by name. Headers are checked against the file's size; data is read on demand."""
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} does not exist or is not a file.")
-    suffix = path.suffix.lower()
-    if suffix not in ARRAY_SUFFIXES:
-        raise ValueError(f"{path} must be one of {', '.join(ARRAY_SUFFIXES)}, or a folder of such files.")
-    with path.open("rb") as stream:
-        head = stream.read(128)
-    if suffix in (".npy", ".npz") and (head.startswith(b"\x80") or b"'descr': '|O'" in head):
-        raise ValueError(
-            f"{path} is a pickle, which is never loaded, since it can run code. Save plain numbers with np.save."
-        )
-    shapes, read = _FORMATS[suffix]
-
-    def array(name: str, shape: tuple[int, ...]) -> Array:
-        def read_part(index: Index) -> Tensor:
-            # Opened anew for each part, so that neither mapped pages nor descriptors pile up.
-            with naming_damage(path):
-                return read(path, name, index)
-
-        if suffix == ".npz":  # Compressed members can only be read whole.
-            whole = functools.cache(lambda: read_part(()))
-            return Array(shape, lambda index: whole()[index])
-        return Array(shape, read_part, on_disk=True)
-
-    with naming_damage(path):
-        found = shapes(path)
-    return {name: array(name, tuple(shape)) for name, shape in found.items()}
-
-
-@contextlib.contextmanager
-def naming_damage(path: Path) -> Iterator[None]:
-    """Turn whatever a reader raises on a bad file into one error that names the file."""
-    try:
-        yield
-    except (FileNotFoundError, PermissionError):
-        raise
-    except Exception as error:
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        if "weights_only" in str(error):
-            cause = "it holds more than tensors, and is never unpickled; save a plain dict of tensors"
-        text = f"Cannot read {path}: it is truncated, damaged or unsupported ({cause})."
-        raise RefusalError("damaged", text) from error
-
-
-def _map_npy(path: Path) -> Any:
-    with np.errstate(over="raise"):
-        return np.lib.format.open_memmap(path, mode="r")
-
-
-def _npz_shapes(path: Path) -> dict[str, Any]:
-    shapes = {}
-    with zipfile.ZipFile(path) as archive:
-        for member in archive.infolist():
-            with archive.open(member) as stream:
-                old = np.lib.format.read_magic(stream) == (1, 0)
-                header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-                shape, _, dtype = header(stream)
-            if dtype.kind not in "biuf":
-                continue
-            size = math.prod(shape) * dtype.itemsize
-            if not 0 <= size <= member.file_size:
-                raise ValueError(f"{member.filename} claims the shape {shape}, which it does not hold")
-            shapes[member.filename.removesuffix(".npy")] = shape
-    return shapes
-
-
-def _read_npz(path: Path, name: str, index: Index) -> Tensor:
-    with np.load(path, allow_pickle=False) as archive:
-        if (
-            size := max(m.file_size for m in archive.zip.infolist() if m.filename in (name, f"{name}.npy"))
-        ) > free_memory(HOST):
-            raise ValueError(f"{name} claims {format_bytes(size)}, more than memory holds")
-        return to_tensor(name, archive[name])[index]
-
-
-def _safetensors_shapes(path: Path) -> dict[str, Any]:
-    from safetensors import safe_open
-
-    with safe_open(path, "pt") as file:
-        return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-
-
-def _read_safetensors(path: Path, name: str, index: Index) -> Tensor:
-    from safetensors import safe_open
-
-    with safe_open(path, "pt") as file:
-        part: Tensor = file.get_slice(name)[index] if index else file.get_tensor(name)
-        return part.clone()
-
-
-def _map_pt(path: Path) -> dict[str, Tensor]:
-    content = torch.load(path, map_location=HOST, weights_only=True, mmap=zipfile.is_zipfile(path))
-    if isinstance(content, Tensor | list):
-        content = {UNNAMED: content}
-    if not isinstance(content, Mapping):
-        raise ValueError(f"it holds a {type(content).__name__}, not a tensor or a dict with named tensors")
-    tensors = {str(name): value for name, value in content.items() if isinstance(value, Tensor)}
-    lengths = {tensor.shape[:1] for tensor in tensors.values()}
-    for name, value in content.items():  # A list with a number for each row, as of labels, is an array too.
-        if isinstance(value, list | tuple) and (not lengths or (len(value),) in lengths):
-            with contextlib.suppress(TypeError):
-                tensors[str(name)] = to_tensor("it", value)
-    if any(tensor.numel() > path.stat().st_size + 2**24 for tensor in tensors.values()):
-        raise ValueError("it claims far more elements than it has bytes")
-    return tensors
-
-
-_PT = (
-    lambda path: {name: tensor.shape for name, tensor in _map_pt(path).items()},
-    lambda path, name, index: to_tensor(name, _map_pt(path)[name])[index].clone(),
-)
-_FORMATS: dict[str, tuple[Callable[[Path], dict[str, Any]], Callable[[Path, str, Index], Tensor]]] = {
-    ".npy": (
-        lambda path: {UNNAMED: _map_npy(path).shape},
-        lambda path, _, index: to_tensor("it", np.array(_map_npy(path)[index])),
-    ),
-    ".npz": (_npz_shapes, _read_npz),
-    ".safetensors": (_safetensors_shapes, _read_safetensors),
-    ".pt": _PT,
-    ".pth": _PT,
-}
-
-
-def write_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    from safetensors.torch import save
-
-    # Python does the writing, so that a full disk is an OSError and the file has the usual permissions.
-    path.write_bytes(save({name: value.cpu().contiguous() for name, value in tensors.items()}, metadata))

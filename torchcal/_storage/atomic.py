@@ -26,16 +26,15 @@ def check_writable(path: PathLike) -> Path:
 
 
 @contextlib.contextmanager
-def atomic_path(path: PathLike) -> Iterator[Path]:
-    """Give a temporary name beside `path`, for a file or a folder, and rename it when the block ends."""
+def atomic_path(path: PathLike, syncs: bool = True) -> Iterator[Path]:
+    """Give a temporary name beside `path`, and rename it when the block ends."""
     target = check_writable(path)
     # A name has at most 255 bytes, and a character up to four.
     temporary = target.with_name(f".{target.name[:50]}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
     try:
         yield temporary
-        for file in temporary.iterdir() if temporary.is_dir() else [temporary]:
-            with file.open("rb+") as stream:
-                os.fsync(stream.fileno())
+        if syncs:
+            sync_to_disk(temporary)
         if target.is_file():
             shutil.copymode(target, temporary)
         temporary.replace(target)
@@ -45,7 +44,9 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
             raise OSError(error.errno, error.strerror, os.fspath(path)) from error
         raise
     finally:
-        if temporary.is_dir():
-            shutil.rmtree(temporary, ignore_errors=True)
-        elif temporary.exists():
-            temporary.unlink()
+        temporary.unlink(missing_ok=True)
+
+
+def sync_to_disk(file: Path) -> None:
+    with file.open("rb+") as stream:
+        os.fsync(stream.fileno())

@@ -4,15 +4,17 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 from torch import Tensor
 
 from torchcal._core.errors import RefusalError
 from torchcal._released import calibrators as released
-from torchcal._storage.arrays import naming_damage, write_safetensors
-from torchcal._storage.atomic import PathLike, atomic_path
+from torchcal._storage.array_files import naming_damage
+from torchcal._storage.atomic import PathLike
+from torchcal._storage.locations import Entry, entry_of, located, write_file
+from torchcal._storage.safetensors_format import read_header
 
 FORMAT_VERSION = 4
 _OTHERS = {"monitor": "Monitor.load", "set predictor": "PredictionSets.load"}
@@ -21,54 +23,55 @@ _OTHERS = {"monitor": "Monitor.load", "set predictor": "PredictionSets.load"}
 def write_calibrator(path: PathLike, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     check_replaceable(path, _what_is(description))
     text = json.dumps(description)
-    with atomic_path(path) as temporary:
-        write_safetensors(temporary, tensors, {"torchcal": text, "sha256": _checksum(text, tensors)})
+    on_host = {name: values.cpu().contiguous() for name, values in tensors.items()}
+    write_file(located(path), safetensors.torch.save(on_host, {"torchcal": text, "sha256": _checksum(text, on_host)}))
 
 
 def check_replaceable(path: PathLike, what: str) -> None:
     """Refuse to write a "calibrator", "monitor" or "set predictor" over a file that holds anything else."""
-    if not Path(path).is_file() or Path(path).stat().st_size == 0 or what_is_saved_in(path) == what:
+    file = located(path)
+    if not file.is_file():
+        return
+    entry = entry_of(file)
+    if entry.size == 0 or what_is_saved_in(entry) == what:
         return
     text = f"{path} exists and is not a saved {what}, so it is not replaced. Name another file, or delete that one."
     raise RefusalError("would_overwrite", text)
 
 
-def what_is_saved_in(path: PathLike) -> str | None:
+def what_is_saved_in(entry: Entry) -> str | None:
     """None if the file is not one that `write_calibrator` wrote."""
-    from safetensors import SafetensorError, safe_open
-
-    with contextlib.suppress(SafetensorError, KeyError, ValueError), safe_open(path, "pt") as file:
-        return _what_is(json.loads((file.metadata() or {})["torchcal"]))
+    with contextlib.suppress(KeyError, ValueError):
+        return _what_is(json.loads(read_header(entry).metadata["torchcal"]))
     return None
 
 
 def read_calibrator(path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
     stored = read_record(path, "calibrator", FORMAT_VERSION)
-    with naming_damage(Path(path)):
+    with naming_damage(located(path)):
         return released.upgraded(*stored)
 
 
 def read_record(path: PathLike, what: str, newest: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """`what` is "calibrator", or a kind of `_OTHERS`, and `newest` the version of its format."""
-    from safetensors import safe_open
-
-    if not Path(path).is_file():
+    file = located(path)
+    if not file.is_file():
         raise FileNotFoundError(f"{path} does not exist or is not a file.")
-    with Path(path).open("rb") as stream:
+    with file.open("rb") as stream:
         if stream.read(4) == b"PK\x03\x04":
             raise ValueError(
                 f"{path} is not a saved {what}, but an archive such as a .npz file or a state dict. "
                 "Name a file that its save() or the command line wrote."
             )
-    with naming_damage(Path(path)), safe_open(path, "pt") as file:
-        metadata = file.metadata() or {}
+    with naming_damage(file):
+        metadata = read_header(entry_of(file)).metadata
         if "torchcal" not in metadata:
             raise ValueError(f"it is not a saved {what}")
         description: dict[str, Any] = json.loads(metadata["torchcal"])
         version = description["version"]
         found = _what_is(description)
         if version <= newest and found == what:
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            tensors = safetensors.torch.load(file.read_bytes())
             if metadata.get("sha256") != _checksum(metadata["torchcal"], tensors):
                 raise ValueError("its checksum does not match")
             return description, tensors

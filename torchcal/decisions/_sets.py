@@ -28,7 +28,8 @@ from torchcal._data.rows import Known
 from torchcal._data.spec import Inputs, Layout, Spec, Task
 from torchcal._measures.tallies import measure
 from torchcal._released import monitors as released
-from torchcal._storage.arrays import naming_damage, to_tensor
+from torchcal._storage.array_files import naming_damage
+from torchcal._storage.arrays import to_tensor
 from torchcal._storage.atomic import PathLike
 from torchcal._storage.calibrator_file import read_record, write_calibrator
 from torchcal.decisions._groups import group_codes, groups_in

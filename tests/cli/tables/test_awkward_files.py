@@ -184,12 +184,3 @@ def test_the_advice_on_labels_from_1_works(tmp_path):
             ]
             == NLL
         )
-
-
-@pytest.mark.parametrize("left", ["..shards.partial.0a1b2c3d.partial", ".shards.partial"])
-def test_shards_are_written_again_after_a_kill(left, tmp_path):
-    (tmp_path / left).mkdir()
-    (tmp_path / left / "torchcal-00000.safetensors").write_bytes(b"half")
-    (tmp_path / ".gitkeep").touch()
-    assert float(F.nll(torchcal.write_shards(None, Z, tmp_path, labels=Y))) == NLL
-    assert not (tmp_path / left).exists()

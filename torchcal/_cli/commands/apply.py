@@ -1,12 +1,13 @@
 """`torchcal apply`: from any kind of file to any other."""
 
+import contextlib
 import itertools
 import math
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -33,12 +34,13 @@ from torchcal._cli.tables.segments import read_segments
 from torchcal._cli.tables.table import Table
 from torchcal._cli.tables.writer import as_arrow, usual_style, write_tables
 from torchcal._core.errors import RefusalError
-from torchcal._jobs.shards import calibrated_batches, named_parts
+from torchcal._data.progress import Progress
+from torchcal._jobs.apply import apply_to_shards
+from torchcal._jobs.calibrated import calibrated_batches
+from torchcal._jobs.write import write_shards
+from torchcal._storage.array_files import ARRAY_SUFFIXES
 from torchcal._storage.array_writer import write_arrays
-from torchcal._storage.arrays import ARRAY_SUFFIXES
-from torchcal._storage.shards import write_folder
-
-_SHARD_BYTES = 128 * 10**6
+from torchcal._storage.shards import Shards
 
 Part = dict[str, Tensor]
 """Some calibrated rows, with any labels and weights that were stored beside them."""
@@ -109,8 +111,11 @@ def _calibrated_parts(job: _Job, predictions: Predictions) -> Iterator[Part]:
         whole_samples=True,
         device=job.options.device,
     )
-    with predictions.naming_lines():
-        yield from named_parts(batches, job.written, job.options.progress)
+    with predictions.naming_lines(), contextlib.closing(Progress(job.options.progress)) as progress:
+        for batch in batches:
+            progress.advance(len(batch.outputs), "writing")
+            part = {job.written: batch.outputs, "labels": batch.labels, "weights": batch.weights}
+            yield {name: values.cpu() for name, values in part.items() if values is not None}
 
 
 def _count_unseen(calibrator: Calibrator, predictions: Predictions) -> int:
@@ -124,6 +129,9 @@ def _count_unseen(calibrator: Calibrator, predictions: Predictions) -> int:
 def _apply_to_arrays(job: _Job) -> _Counts:
     predictions = stored_scores(job.options)
     n_unseen = _count_unseen(job.calibrator, predictions)
+    is_as_stored = isinstance(predictions.scores, Shards) and job.options.scale is None and not predictions.segments
+    if is_as_stored and _is_a_folder(job.output):
+        return _Counts(_apply_to_shards(job, predictions), 0, n_unseen)
     n_rows = 0
 
     def counted_parts() -> Iterator[Part]:
@@ -138,10 +146,23 @@ def _apply_to_arrays(job: _Job) -> _Counts:
     return _Counts(n_rows, 0, n_unseen)
 
 
+def _is_a_folder(path: Path) -> bool:
+    return path.is_dir() or not path.suffix
+
+
+def _apply_to_shards(job: _Job, predictions: Predictions) -> int:
+    """Gives the number of rows. This way the ids are kept, and a run that was stopped need not calibrate anew."""
+    declared_inputs(predictions, job.options)
+    options: dict[str, Any] = {"device": job.options.device, "progress": job.options.progress}
+    source = cast(Shards, predictions.scores)
+    written = apply_to_shards(job.calibrator, source, job.output, probabilities=job.written == "probs", **options)
+    return sum(shard.scores.n_samples for shard in written)
+
+
 def _write_parts(job: _Job, parts: Iterator[Part]) -> None:
     path = job.output
-    if path.is_dir() or not path.suffix:
-        write_folder(path, parts, _SHARD_BYTES)
+    if _is_a_folder(path):
+        write_shards(None, parts, path, progress=False)
     elif path.suffix.lower() in ARRAY_SUFFIXES:
         write_arrays(path, parts, job.written)
     else:

@@ -3,8 +3,10 @@
 from pathlib import Path
 
 from torchcal._core.errors import RefusalError
-from torchcal._storage.arrays import ARRAY_SUFFIXES
-from torchcal._storage.sorting import natural
+from torchcal._storage import locations
+from torchcal._storage.array_files import ARRAY_SUFFIXES
+from torchcal._storage.listing import Member, listed_members, parquet_members
+from torchcal._storage.locations import entry_of, files_in
 
 DELIMITED_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 JSON_SUFFIXES = (".jsonl", ".ndjson")
@@ -52,24 +54,15 @@ def is_table(path: Path) -> bool:
 
 def is_hidden(path: Path, folder: Path) -> bool:
     """Whether readers of a Parquet folder pass over it, as they do `_temporary/` and `.ipynb_checkpoints/`."""
-    return any(part.startswith((".", "_")) for part in path.relative_to(folder).parts)
+    return path != folder and locations.is_hidden(path.relative_to(folder).as_posix())
 
 
-def parquet_files(folder: Path) -> list[Path]:
-    """In natural order, which is that of the rows.
-
-    pyarrow would list them too, but it either stops at a README or passes over a damaged file in silence.
-    """
-    visible = (file for file in folder.rglob("*") if not is_hidden(file, folder) and file.is_file())
-    return sorted(filter(_is_parquet, visible), key=lambda file: natural(str(file)))
-
-
-def _is_parquet(file: Path) -> bool:
-    if file.suffix.lower() == ".parquet":
-        return True
-    # Hive and Athena give their files no suffix.
-    with file.open("rb") as stream:
-        return stream.read(4) == b"PAR1"
+def parquet_files(path: Path) -> list[Member]:
+    """Those of a folder, or the file itself."""
+    if not path.is_dir():
+        return [Member(entry_of(path), path.name)]
+    listing = files_in(path)
+    return listed_members(path, listing) or parquet_members(path, listing)
 
 
 def check_limit(path: Path, count: int, most: int, what: str) -> None:

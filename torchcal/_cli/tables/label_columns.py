@@ -12,7 +12,7 @@ from torchcal._cli.tables.names import listed
 from torchcal._cli.tables.outcomes import binary_labels, refuse_blank_negatives
 from torchcal._cli.tables.table import Table
 from torchcal._core.errors import RefusalError
-from torchcal._storage.shards import LABEL_KEYS
+from torchcal._storage.shard import LABEL_KEYS
 
 LABEL_NAMES = ("true_label", "y_true", *LABEL_KEYS)
 """A column with such a name needs no --label."""

@@ -16,7 +16,7 @@ from torchcal._cli.tables.names import tidied
 from torchcal._cli.tables.reader import read_table
 from torchcal._cli.tables.table import Table
 from torchcal._core.errors import RefusalError
-from torchcal._storage.shards import open_column
+from torchcal._storage.array_shards import open_column
 
 
 def read_label_file(path: Path, scores: Side, shape: ScoreShape, sample: SampleScores, options: Options) -> Labels:

@@ -29,7 +29,7 @@ _CHEAP_SCORES = 2**18
 _SAMPLE_TOLERANCE = 3e-3
 _LEAST_STRIDE, _USUAL_STRIDE = 7, 17
 """Three or four passes over a sample must cost well under one over all rows."""
-_LEAST_SAMPLE, _ENOUGH_SAMPLE, _MOST_SAMPLE = 16, 1500, 2**15
+_LEAST_SAMPLE, ENOUGH_SAMPLE, _MOST_SAMPLE = 16, 1500, 2**15
 """In rows. 1,500 usually put T within the 3% from which one pass can finish."""
 
 
@@ -63,7 +63,12 @@ def fit_temperature(
 
     objective = Objective(rows, counts.weight, counts.n_effective, baseline, with_error)
     tolerance = _CHEAP_TOLERANCE if rows.n_scores <= _CHEAP_SCORES else _TOLERANCE
-    fit = search(objective, _starting_scale(rows, bounded(1 / start), is_near), tolerance)
+    if rows.head_start and rows.mode == "streamed" and not rows.changes:
+        ((first_scale, sums),) = rows.head_start.items()
+        objective.adopt(first_scale, sums)
+    else:
+        first_scale = _starting_scale(rows, bounded(1 / start), is_near)
+    fit = search(objective, first_scale, tolerance)
     if with_error:
         nearest = min(objective.slope_sums, key=lambda tried: abs(tried - fit.scale))
         fit = _with_error(fit, objective.slope_sums[nearest], (nearest,), rows)
@@ -100,14 +105,14 @@ def variance_of_log(fit: TemperatureFit, rows: Rows) -> float | None:
 def _starting_scale(rows: Rows, guess: float, is_near: bool) -> float:
     """A sample can mislead, so it only chooses where the search on all rows begins."""
     n_rows = rows.n_scores // rows.layout.n_classes
-    fewest = _LEAST_STRIDE * _ENOUGH_SAMPLE if is_near else _USUAL_STRIDE * _LEAST_SAMPLE
+    fewest = _LEAST_STRIDE * ENOUGH_SAMPLE if is_near else _USUAL_STRIDE * _LEAST_SAMPLE
     is_small = rows.n_scores < _CHEAP_SCORES or n_rows < fewest
     is_on_gpu = rows.solver_device != HOST
     if is_small and not is_on_gpu:
         return guess
-    size = min(max(n_rows // _USUAL_STRIDE, _ENOUGH_SAMPLE), n_rows // _LEAST_STRIDE, _MOST_SAMPLE)
+    size = min(max(n_rows // _USUAL_STRIDE, ENOUGH_SAMPLE), n_rows // _LEAST_STRIDE, _MOST_SAMPLE)
     if is_small:
-        size = min(n_rows, _ENOUGH_SAMPLE)
+        size = min(n_rows, ENOUGH_SAMPLE)
     sample = rows.sample(size)
     weight = rows.counts.weight * sample.share / rows.share
 

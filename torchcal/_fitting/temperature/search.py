@@ -50,12 +50,18 @@ class Objective:
             self._measure(scale)
         return self._known[scale]
 
+    def adopt(self, scale: float, sums: Sums) -> None:
+        """Take a first pass that was made as the rows were read."""
+        self._rows.progress.passes += 1
+        self.slope_sums[scale] = sums
+        self._take(scale, sums["cards"])
+
     def unfinished(self, scale: float, problem: Issue) -> TemperatureFit:
         nll = self.at(scale).nll
         return TemperatureFit(scale, self.nll_before, nll, problem)
 
     def _measure(self, scale: float) -> None:
-        scales = (scale, 1.0) if self._wants_baseline and scale != 1 else (scale,)
+        scales = with_baseline(scale) if self._wants_baseline else (scale,)
 
         def kernel(block: Block, slopes: Tensor | None = None) -> Tensor:
             return temperature_sums(block, scales, 1, slopes)
@@ -66,6 +72,9 @@ class Objective:
             cards = self.slope_sums[scale]["cards"]
         else:
             cards = self._rows.sum(kernel)
+        self._take(scale, cards)
+
+    def _take(self, scale: float, cards: Tensor) -> None:
         means = (cards / self._weight).tolist()
         unscaled_nll = means[-1][0]
         if not math.isfinite(sum(means[0]) + unscaled_nll):
@@ -76,6 +85,11 @@ class Objective:
         if self._wants_baseline:
             self.nll_before = unscaled_nll
             self._wants_baseline = False
+
+
+def with_baseline(scale: float) -> tuple[float, ...]:
+    """The scales of a pass that also finds the NLL of the raw outputs."""
+    return (scale,) if scale == 1 else (scale, 1.0)
 
 
 def bounded(scale: float) -> float:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchcal._data.batch import Batch
 from torchcal._data.reader import Reader
 from torchcal._data.spec import Spec
-from torchcal._storage.shards import LABEL_KEYS
+from torchcal._storage.shard import LABEL_KEYS
 from torchcal._validation.loss_watch import LossCall
 from torchcal.lightning.capture.containers import Place, tensors_in
 from torchcal.lightning.capture.matching import is_copy

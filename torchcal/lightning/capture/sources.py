@@ -14,7 +14,7 @@ from torchcal._data.causal_lm import refuse_unshifted
 from torchcal._data.outputs import form_of, named_logits
 from torchcal._data.spec import Spec
 from torchcal._storage.arrays import to_outputs, to_tensor
-from torchcal._storage.shards import LABEL_KEYS
+from torchcal._storage.shard import LABEL_KEYS
 from torchcal._validation.fits import Fit
 from torchcal._validation.loss_watch import LossCall, distinct
 from torchcal._validation.origin import ROOT
