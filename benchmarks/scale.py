@@ -1,13 +1,23 @@
-"""Fits on more logits than are held: time and memory as the rows grow tenfold. It writes 9 GB of temporary files."""
+"""Jobs on more logits than are held, each beside the plain reading or copying of its bytes. It needs 20 GB of disk."""
 
+import os
+import shutil
 import tempfile
 import warnings
 from pathlib import Path
 
-from benchmarks.harness import duration, overconfident, peak_memory, print_header, print_row, seconds_of
-from torchcal import CalibrationWarning, TemperatureScaler, write_shards
+import pyarrow as pa
+import pyarrow.dataset
+import pyarrow.parquet
 
-ROWS, CLASSES = 4000, 1000
+from benchmarks.harness import SHRINK, duration, overconfident, peak_memory, print_header, print_row, rows, seconds_of
+from torchcal import CalibrationWarning, TemperatureScaler, apply_to_shards, write_shards
+
+ROWS, CLASSES = rows(4000), 1000
+N_BATCHES = max(10, 500 // SHRINK)
+"""8 GB of float32."""
+N_PARQUET_FILES = max(2, 64 // SHRINK)
+"""Of 8 batches each, which is 8 GB too."""
 
 
 def stream(pool, n_batches):
@@ -15,24 +25,116 @@ def stream(pool, n_batches):
     return (pool[number % len(pool)] for number in range(n_batches))
 
 
-def fit(name, n_batches, data, device, **options):
+def timed(call, before=lambda: None, repeats=3):
+    """The least time, and the most memory."""
+    runs = []
+    for _ in range(repeats):
+        before()
+        with peak_memory() as peak:
+            seconds = seconds_of(call)
+        runs.append((seconds, peak[0]))
+    return min(seconds for seconds, _ in runs), max(megabytes for _, megabytes in runs)
+
+
+def compare(name, call, baseline_name, baseline, target, **options):
+    ours, megabytes = timed(call, **options)
+    theirs, _ = timed(baseline, **options)
+    cells = duration(ours), f"{megabytes:.0f}", baseline_name, duration(theirs), f"{ours / theirs:.2f}", target
+    print_row(name, *cells)
+
+
+def read(folder):
+    buffer = bytearray(2**20)
+    for file in folder.iterdir():
+        with file.open("rb", buffering=0) as content:
+            while content.readinto(buffer):
+                pass
+
+
+def forget(folder):
+    """Drop its files from the system's cache."""
+    for file in folder.iterdir():
+        with file.open("rb") as content:
+            os.posix_fadvise(content.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def clear(*folders):
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+    os.sync()
+
+
+def shard_jobs(pool, source, out, device):
+    write_shards(None, stream(pool, N_BATCHES), source)
     scaler = TemperatureScaler()
-    with peak_memory() as peak:
-        seconds = seconds_of(lambda: scaler.fit(data, device=device, **options), device)
-    details = f"{scaler.result.mode}, {scaler.result.passes:.2f} passes", f"{scaler.temperature:.6f}"
-    print_row(name, f"{n_batches * ROWS * CLASSES:.0e}", duration(seconds), f"{peak[0]:.0f}", *details)
+
+    def fit():
+        scaler.fit(source, device=device)
+
+    def apply():
+        apply_to_shards(scaler, source, out, device=device)
+
+    def copy():
+        shutil.copytree(source, out)
+
+    compare("fit, from the cache", fit, "a plain read", lambda: read(source), 1.5)
+    if hasattr(os, "posix_fadvise"):
+        compare("fit, from the disk", fit, "a plain read", lambda: read(source), 1.5, before=lambda: forget(source))
+    compare("apply", apply, "a plain copy, not synced", copy, 1.5, before=lambda: clear(out), repeats=2)
 
 
-def main(device="cpu"):
-    warnings.filterwarnings("ignore", ".*are missing", CalibrationWarning)
-    pool = [(z.half(), y) for z, y in (overconfident(ROWS, CLASSES, seed=seed) for seed in range(10))]
-    print_header("source", "logits", "time", "peak host MB", "how", "T")
-    fit("resident: each batch once", len(pool), pool, device)
-    for n_batches in (100, 1000):
-        with tempfile.TemporaryDirectory() as folder:
-            shards = write_shards(None, stream(pool, n_batches), Path(folder) / "logits")
-            fit(f"{n_batches * ROWS * CLASSES * 2 / 1e9:g} GB of float16 shards", n_batches, shards, device)
-            # A small set is still in the system's cache after writing, and a large one may not be.
-            fit("the same, read again", n_batches, shards, device)
-    for n_batches in (50, 500):
-        fit('generator, `max_memory="200MB"`', n_batches, stream(pool, n_batches), device, max_memory="200MB")
+def as_table(logits, labels):
+    lists = pa.FixedSizeListArray.from_arrays(logits.flatten().numpy(), CLASSES).cast(pa.list_(pa.float32()))
+    return pa.table({"logits": lists, "labels": labels.numpy()})
+
+
+def parquet_jobs(pool, source, out, device):
+    source.mkdir()
+    pa.parquet.write_table(pa.concat_tables(as_table(*batch) for batch in stream(pool, 8)), source / "0.parquet")
+    for number in range(1, N_PARQUET_FILES):
+        shutil.copy(source / "0.parquet", source / f"{number}.parquet")
+    scaler = TemperatureScaler()
+
+    def scan():
+        for _ in pa.dataset.dataset(source).to_batches():
+            pass
+
+    def apply():
+        apply_to_shards(scaler, source, out, device=device)
+
+    def rewrite():
+        options = pa.dataset.ParquetFileFormat().make_write_options(use_dictionary=False)
+        pa.dataset.write_dataset(pa.dataset.dataset(source), out, format="parquet", file_options=options)
+
+    compare("fit from Parquet", lambda: scaler.fit(source, device=device), "pyarrow's scan", scan, 1.5, repeats=2)
+    compare("apply to Parquet", apply, "pyarrow's scan and write", rewrite, 1.5, before=lambda: clear(out), repeats=1)
+
+
+def many_shards(pool, source, out, device):
+    """Shards so small that only the cost of each file is left."""
+    batch = overconfident(64, 10)
+
+    def job(n_shards):
+        shards = write_shards(None, stream([batch], n_shards), source, shard_size=1)
+        apply_to_shards(TemperatureScaler(penalty=0).fit(shards, device=device), shards, out, device=device)
+
+    few = max(2, 300 // SHRINK)
+    name = f"write, fit and apply on {10 * few:,} shards"
+    compare(name, lambda: job(10 * few), f"on {few}", lambda: job(few), 10, before=lambda: clear(source, out))
+
+
+def one_pass(pool, source, out, device):
+    def fit(batches):
+        TemperatureScaler().fit(batches, device=device, max_memory="200MB")
+
+    batches = list(stream(pool, N_BATCHES))
+    compare("one pass over a generator", lambda: fit(iter(batches)), "a list of them", lambda: fit(batches), "")
+
+
+def main(device="cpu", parts=(shard_jobs, parquet_jobs, many_shards, one_pass)):
+    warnings.simplefilter("ignore", CalibrationWarning)
+    pool = [overconfident(ROWS, CLASSES, seed=seed) for seed in range(10)]
+    print_header("job", "time", "peak host MB", "baseline", "its time", "ratio", "target")
+    for part in parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            part(pool, Path(scratch, "source"), Path(scratch, "out"), device)

@@ -102,12 +102,13 @@ def test_the_demo_in_a_new_process(tmp_path):
 def test_the_distributed_example_under_torchrun(tmp_path):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     output = output_of(*launcher, ROOT / "examples" / "large_job.py", cwd=tmp_path)
-    assert re.search(r"(?s)T = ([12]\.\d+) from 40,000 rows.*T = \1 from", output)
+    assert re.search(r"(?s)overconfident.*T = (1\.9|2\.0)\d+ from 20,000 rows.*photo-0\.jpg", output)
 
 
 def test_every_refusal_and_warning_is_in_the_manual_under_its_code():
     source = "".join(path.read_text() for path in (ROOT / "torchcal").rglob("*.py"))
     sections = (ROOT / "docs" / "warnings.md").read_text().split("\n## ")[1:]
-    for section, makers in zip(sections, (r"refusal|RefusalError|super\(\)\.__init__", "warn|Issue"), strict=True):
+    refusing = r"refusal|(?:Refusal|Occupied|Busy)Error|super\(\)\.__init__"
+    for section, makers in zip(sections, (refusing, "warn|Issue"), strict=True):
         rows = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
         assert set(re.findall(rf'\b(?:{makers})\(\s*"(\w+)"', source)) == set(re.findall(r"`(\w+)`", "".join(rows)))

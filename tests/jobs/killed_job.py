@@ -40,7 +40,8 @@ def job(root, logs):
     scaler = torchcal.TemperatureScaler().fit(f"{root}/raw", process_group=group)
     torchcal.apply_to_shards(scaler, raw, f"{root}/calibrated", process_group=group)
     if rank == 0:
-        (logs / "result").write_text(json.dumps([scaler.temperature, scaler.result.n_samples]))
+        (logs / "half").write_text(json.dumps([scaler.temperature, scaler.result.n_samples]))
+        (logs / "half").rename(logs / "result")
     dist.destroy_process_group()
 
 

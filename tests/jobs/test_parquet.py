@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import torchcal
-from tests.cli_support import run
+from tests.cli_support import refused_as
 from tests.jobs.support import files_under, name_of, rows, stray_files
-from tests.support import reference_temperature, refused, simulated_binary
+from tests.support import flattened, reference_temperature, refused, simulated_binary
 from torchcal import PlattScaler, SegmentScaler, Shards, TemperatureScaler, apply_to_shards
 from torchcal._storage import parquet
 
@@ -79,8 +79,8 @@ def test_segments_come_from_columns_and_partitions(tmp_path):
     order = np.argsort([0, 2, 1] * (N // 3), kind="stable")
     by = {"zip": np.array(ZIPS, dtype=object)[order]}
     found, expected = torchcal.report(source, by="zip"), torchcal.report(LOGITS[order], LABELS[order], by=by)
-    assert [row.segment for row in found.segments] == [row.segment for row in expected.segments]
-    assert found.to_dict()["segments"] == [pytest.approx(row) for row in expected.to_dict()["segments"]]
+    assert len(found.segments["zip"]) == 3
+    assert flattened(found.to_dict()["segments"]) == pytest.approx(flattened(expected.to_dict()["segments"]))
 
     logits = LOGITS * torch.tensor([1.0, 3.0, 1.0] * (N // 3))[:, None]
     table = TABLE.set_column(1, "logits", pa.array(logits.tolist(), pa.list_(pa.float32())))
@@ -195,7 +195,7 @@ def test_a_folder_as_spark_leaves_it(tmp_path):
     assert "INT96" in [column.physical_type for column in file.schema]
 
 
-def test_a_stopped_job_goes_on_and_no_reader_of_ours_takes_its_half(tmp_path, capsys):
+def test_a_stopped_job_goes_on_and_no_reader_of_ours_takes_its_half(tmp_path):
     source, out = by_duckdb(tmp_path / "source"), tmp_path / "all" / "out"
     out.parent.mkdir()
     last = Shards(source).files[-1]
@@ -207,7 +207,7 @@ def test_a_stopped_job_goes_on_and_no_reader_of_ours_takes_its_half(tmp_path, ca
     for path in (out, out.parent):
         with refused("damaged", "unfinished"):
             Shards(path)
-    assert "unfinished" in run(capsys, "report", out, "--scores", "logits", status=2)
+    assert "unfinished" in refused_as("damaged", "report", out, "--scores", "logits")
 
     finished = {file: file.stat().st_mtime_ns for file in out.rglob("*.parquet")}
     last.write_bytes(whole)

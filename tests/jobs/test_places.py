@@ -2,6 +2,8 @@
 
 import io
 import pickle
+import shutil
+from functools import partial
 
 import fsspec
 import numpy as np
@@ -23,7 +25,7 @@ T = reference_temperature(LOGITS, LABELS)
 def put(path, save, *args, **kwargs):
     content = io.BytesIO()
     save(content, *args, **kwargs)
-    with fsspec.open(path, "wb", auto_mkdir=True) if "://" not in path else fsspec.open(path, "wb") as stream:
+    with fsspec.open(path, "wb") as stream:
         stream.write(content.getvalue())
 
 
@@ -34,9 +36,7 @@ def own_folder(folder, form, first=0, stop=N):
         if form == "npz":
             put(f"{folder}/{number}.npz", np.savez_compressed, **arrays, id=IDS[own])
         elif form == "pt":
-            put(
-                f"{folder}/{number}.pt", lambda stream, content: torch.save(content, stream), arrays | {"ids": IDS[own]}
-            )
+            put(f"{folder}/{number}.pt", partial(torch.save, arrays | {"ids": IDS[own]}))
         else:
             order = "F" if form == "fortran" else "C"
             for name, values in (arrays | {"ids": IDS[own]}).items():
@@ -96,8 +96,6 @@ def test_a_folder_whose_name_looks_like_a_glob_or_is_a_file_url(tmp_path):
 
 
 def test_a_chained_url(tmp_path):
-    import shutil
-
     write_shards(None, LOGITS, tmp_path / "set", labels=LABELS, shard_size=9000)
     archive = shutil.make_archive(tmp_path / "all", "zip", tmp_path, "set")
     assert temperature_of(f"zip://set::file://{archive}") == pytest.approx(T, rel=1e-6)
@@ -114,7 +112,7 @@ def test_saved_things_open_from_a_url(root):
     with refused("would_overwrite"):
         sets.save(f"{root}/vector.safetensors")
     sets.save(f"{root}/sets")
-    assert torch.equal(torchcal.decisions.PredictionSets.load(f"{root}/sets").predict(LOGITS), sets.predict(LOGITS))
+    assert torch.equal(torchcal.decisions.PredictionSets.load(f"{root}/sets")(LOGITS), sets(LOGITS))
     with pytest.raises(FileNotFoundError):
         torchcal.load(f"{root}/absent")
 

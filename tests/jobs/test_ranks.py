@@ -184,7 +184,7 @@ def test_three_ranks_give_the_rows_and_results_of_one_process(tmp_path, monkeypa
         assert found["rows in all"] == 401
         assert [code for code, _ in found["refusals"]] == [
             *("other_model", "same_rows", "same_rows", "no_rows", "ValueError", "ValueError"),
-            *("other_job", "other_job", "same_rows", "not_finite"),
+            *("other_job", "other_job", "same_rows", "bad_rows"),
         ]
         assert found["no group"][0] == "second_writer"
     assert [bool(found["bar"]) for found in of_ranks] == [True, False, False]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchcal._core.errors import NotFloatingError
 from torchcal._core.linear_logits import LinearLogits, LinearRows
-from torchcal._core.precision import moved
+from torchcal._core.precision import is_free_to_read, is_masked, moved
 from torchcal._data.spec import Layout, Shape, Spec, index_shapes, mismatch
 
 Memory = Literal["whole", "borrowed", "ours", "volatile"]
@@ -137,6 +137,8 @@ def _placeholder_labels(scores: Tensor, layout: Layout) -> Tensor:
         return torch.zeros_like(scores.places)
     if layout.sigmoid:
         return torch.zeros_like(scores)
+    if is_free_to_read(scores) and not is_masked(scores[..., 0]).any():  # argmax costs more than all the checks.
+        return scores.new_zeros(scores.shape[:-1], dtype=torch.int64)
     return scores.argmax(-1)
 
 

@@ -23,7 +23,7 @@ from torchcal._data.sampling import Reservoir
 
 _ALWAYS_FREE = 2**22
 """Asking how much is free takes as long as a small fit."""
-_FILE_CACHE = 2**27
+FILE_CACHE = 2**27
 """The system caches files already, so no more of one is kept."""
 _LEAST_SAMPLE = 2**18
 _MOST_SAMPLE = 2**21
@@ -38,7 +38,7 @@ class Collector:
     """Keeps blocks while they fit in `max_memory`.
 
     Past that it keeps only their counts, a sample, and the sums of `summary`. A budget of 0 keeps no sample either.
-    `as_logits` is that of `Reading`. Of files it keeps little by default, unless it `keeps_files`.
+    `as_logits` is that of `Reading`. With no `max_memory`, a `file_budget` bounds what a CPU keeps of files.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Collector:
         summary: Summary | None = None,
         as_logits: bool = False,
         head_start: HeadStart | None = None,
-        keeps_files: bool = False,
+        file_budget: int | None = FILE_CACHE,
     ) -> None:
         self.budget = max_memory
         """With no `max_memory`, it is None until the rows are large enough to ask how much is free."""
@@ -59,7 +59,7 @@ class Collector:
         self._reader = reader
         self._as_logits = as_logits
         self._head_start = head_start
-        self._keeps_files = keeps_files
+        self._file_budget = file_budget
         self._kernel = summary
         """What is added up of the rows that are not kept."""
         self._kept: list[Block] = []
@@ -168,7 +168,9 @@ class Collector:
         """There is no room for this block, so let go of all that was kept."""
         self.overflowed = True
         if self.budget:
-            most_scores = min(max(self.budget // 16, _LEAST_SAMPLE), _MOST_SAMPLE)
+            most_scores = _MOST_SAMPLE
+            if self.budget != self._file_budget:  # That one is small by choice, and not for a lack of memory.
+                most_scores = min(max(self.budget // 16, _LEAST_SAMPLE), _MOST_SAMPLE)
             most_rows = min(_MOST_SAMPLE_ROWS, most_scores // block.width)
             self._reservoir = Reservoir(max(1, most_rows))
         first = [*self._release(), block]
@@ -227,8 +229,8 @@ class Collector:
         if self.budget is None and needed > _ALWAYS_FREE:
             device = checked.block.scores.device
             self.budget = default_budget(device)
-            if checked.from_file and device.type == "cpu" and self.summary is None and not self._keeps_files:
-                self.budget = min(self.budget, _FILE_CACHE)
+            if checked.from_file and device.type == "cpu" and self.summary is None and self._file_budget is not None:
+                self.budget = min(self.budget, self._file_budget)
         return self.budget is None or needed <= self.budget
 
     def _size(self, checked: Checked) -> int:

@@ -32,6 +32,8 @@ class DataForm:
     """It can be read more than once."""
     may_not_restart = False
     """Only a second pass will show that, so work that can do with one pass should."""
+    n_file_bytes = 0
+    """The size of its files of arrays, which tells before they are read that they will not fit."""
     is_slow_to_read = False
     """Its files are remote or must be decoded, so the system's cache does not make a second pass cheap."""
 
@@ -77,7 +79,11 @@ class PagedOutputs(DataForm):
 
     def __init__(self, arguments: Arguments, naming: Naming, max_memory: int | None, whole_samples: bool) -> None:
         self._shards = stored_shards(arguments.data, arguments.labels, arguments.weights)
-        self.is_slow_to_read = isinstance(arguments.data, Shards) and arguments.data._is_slow_to_read()
+        if isinstance(arguments.data, Shards):
+            self.is_slow_to_read = arguments.data._is_slow_to_read()
+            self.n_file_bytes = (
+                0 if self.is_slow_to_read else sum(file.entry.size for file in arguments.data._members())
+            )
         self._has_indices = arguments.has_indices
         self._naming = naming
         self._max_memory = max_memory

@@ -26,6 +26,8 @@ HOST_PAGE = 2**23
 _DEVICE_PAGE = 2**27
 """Scores in a page."""
 _SMALLEST_PAGE = 2**12
+_MAPPED_PAGE = 2**25
+"""For logits that a kernel reads where they lie, so that nothing is copied of a page."""
 
 
 def stored_shards(data: Any, labels: Any, weights: Any, with_ids: bool = False) -> Callable[[], Iterator[Shard]]:
@@ -75,6 +77,9 @@ def pages_of(shard: Shard, reader: Reader, max_memory: int | None, whole_samples
             yield _read_page(piece, None, (slice(None),))
         return
     axis = _checked_class_axis(shard, reader)
+    is_read_in_place = shard.scores.is_mapped and reader.defers_checks and not reader.layout.sigmoid
+    if is_read_in_place and max_memory is None and reader.spec.inputs == "logits" and not shard.scores.holds_probs:
+        page_size = _MAPPED_PAGE
     for index in _page_indices(shard.scores.shape, axis, page_size, whole_samples):
         yield _read_page(shard, axis, index)
 

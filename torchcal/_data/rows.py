@@ -15,7 +15,7 @@ from torchcal._core.issues import Issue, rows_named
 from torchcal._core.linear_logits import CPU_PRODUCT
 from torchcal._core.precision import HOST, upcast
 from torchcal._core.ranks import Ranks
-from torchcal._core.sums import S, Sums, added
+from torchcal._core.sums import S, Sums, added, on_host
 from torchcal._data.grouping import Grouping
 from torchcal._data.label_counts import LabelCounts, Weighting, label_sums
 from torchcal._data.progress import Progress
@@ -152,7 +152,11 @@ class Rows:
 
     def gather(self, kernel: Callable[[Block], Tensor]) -> Tensor:
         """Join a kernel's results on all blocks and ranks along axis 0, on the host."""
-        return torch.cat(self.sum(lambda block: [kernel(block)], is_pass=False))
+        if self.ranks.group is None:
+            return torch.cat(self.sum(lambda block: [kernel(block)], is_pass=False))
+        with self.ranks.failing_together():
+            own = on_host([kernel(block) for block in self.blocks(is_pass=False)])
+        return torch.cat(self.ranks.add([torch.cat(own)] if own else []))  # A tensor's pickle takes 600 bytes.
 
     def sample(self, n_rows: int) -> "Rows":
         """Evenly spaced rows, of which at least about so many count; or of all that are held."""

@@ -56,6 +56,7 @@ class BatchSource:
         self.is_stored = self._form.is_stored
         self.can_restart = self._form.can_restart
         self.may_not_restart = self._form.may_not_restart
+        self.n_file_bytes = self._form.n_file_bytes
         self.is_slow_to_read = self._form.is_slow_to_read
 
         # Only reading can show these two.

@@ -25,8 +25,8 @@ from torchcal._storage.safetensors_format import Streamed
 from torchcal._storage.shard import Shard
 from torchcal._storage.shards import column_of, pieces_of
 
-_CPU_MEMORY = 2**24
-"""As `max_memory`, it gives pages of 4 MB, which stay in the cache from their check to their write."""
+_CPU_MEMORY = 2**26
+"""As `max_memory`, it gives pages of 16 MB. Smaller ones cost more in calls, and larger ones in fresh memory."""
 _VALUES_AT_ONCE = 2**21
 
 
@@ -77,9 +77,9 @@ class ArrayFiles(Files):
     def _pages(self, shard: Shard, task: Task) -> Iterator[Batch]:
         labels = None if shard.labels is None or shard.labels.is_text else shard.labels
         shard = shard._replace(labels=labels, others={})
-        pieces: Iterator[Shard] = iter([shard])
+        pieces = (piece.changed(Array.loaded) for piece in pieces_of(shard))
         if isinstance(task.member.entry.file, Url):
-            pieces = read_ahead(piece.changed(Array.loaded) for piece in pieces_of(shard))
+            pieces = read_ahead(pieces)
         max_memory = _CPU_MEMORY if self._device is None or self._device.type == "cpu" else None
         for piece in pieces:
             yield from pages_of(piece, self._applier.reader, max_memory, whole_samples=True)

@@ -16,7 +16,7 @@ RECORD_KEY = "torchcal_job"
 
 Record = dict[str, Any]
 
-_WRITES_AHEAD = 4
+_WRITES_AHEAD = 2
 
 
 class Earlier(NamedTuple):
