@@ -12,7 +12,7 @@ THRESHOLDS = [
     # Sampling.
     ("_fitting.temperature.fit", "_CHEAP_SCORES", 64),
     ("_fitting.temperature.fit", "_LEAST_SAMPLE", 2),
-    ("_fitting.temperature.fit", "_ENOUGH_SAMPLE", 8),
+    ("_fitting.temperature.fit", "ENOUGH_SAMPLE", 8),
     ("_fitting.logistic", "_MANY_SCORES", 32),
     ("_fitting.logistic", "_SAMPLE_ROWS", 8),
     ("_fitting.screening", "_GLANCE_SCORES", 16),

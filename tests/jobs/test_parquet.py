@@ -79,7 +79,7 @@ def test_segments_come_from_columns_and_partitions(tmp_path):
     order = np.argsort([0, 2, 1] * (N // 3), kind="stable")
     by = {"zip": np.array(ZIPS, dtype=object)[order]}
     found, expected = torchcal.report(source, by="zip"), torchcal.report(LOGITS[order], LABELS[order], by=by)
-    assert len(found.segments["zip"]) == 3
+    assert len(found.segments) == 3
     assert flattened(found.to_dict()["segments"]) == pytest.approx(flattened(expected.to_dict()["segments"]))
 
     logits = LOGITS * torch.tensor([1.0, 3.0, 1.0] * (N // 3))[:, None]
