@@ -30,6 +30,9 @@ THRESHOLDS = [
     # Pages, blocks and tiles.
     ("_data.pages", "HOST_PAGE", 512),
     ("_data.source", "HOST_PAGE", 512),
+    ("_data.pages", "_MAPPED_PAGE", 1024),
+    ("_storage.array_files", "_WORTH_MAPPING", 256),
+    ("_fitting.temperature.head_start", "ENOUGH_SAMPLE", 8),
     ("_data.pages", "_DEVICE_PAGE", 1024),
     ("_data.pages", "_SMALLEST_PAGE", 256),
     ("_data.batch", "HOST_BLOCK", 256),
@@ -46,7 +49,7 @@ THRESHOLDS = [
     ("lightning.capture.module_outputs", "_SMALL", 64),
     # Overflow.
     ("_data.collector", "_ALWAYS_FREE", 256),
-    ("_data.collector", "_FILE_CACHE", 2048),
+    ("_data.read", "_FILE_CACHE", 2048),
     ("_data.collector", "_MOST_SAMPLE_ROWS", 16),
 ]
 

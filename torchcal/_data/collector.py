@@ -23,8 +23,6 @@ from torchcal._data.sampling import Reservoir
 
 _ALWAYS_FREE = 2**22
 """Asking how much is free takes as long as a small fit."""
-FILE_CACHE = 2**27
-"""The system caches files already, so no more of one is kept."""
 _LEAST_SAMPLE = 2**18
 _MOST_SAMPLE = 2**21
 """Of rows that are not kept, 1 to 8 MB stay as a sample. These count its scores."""
@@ -48,7 +46,7 @@ class Collector:
         summary: Summary | None = None,
         as_logits: bool = False,
         head_start: HeadStart | None = None,
-        file_budget: int | None = FILE_CACHE,
+        file_budget: int | None = None,
     ) -> None:
         self.budget = max_memory
         """With no `max_memory`, it is None until the rows are large enough to ask how much is free."""

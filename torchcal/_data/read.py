@@ -14,7 +14,7 @@ from torchcal._core.memory import format_bytes
 from torchcal._core.ranks import Ranks
 from torchcal._core.sums import Sums, added
 from torchcal._data.arguments import runs_user_code
-from torchcal._data.collector import FILE_CACHE, Collector, HeadStart
+from torchcal._data.collector import Collector, HeadStart
 from torchcal._data.model import preserving_state
 from torchcal._data.outline import Outline, agreed_outline
 from torchcal._data.progress import Progress
@@ -28,8 +28,8 @@ from torchcal._data.stored import own_part
 Admit = Callable[[Layout | None, int | None, Ranks, int], None]
 """Raises if work cannot be done on this layout, in this memory, on these ranks, with this many rows."""
 
-_NEXT_TO_NOTHING = 2**22
-"""A budget of 0 would keep no sample either."""
+_FILE_CACHE = 2**27
+"""The system caches files already, so no more of them is kept."""
 
 
 def _admit_all(layout: Layout | None, max_memory: int | None, ranks: Ranks, n_rows: int) -> None:
@@ -159,12 +159,12 @@ def _collector_for(
         summary = None
     if summary is not None or source.reading.ranks.group is not None:  # Ranks would each start from a T of their own.
         head_start = None
-    # The system caches files already, and with a head start even slow ones are read about once.
-    file_budget: int | None = FILE_CACHE
+    # With a head start, even files that are slow to read are read about once.
+    file_budget: int | None = _FILE_CACHE
     if source.is_slow_to_read and head_start is None:
         file_budget = None
-    elif source.n_file_bytes > 2 * FILE_CACHE:  # To copy the first of them would be in vain.
-        file_budget = _NEXT_TO_NOTHING
+    elif source.n_file_bytes > 2 * _FILE_CACHE:  # To copy the first of them would be in vain.
+        file_budget = _FILE_CACHE // 32  # A budget of 0 would keep no sample either.
     return Collector(reader, source.max_memory, summary, source.reading.as_logits, head_start, file_budget)
 
 
