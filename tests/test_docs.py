@@ -21,7 +21,7 @@ from torchcal._cli.main import main
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 DOCUMENTED = [path for path in sorted((ROOT / "torchcal").rglob("*.py")) if ">>>" in path.read_text()]
-NEEDS_A_DOWNLOAD = {"language_model.py"}
+NEEDS_A_DOWNLOAD = {"language_model.py", "pretrained.py"}
 IN_NEW_PROCESSES = {"demo.py", "large_job.py"}
 EXAMPLES = sorted({path.name for path in (ROOT / "examples").glob("*.py")} - NEEDS_A_DOWNLOAD - IN_NEW_PROCESSES)
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import torchcal
-from tests.support import ignoring, simulated_binary
+from tests.support import ignoring, refused, simulated_binary
 from torchcal._calibrators.registry import METHODS, class_of
 
 DYNAMIC = (({0: torch.export.Dim("batch")},),)
@@ -156,3 +156,72 @@ def test_the_tracing_onnx_exporter(tmp_path):
     torch.onnx.export(layer, (scores,), tmp_path / "platt.onnx", dynamo=False, input_names=["x"])
     (found,) = onnxruntime.InferenceSession(tmp_path / "platt.onnx").run(None, {"x": 2 * scores.numpy()})
     torch.testing.assert_close(torch.from_numpy(found), layer(2 * scores))
+
+
+def test_a_chain_exports():
+    inner, x = fitted("spline", "multiclass")
+    chain = torchcal.PriorShift(inner, source_prior=[1 / 3] * 3, target_prior=[0.7, 0.2, 0.1])
+    program = torch.export.export(chain, (x[:5],), dynamic_shapes=DYNAMIC)
+    assert_same(program.module(), chain)
+    assert_no_float64_and_no_scatter(program.graph)
+
+
+def with_segments(n=6000):
+    """A scaler whose every column matters, and rows with values that its fit never saw."""
+
+    def columns():
+        store = 2**55 + torch.randint(7, (n,))
+        dose = torch.tensor([0.1, 0.7, torch.nan])[torch.randint(3, (n,))]
+        return {"store": store, "dose": dose, "age": 50 * torch.rand(n), "income": 7 * torch.randint(3000, (n,))}
+
+    logits, by = torch.randn(n, 3), columns()
+    shift = (by["store"] % 7 - 3) / 3 + by["dose"].nan_to_num(-1) + by["age"] / 25 - by["income"] / 1e4
+    labels = torch.distributions.Categorical(logits=logits + shift[:, None] * torch.tensor([1, 0, -1])).sample()
+    with ignoring(""):
+        scaler = torchcal.SegmentScaler(base=torchcal.TemperatureScaler()).fit(logits, labels, by=by)
+    assert {effect.column for effect in scaler.effects if effect.bias[0] != 0} == set(by)
+    by = columns()
+    by["store"][:2] = torch.tensor([0, 2**62])
+    by["dose"][:2] = torch.tensor([0.3, 9])
+    edges = torch.tensor(scaler._columns[2].edges, dtype=torch.float64).float()
+    by["age"][: 2 * len(edges) + 1] = torch.cat([edges, edges.nextafter(edges + 1), torch.tensor([torch.nan])])
+    return scaler, logits, by
+
+
+class Segmented(nn.Module):
+    def __init__(self, scaler):
+        super().__init__()
+        self.scaler = scaler
+
+    def forward(self, logits, by, codes):
+        return self.scaler(logits, by=by), self.scaler(logits, codes=codes)
+
+
+@pytest.mark.parametrize("way", ["export", "compile", pytest.param("onnx", marks=pytest.mark.slow)])
+def test_segments_are_inputs_of_the_graph(way):
+    scaler, logits, by = with_segments()
+    module, codes, expected = Segmented(scaler).eval(), scaler.encode(by), scaler(logits, by=by)
+    example = logits[:5], {name: values[:5] for name, values in by.items()}, codes[:5]
+    batch = {0: torch.export.Dim("batch")}
+    shapes = batch, dict.fromkeys(by, batch), batch
+    if way == "onnx":
+        graph = torch.onnx.export(module, example, dynamic_shapes=shapes, verbose=False).model_proto
+        session = onnxruntime.InferenceSession(graph.SerializeToString())
+        inputs = zip(session.get_inputs(), [logits, *by.values(), codes], strict=True)
+        found = map(torch.from_numpy, session.run(None, {slot.name: values.numpy() for slot, values in inputs}))
+    elif way == "export":
+        program = torch.export.export(module, example, dynamic_shapes=shapes)
+        assert_no_float64_and_no_scatter(program.graph)
+        found = program.module()(logits, by, codes)
+    else:
+        found = torch.compile(module, fullgraph=True, backend="aot_eager")(logits, by, codes)
+    torch.testing.assert_close(list(found), [expected] * 2, rtol=1e-4, atol=1e-5)
+
+
+def test_a_column_of_text_needs_its_codes():
+    logits, labels = simulated_binary(1000)
+    scaler = torchcal.SegmentScaler(base=torchcal.TemperatureScaler()).fit(logits, labels, by=["a", "b"] * 500)
+    with refused("unclear_segments", "encode"):
+        torch.export.export(scaler, (logits,), {"by": labels})
+    with pytest.raises(ValueError, match="encode"):
+        scaler(logits, codes=labels)

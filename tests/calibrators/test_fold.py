@@ -164,8 +164,8 @@ def test_half_precision_is_refused(dtype):
 
 def test_other_calibrators_and_axes_are_refused():
     net = nn.Linear(4, 4)
-    with pytest.raises(TypeError, match="but is a PlattScaler"):
-        fold_into_linear(torchcal.PlattScaler(net))
+    with pytest.raises(TypeError, match="but is a Linear"):
+        fold_into_linear(net)
     with pytest.raises(torchcal.NotFittedError):
         fold_into_linear(VectorScaler(net))
     with pytest.raises(ValueError, match='inputs="probs"'):
@@ -180,3 +180,39 @@ def test_other_calibrators_and_axes_are_refused():
         fold_into_linear(TemperatureScaler(nn.Sequential(net, nn.ReLU(), net), temperature=2.0), x)
     with pytest.raises(ValueError, match="tied to"):
         fold_into_linear(TemperatureScaler(nn.Sequential(net, nn.ReLU(), net), temperature=2.0))
+
+
+AFFINE = {
+    "platt, one score": (1, lambda net: torchcal.PlattScaler(net)),
+    "platt, two columns": (2, lambda net: torchcal.PlattScaler(net)),
+    "platt, multilabel": (3, lambda net: torchcal.PlattScaler(net, task="multilabel")),
+    "prior, one score": (1, lambda net: torchcal.PriorShift(net, source_prior=0.5, target_prior=0.1)),
+    "prior, classes": (3, lambda net: torchcal.PriorShift(net, source_prior=[0.2, 0.3, 0.5], target_prior=[1 / 3] * 3)),
+}
+
+
+@pytest.mark.parametrize("n_rows", [40, 2000])
+@pytest.mark.parametrize("kind", AFFINE)
+@pytest.mark.filterwarnings("ignore::torchcal.CalibrationWarning")
+def test_every_affine_map_folds_alone_and_in_a_chain(kind, n_rows):
+    width, make = AFFINE[kind]
+    net, x = nn.Sequential(nn.Linear(5, width, bias=False)), 4 * torch.randn(n_rows, 5)
+    scaler = make(net)
+    is_sigmoid = width == 1 or "multilabel" in kind
+    if not scaler.is_fitted:
+        truth = net(x).detach() / 2 + torch.linspace(-1, 0, width)
+        scaler.fit(x, truth.sigmoid().bernoulli() if is_sigmoid else truth.softmax(1).multinomial(1)[:, 0])
+    chain = torchcal.TemperatureScaler(scaler, temperature=1.7, task=scaler._spec.task)
+    for calibrator, example in ((scaler, None), (scaler, x[:3]), (chain, x[:3])):
+        logits = torchcal.fold_into_linear(calibrator, example)(x)
+        torch.testing.assert_close(logits.sigmoid() if is_sigmoid else logits.softmax(1), calibrator.predict_proba(x))
+
+
+@pytest.mark.filterwarnings("ignore::torchcal.CalibrationWarning")
+def test_platt_against_the_rest_and_a_chain_with_a_curve_do_not_fold():
+    net, x = nn.Sequential(nn.Linear(5, 3)), 4 * torch.randn(500, 5)
+    labels = net(x).softmax(1).multinomial(1)[:, 0]
+    curve = torchcal.SplineScaler(net).fit(x, labels)
+    for calibrator in (torchcal.PlattScaler(net).fit(x, labels), torchcal.TemperatureScaler(curve, temperature=2)):
+        with pytest.raises(TypeError, match="no affine map"):
+            torchcal.fold_into_linear(calibrator, x)

@@ -1,6 +1,9 @@
 """`forward` takes short cuts on plain host tensors. They must agree with the general way, which a GPU takes."""
 
+import copy
+import itertools
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -89,3 +92,51 @@ def test_tangents_and_gradients_of_the_fitted_values_get_through(scaler):
     torch.testing.assert_close(tangent, scaler(logits + direction) - scaler(logits), atol=1e-5, rtol=0)
     values = next(scaler.buffers()).requires_grad_()
     assert torch.autograd.grad(scaler(logits).square().sum(), values)[0].any()
+
+
+@pytest.mark.parametrize("change", ["in place", "assigned", "data", "swapped", "refitted", "loaded", "copied"])
+def test_what_a_first_call_prepares_never_outlives_the_values(scaler, change):
+    logits = 5 * torch.randn(3, 60)
+    name = "divisor" if isinstance(scaler, TemperatureScaler) else "weight"
+    other = copy.deepcopy(scaler)
+    setattr(other, name, 2 * getattr(scaler, name))
+    scaler(logits)
+    call = scaler
+    if change == "in place":
+        getattr(scaler, name).mul_(2)
+    elif change == "assigned":
+        setattr(scaler, name, getattr(other, name))
+    elif change == "data":
+        getattr(scaler, name).data = getattr(other, name)
+    elif change == "swapped":
+        call = partial(torch.func.functional_call, scaler, {name: getattr(other, name)})
+    elif change == "refitted":
+        other = scaler.fit(*simulated(3000, 60, temperature=4, bias=1.0))
+    elif change == "loaded":
+        scaler.load_state_dict(other.state_dict())
+    else:
+        call = copy.deepcopy(scaler)
+        getattr(call, name).mul_(2)
+    torch.testing.assert_close(call(logits).double(), in_float64(other, logits), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("k", [3, 16, 17, 49, 63, 64, 100])
+def test_a_rows_result_does_not_depend_on_its_place_and_a_mask_is_found_anywhere(k):
+    for layer in (TemperatureScaler(temperature=1.7), VectorScaler().fit(*simulated(2000, k, bias=1.0))):
+        logits = 5 * torch.randn(5, k)
+        assert torch.equal(layer(logits), torch.cat([layer(row[None]) for row in logits]))
+        for column in range(k):
+            masked = logits.clone()
+            masked[3, column], masked[3, column - 1] = torch.finfo().min, -math.inf
+            assert layer(masked).isneginf().nonzero().tolist() == sorted([[3, column], [3, (column - 1) % k]])
+
+
+@pytest.mark.parametrize("k", [49, 64, 100])
+def test_a_runner_up_is_found_wherever_it_lies(k):
+    scaler, top = TemperatureScaler(temperature=1.7), torch.tensor(1.9)
+    while top / 1.7 != top.nextafter(-top) / 1.7:
+        top = top.nextafter(2 * top)
+    for runner_up, winner in itertools.combinations(range(k), 2):
+        row = torch.full((1, k), -3.0)
+        row[0, runner_up], row[0, winner] = top.nextafter(-top), top
+        assert scaler(row).argmax() == winner

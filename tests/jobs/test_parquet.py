@@ -1,5 +1,7 @@
 """Parquet in and out, as DuckDB, pandas and pyarrow write and read it."""
 
+import datetime
+
 import duckdb
 import fsspec
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 import torch
 
 import torchcal
-from tests.cli_support import refused_as
+from tests.cli_support import refusal, refused_as, result
 from tests.jobs.support import files_under, name_of, rows, stray_files
 from tests.support import flattened, reference_temperature, refused, simulated_binary
 from torchcal import PlattScaler, SegmentScaler, Shards, TemperatureScaler, apply_to_shards
@@ -193,6 +195,31 @@ def test_a_folder_as_spark_leaves_it(tmp_path):
     file = pq.ParquetFile(apply_to_shards(scaler, source, tmp_path / "out", probabilities=True).files[0])
     assert not any(b"spark" in key for key in file.metadata.metadata)
     assert "INT96" in [column.physical_type for column in file.schema]
+
+
+def test_links_hidden_folders_and_the_year_9999(tmp_path):
+    last_day = datetime.datetime(9999, 12, 31)
+    table = TABLE.select(["logits", "labels"]).append_column("until", pa.array([last_day] * N))
+    for folder in ("source/_day=1", "elsewhere", "source/_temporary"):
+        (tmp_path / folder).mkdir(parents=True)
+        pq.write_table(table, tmp_path / folder / "a.parquet", use_deprecated_int96_timestamps=True)
+    (tmp_path / "source" / "_day=2").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "source" / "again").symlink_to(tmp_path / "source")
+    assert len(apply_to_shards(TemperatureScaler(temperature=2), tmp_path / "source", tmp_path / "out").files) == 2
+    assert sql(f"SELECT DISTINCT until FROM '{tmp_path}/out/*/*.parquet'")["until"].to_pylist() == [last_day]
+    (tmp_path / "source" / "again").unlink()
+    assert len(Shards(tmp_path / "source" / "**" / "*.parquet").files) == 2
+
+
+def test_the_command_line_streams_the_usual_columns_and_writes_parquet_again(tmp_path):
+    source, saved = by_duckdb(tmp_path / "source"), tmp_path / "scaler.safetensors"
+    assert result("report", source, "--by", "zip")["temperature"] == pytest.approx(T, rel=1e-6)
+    result("fit", source, "-o", saved)
+    assert result("apply", saved, source, "-o", tmp_path / "out")["n_rows"] == N
+    found = read_by_duckdb(tmp_path / "out")
+    torch.testing.assert_close(torch.tensor(found["probs"].to_pylist()), (LOGITS / T).softmax(1))
+    assert found["id"] == TABLE["id"].cast(found["id"].type)
+    assert "from Python" in refusal("report", "memory://set")
 
 
 def test_a_stopped_job_goes_on_and_no_reader_of_ours_takes_its_half(tmp_path):

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 import torchcal
 from tests.jobs.kills import check_kills, forked
@@ -70,6 +70,13 @@ def dealt(n, batch_size, **options):
     return DataLoader(data, batch_size, sampler=DistributedSampler(data, **options))
 
 
+class ByList:
+    """A data set that gives a whole batch for a list of indices."""
+
+    def __getitem__(self, indices):
+        return {"id": list(map(name_of, indices)), "x": INPUTS[indices], "labels": LABELS[indices]}
+
+
 def failing(batches, at):
     for number, batch in enumerate(batches):
         if number == at:
@@ -100,6 +107,9 @@ def scenarios(rank, folder):
     for name, loader in {"padded": dealt(N, 64), "a batch of padding": dealt(N, 100), "two rows": dealt(2, 4)}.items():
         write(Net(), loader, name)
 
+    in_batches = BatchSampler(DistributedSampler(range(N)), 7, False)
+    write(Net(), DataLoader(ByList(), None, sampler=in_batches), "sampled in batches")
+
     scaler = TemperatureScaler().fit(folder / "uneven", process_group=group)
     found["fit"] = scaler.temperature, scaler.result.n_samples
     found["nll of a path"] = functional.nll(folder / "uneven", process_group=group)
@@ -127,6 +137,7 @@ def scenarios(rank, folder):
         write(Net(rank), dealt(N, 100), "refused"),
         write(Net(), DataLoader(samples(N), 100), "refused"),
         write(Net(), dealt(N, 100, num_replicas=4, rank=rank), "refused"),
+        write(Net(), dealt(N, 100, seed=rank), "refused"),
         write(Net(), [], "refused"),
         write(Net(), dealt(N, 100), f"refused {rank}"),
         write(Net(), dealt(N, 100), "refused", dtype=torch.int8 if rank == 2 else None),
@@ -183,14 +194,14 @@ def test_three_ranks_give_the_rows_and_results_of_one_process(tmp_path, monkeypa
         assert found["rows before the stop"] < 400
         assert found["rows in all"] == 401
         assert [code for code, _ in found["refusals"]] == [
-            *("other_model", "same_rows", "same_rows", "no_rows", "ValueError", "ValueError"),
+            *("other_model", "same_rows", "same_rows", "same_rows", "no_rows", "ValueError", "ValueError"),
             *("other_job", "other_job", "same_rows", "bad_rows"),
         ]
         assert found["no group"][0] == "second_writer"
     assert [bool(found["bar"]) for found in of_ranks] == [True, False, False]
     assert list(tmp_path.glob("refused*")) == []
 
-    for name in ("uneven", "padded", "a batch of padding", "stopped", "sharded"):
+    for name in ("uneven", "padded", "a batch of padding", "sampled in batches", "stopped", "sharded"):
         assert_all_rows(tmp_path / name)
     assert_all_rows(tmp_path / "two rows", rows(2)[1])
     for name in ("calibrated", "of splits"):

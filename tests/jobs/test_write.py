@@ -121,6 +121,23 @@ def test_what_a_step_holds_is_a_setting_and_so_is_a_layer(tmp_path):
         write_shards(Net(), batches(), tmp_path / "a", step=scaled_by(2))
     write_shards(Net(), batches(), tmp_path / "a", step=scaled_by(1))
 
+    def picking(columns):
+        calls, n_calls = [], 0
+
+        def step(net, batch):
+            nonlocal n_calls
+            n_calls += 1
+            calls.append(n_calls)
+            return net(batch["x"])[:, columns], batch["labels"]
+
+        return step
+
+    step = picking([0, 1, 2])
+    stopped(tmp_path / "c", step=step)
+    with refused("other_job", "value of columns"):
+        write_shards(Net(), batches(), tmp_path / "c", step=picking([2, 1, 0]))
+    write_shards(Net(), batches(), tmp_path / "c", step=step)
+
     write_shards(nn.Sequential(Net(), nn.ReLU()), INPUTS, tmp_path / "b")
     with refused("would_overwrite", "weights"):
         write_shards(nn.Sequential(Net(), nn.Tanh()), INPUTS, tmp_path / "b")
@@ -322,6 +339,15 @@ def test_ids_that_cannot_be_matched_are_refused(tmp_path):
         write_shards(Net(), INPUTS, tmp_path, ids=list(range(N + 1)))
     with refused("shape", "ids"):
         write_shards(Net(), batches(), tmp_path, ids="id", step=lambda net, batch: (net(batch["x"])[1:], None))
+
+
+def test_half_precision_must_not_turn_a_probability_into_zero(tmp_path):
+    with refused("overflow", "probabilities"):
+        write_shards(None, (3 * LOGITS).softmax(1), tmp_path, dtype=torch.float16)
+
+
+def test_the_loader_of_a_job_serves_a_fit_too():
+    assert TemperatureScaler(Net()).fit(batches()).temperature == pytest.approx(reference_temperature(LOGITS, LABELS))
 
 
 def test_output_names_the_logits(tmp_path):

@@ -13,9 +13,10 @@ def backend(request, monkeypatch):
         monkeypatch.setenv("TORCHCAL_BACKEND", "triton")
         return pytest.importorskip("torchcal._kernels.triton.backend", exc_type=ImportError)
     native = pytest.importorskip("torchcal._kernels.native.backend")
-    if request.param not in native.INSTRUCTION_SETS:
+    processor = pytest.importorskip("torchcal._kernels.native.processor")
+    if request.param not in processor.INSTRUCTION_SETS:
         pytest.skip(f"this processor has no {request.param}")
-    monkeypatch.setattr(native, "INSTRUCTION_SETS", NATIVE[: NATIVE.index(request.param) + 1])
+    monkeypatch.setattr(processor, "INSTRUCTION_SETS", NATIVE[: NATIVE.index(request.param) + 1])
     return native
 
 

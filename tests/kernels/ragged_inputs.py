@@ -81,10 +81,10 @@ def sigmoid(backend, block):
 def main(library):
     spec = importlib.util.spec_from_file_location("torchcal._kernels.native._compiled", library)
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    from torchcal._kernels.native import backend
+    from torchcal._kernels.native import backend, processor
 
     torch.manual_seed(0)
-    available, count = backend.INSTRUCTION_SETS, 0
+    available, count = processor.INSTRUCTION_SETS, 0
     for n, k, dtype in itertools.product(ROWS, CLASSES, DTYPES):
         for strides in layouts(n, k):
             memory = torch.randn((n - 1) * strides[0] + (k - 1) * strides[1] + 1).to(dtype)
@@ -92,7 +92,7 @@ def main(library):
             block = Block(memory.as_strided((n, k), strides), torch.randint(k, (n,)), weights, False, False, False)
             expected = results(reference, block)
             for last in range(len(available)):
-                backend.INSTRUCTION_SETS = available[: last + 1]
+                processor.INSTRUCTION_SETS = available[: last + 1]
                 torch.testing.assert_close(results(backend, block), expected, rtol=1e-4, atol=5e-3)
                 maps(backend, block.scores)
                 for check in (spline, by_class, sigmoid):

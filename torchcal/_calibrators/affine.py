@@ -1,14 +1,13 @@
 """What vector and matrix scaling share."""
 
 import math
-from collections.abc import Callable
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from torchcal._calibrators.base import Calibrator
-from torchcal._calibrators.layer import Parameters
+from torchcal._calibrators.layer import AffineForm, Parameters
 from torchcal._core.errors import check_flag
 from torchcal._core.log_odds import FARTHEST
 from torchcal._core.precision import is_free_to_read, is_masked
@@ -19,8 +18,6 @@ from torchcal._fitting.affine import fit_affine
 from torchcal._fitting.shrinkage import Penalty, check_penalty
 from torchcal._fitting.solution import Solution
 from torchcal._kernels.backends import Backend, mapping_backend
-
-Shortcut = Callable[[Tensor, Tensor, Tensor, bool, float], Tensor | None]
 
 
 class AffineScaler(Calibrator):
@@ -60,15 +57,17 @@ class AffineScaler(Calibrator):
     def _map_outputs(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
         backend = mapping_backend(outputs)
         if backend is not None and self._spec.inputs == "logits" and not layout.sigmoid:
-            depth = self._mask_depth
-            mapped = self._shortcut(backend)(outputs, parameters["weight"], parameters["bias"], self.center, depth)
+            mapped = self._shortcut(backend, outputs, parameters)
             if mapped is not None:
                 return mapped
         return super()._map_outputs(outputs, layout, parameters)
 
-    def _shortcut(self, backend: Backend) -> Shortcut:
+    def _shortcut(self, backend: Backend, logits: Tensor, values: Parameters) -> Tensor | None:
         """The back end's own form of the map."""
         raise NotImplementedError
+
+    def _affine_form(self, layout: Layout) -> AffineForm:
+        return AffineForm(self.weight, self.bias, self._centers(layout))
 
     def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
         as_given = self._spec.inputs == "logits" and outputs.dtype in (torch.float32, torch.float64)

@@ -1,30 +1,27 @@
-"""Folds a scaler into a network's last layer, so that calibration costs nothing at inference."""
+"""Folds an affine map into a network's last layer, so that calibration costs nothing at inference."""
 
 import contextlib
 import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate
 
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.fingerprint import Fingerprint, is_retrained
-from torchcal._calibrators.matrix import MatrixScaler
-from torchcal._calibrators.temperature import TemperatureScaler
-from torchcal._calibrators.vector import VectorScaler
+from torchcal._calibrators.layer import AffineForm
 from torchcal._core.errors import RefusalError
 from torchcal._core.pickles import public
 from torchcal._core.precision import is_masked, without_autocast
+from torchcal._core.resizing import is_resized
 from torchcal._data.model import batch_on, device_of, preserving_state
 from torchcal._data.outputs import Output, logits_of
-
-_Scaler = TemperatureScaler | VectorScaler | MatrixScaler
+from torchcal._data.spec import Layout, find_layout
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_RESIZINGS = {3: ("linear",), 4: ("bilinear", "bicubic"), 5: ("trilinear",)}
 _KEEP_WRAPPER = "Keep the calibrator around the model instead."
 _TOLERANCE = 1e-3
 """Of the largest logit. It allows for TF32 products; a layer that is not the last misses by far more."""
@@ -37,7 +34,8 @@ def fold_into_linear(calibrator: Calibrator, example: Any = None, *, model: nn.M
     A layer A x + c under the map W z + b becomes (W A) x + (W c + b).
 
     Args:
-        calibrator: A fitted `TemperatureScaler`, `VectorScaler` or `MatrixScaler` on logits.
+        calibrator: A fitted affine map of logits, or a chain of those: a temperature, a vector, a matrix, `PriorShift`,
+            or `PlattScaler` on yes-or-no outputs.
         example: A batch of the model's inputs: a tensor, a tuple of arguments or a dict of keyword arguments.
             It finds the layer and checks the result. A plain `nn.Sequential` that ends in the layer needs none.
         model: The network, if the calibrator does not wrap it.
@@ -54,7 +52,8 @@ def fold_into_linear(calibrator: Calibrator, example: Any = None, *, model: nn.M
         Only the path that the example takes is checked, so if the net masks classes for some inputs, give such an
         input. A vector or a matrix gives a layer with `bias=False` a bias, so its state dict gains a key. The logits
         agree up to float32's rounding, so a near tie can fall the other way. What the net computes from its logits,
-        such as a loss, now comes from calibrated ones.
+        such as a loss, now comes from calibrated ones. Two columns under Platt's map come out shifted by a constant
+        in each row, which changes no probability.
 
     Returns:
         A module of the model's own class, which needs no torchcal. It is in eval mode, as the calibrator serves.
@@ -65,31 +64,86 @@ def fold_into_linear(calibrator: Calibrator, example: Any = None, *, model: nn.M
         >>> torch.equal(folded[2].weight, net[2].weight / 2)
         True
     """
-    scaler = checked_scaler(calibrator)
-    model = scaler.model if model is None else model
-    if not isinstance(model, nn.Module):
+    links, net = links_and_net(calibrator, model)
+    if not isinstance(net, nn.Module):
         raise TypeError("There is no network to fold into. Pass it as model=, or wrap it in the calibrator.")
-    require_own_weights(calibrator, model)
-    folded = fold(scaler, model, example, copy.deepcopy)
-    return folded if scaler.training or not model.training else folded.eval()
+    require_own_weights(calibrator, net)
+    _check_loaded(net)
+    folded = fold(links[0], net, example, copied=copy.deepcopy)
+    for link in links[1:]:
+        fold(link, folded, example)
+    return folded if calibrator.training or not net.training else folded.eval()
 
 
-def fold(scaler: _Scaler, model: nn.Module, example: Any, copied: Callable[[nn.Module], nn.Module]) -> nn.Module:
-    """Fold into `copied(model)`, which may be the model itself."""
-    # Outside inference mode tensors count their in-place changes, and the copy can be trained or traced.
+def links_and_net(calibrator: Calibrator, model: nn.Module | None) -> tuple[list[Calibrator], nn.Module | None]:
+    """The maps in the order in which they apply, and the net inside them all."""
+    if not isinstance(calibrator, Calibrator):
+        raise TypeError(f"calibrator must be a fitted torchcal calibrator, but is a {type(calibrator).__name__}.")
+    links = [*model._chain(), calibrator] if isinstance(model, Calibrator) else calibrator._chain()
+    for link in links:
+        _check_foldable(link)
+    return links, links[0].model if model is None or isinstance(model, Calibrator) else model
+
+
+def fold(
+    scaler: Calibrator, model: nn.Module, example: Any, copied: Callable[[Any], Any] = lambda own: own
+) -> nn.Module:
+    """Fold one map into `copied(model)`, which is made only once the model has passed every check."""
+    # Outside inference mode tensors count their in-place changes, and the layer can be trained or traced.
     with torch.inference_mode(False), _without_mixed_precision(model):
-        for name, layer in model.named_modules():
-            if isinstance(layer, _LAYERS) and isinstance(layer.weight, nn.UninitializedParameter):
-                raise ValueError(f"The layer {name!r} has no weights yet. Run the model once first.")
         output = scaler.output
         name, logits = (_last_in_sequence(model), None) if example is None else _traced_layer(model, example, output)
         _check_layer(model, name)
-        _check_classes(scaler, model.get_submodule(name), logits)
-        folded = copied(model)
-        _rewrite(folded.get_submodule(name), scaler)
+        layer: Any = model.get_submodule(name)
+        width = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
+        layout = scaler._spec.layout or find_layout(replace(scaler._spec, class_dim=None), (1, width), None)
+        form = _form_of(scaler, layout)
+        if not form.treats_all_alike:
+            _check_classes(scaler, layout, layer, logits)
+        folded: nn.Module = copied(model)
+        _rewrite(folded.get_submodule(name), form)
         if logits is not None:
-            _check_agreement(logits_on(folded, example, output), scaler.calibrate(logits), logits)
+            found, expected = logits_on(folded, example, output), scaler.calibrate(logits)
+            _check_agreement(comparable(scaler, found), comparable(scaler, expected), logits)
     return folded
+
+
+def _form_of(scaler: Calibrator, layout: Layout) -> AffineForm:
+    form = scaler._affine_form(layout)
+    if form is None:
+        raise TypeError(
+            f"This {type(scaler).__name__} is no affine map of the logits, so no linear layer can hold it. Fold a "
+            "TemperatureScaler, VectorScaler, MatrixScaler, PriorShift, or a PlattScaler on yes-or-no outputs; or "
+            "export the calibrator with its model."
+        )
+    return form
+
+
+def _check_foldable(scaler: Calibrator) -> None:
+    """Before a model is copied."""
+    scaler._fitted_values()
+    layout = scaler._spec.layout
+    if layout is not None:  # Only affine maps can be given their values without a fit.
+        _form_of(scaler, layout)
+    if scaler._spec.inputs != "logits":
+        raise ValueError(
+            'A scaler with inputs="probs" takes a logarithm first, which no linear layer can do. '
+            "Fit it on the model's logits."
+        )
+
+
+def _check_loaded(model: nn.Module) -> None:
+    for name, layer in model.named_modules():
+        if isinstance(layer, _LAYERS) and isinstance(layer.weight, nn.UninitializedParameter):
+            raise ValueError(f"The layer {name!r} has no weights yet. Run the model once first.")
+
+
+def comparable(scaler: Calibrator, logits: Tensor) -> Tensor:
+    """Two columns less their mean, since Platt's map gives those as log-probabilities. Other logits as they are."""
+    layout = scaler._spec.layout
+    if layout is None or layout.sigmoid or layout.n_classes != 2 or scaler._any_width:
+        return logits
+    return logits - logits.mean(scaler._locate(logits)[1], keepdim=True)
 
 
 @contextlib.contextmanager
@@ -106,21 +160,6 @@ def _without_mixed_precision(model: nn.Module) -> Iterator[None]:
 def plain_copy(model: nn.Module) -> Any:
     with torch.inference_mode(False), _without_mixed_precision(model):
         return copy.deepcopy(model)
-
-
-def checked_scaler(calibrator: Calibrator) -> _Scaler:
-    if not isinstance(calibrator, _Scaler):
-        raise TypeError(
-            "calibrator must be a TemperatureScaler, VectorScaler or MatrixScaler to be folded, but is a "
-            f"{type(calibrator).__name__}."
-        )
-    calibrator._fitted_values()
-    if calibrator._spec.inputs != "logits":
-        raise ValueError(
-            'A scaler with inputs="probs" takes a logarithm first, which no linear layer can do. '
-            "Fit it on the model's logits."
-        )
-    return calibrator
 
 
 def require_own_weights(calibrator: Calibrator, model: nn.Module) -> None:
@@ -181,7 +220,8 @@ def _traced_layer(model: nn.Module, example: Any, which: Output) -> tuple[str, T
     if calls:  # Before the search, since a cast after a half-precision layer would hide this cause.
         _check_precision(calls[-1][0], calls[-1][1].dtype)
     for name, output, version in calls:
-        passes_on = _is_resized if isinstance(model.get_submodule(name), nn.modules.conv._ConvNd) else _is_picked
+        # Interpolation takes weighted means, which commute with an affine map of the classes.
+        passes_on = is_resized if isinstance(model.get_submodule(name), nn.modules.conv._ConvNd) else _is_picked
         if (_is_reshaped(logits, output) or passes_on(logits, output)) and output._version == version:
             _check_precision(name, output.dtype)
             if sum(called == name for called, _, _ in calls) > 1:
@@ -196,15 +236,6 @@ def _traced_layer(model: nn.Module, example: Any, which: Output) -> tuple[str, T
 def _is_reshaped(logits: Tensor, output: Tensor) -> bool:
     same_memory = logits.data_ptr() == output.data_ptr() and logits.numel() == output.numel()
     return logits is output or (same_memory and logits.is_contiguous() and output.is_contiguous())
-
-
-def _is_resized(logits: Tensor, output: Tensor) -> bool:
-    """Interpolation takes weighted means, which commute with an affine map of the classes."""
-    if logits.shape == output.shape or logits.shape[:2] != output.shape[:2] or logits.ndim != output.ndim:
-        return False
-    ways: list[dict[str, Any]] = [{"mode": "nearest"}, {"mode": "nearest-exact"}]
-    ways += [{"mode": mode, "align_corners": on} for mode in _RESIZINGS.get(output.ndim, ()) for on in (False, True)]
-    return any(torch.allclose(logits, interpolate(output, logits.shape[2:], **way), 1e-6, 1e-7) for way in ways)
 
 
 def _is_picked(logits: Tensor, output: Tensor) -> bool:
@@ -247,27 +278,25 @@ def _check_layer(model: nn.Module, name: str) -> None:
             )
 
 
-def _check_classes(scaler: _Scaler, layer: Any, logits: Tensor | None) -> None:
-    layout = scaler._spec.layout
-    if isinstance(scaler, TemperatureScaler) or layout is None or layout.n_classes == 1:
-        return  # One map serves every value, wherever it lies.
+def _check_classes(scaler: Calibrator, layout: Layout, layer: Any, logits: Tensor | None) -> None:
     is_linear = isinstance(layer, nn.Linear)
+    class_dim = (scaler._spec.layout or scaler._spec).class_dim
     if (width := layer.out_features if is_linear else layer.out_channels) != layout.n_classes:
         raise ValueError(f"The scaler has {layout.n_classes} classes, but the layer has {width} outputs.")
     if not is_linear:
-        axis = layout.class_dim or 1 if logits is None else scaler._locate(logits)[1]
+        axis = class_dim or 1 if logits is None else scaler._locate(logits)[1]
         if axis != 1 or (logits is not None and logits.shape[1] != width):
             raise ValueError(f"The scaler acts along axis {axis}, but a convolution along axis 1. {_KEEP_WRAPPER}")
         return
-    on_last_axis = layout.class_dim in (None, -1) if logits is None else scaler._locate(logits)[1] == logits.ndim - 1
+    on_last_axis = class_dim in (None, -1) if logits is None else scaler._locate(logits)[1] == logits.ndim - 1
     if not on_last_axis:
         raise ValueError(
-            f"The scaler acts along axis {layout.class_dim}, but an nn.Linear along the last. "
+            f"The scaler acts along axis {class_dim}, but an nn.Linear along the last. "
             "If they are the same axis, show it with example=."
         )
 
 
-def _rewrite(layer: Any, scaler: _Scaler) -> None:
+def _rewrite(layer: Any, form: AffineForm) -> None:
     if getattr(layer, "groups", 1) > 1:
         raise ValueError(f"The last convolution has groups, so its outputs do not share inputs. {_KEEP_WRAPPER}")
     old, class_axis = layer.weight, int(getattr(layer, "transposed", False))
@@ -275,21 +304,18 @@ def _rewrite(layer: Any, scaler: _Scaler) -> None:
     bias = old.new_zeros(len(by_class)) if layer.bias is None else layer.bias
     # With the bias as one more column, every column goes through the linear part of the map.
     columns = torch.cat([by_class.cpu().flatten(1), bias.detach().cpu()[:, None]], 1).double()
-    values = {name: value.cpu().double() for name, value in scaler._fitted_values().items()}
-    if isinstance(scaler, TemperatureScaler):
-        columns /= values["divisor"]
-    else:
-        if scaler._spec.layout is not None and scaler._centers(scaler._spec.layout):
-            columns -= columns.mean(0)
-        weight = values["weight"]
-        columns = weight @ columns if weight.ndim == 2 and weight.numel() > 1 else weight.reshape(-1, 1) * columns
-        columns[:, -1] += values["bias"]
+    if form.centers:
+        columns -= columns.mean(0)
+    weight = form.weight.cpu().double()
+    columns = weight @ columns if weight.ndim == 2 else weight.reshape(-1, 1) * columns
+    if form.bias is not None:
+        columns[:, -1] += form.bias.cpu().double()
     columns = columns.to(old.dtype).to(old.device)
     if is_masked(bias).any() or not columns.isfinite().all():
-        raise ValueError(f"The layer's bias masks a class, or its folded weights overflow. {_KEEP_WRAPPER}")
+        raise ValueError(f"The bias or the map masks a class, or the folded weights overflow. {_KEEP_WRAPPER}")
     new = columns[:, :-1].reshape(by_class.shape).transpose(0, class_axis)
     layer.weight = nn.Parameter(new.clone(memory_format=torch.contiguous_format), old.requires_grad)
-    if layer.bias is not None or not isinstance(scaler, TemperatureScaler):
+    if layer.bias is not None or form.bias is not None:
         trained = (old if layer.bias is None else layer.bias).requires_grad
         layer.bias = nn.Parameter(columns[:, -1].clone(memory_format=torch.contiguous_format), trained)
 

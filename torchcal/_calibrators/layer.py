@@ -8,12 +8,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import NormalDist
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from torchcal._calibrators.fx import is_under_fx, traced_call
 from torchcal._calibrators.wrapper import Wrapper
 from torchcal._core.block import Block
 from torchcal._core.errors import RefusalError, check_share
@@ -30,6 +31,7 @@ from torchcal._data.ragged import with_options_padded
 from torchcal._data.rules import RANGE_SLACK
 from torchcal._data.signs import are_probabilities, starts_like_probabilities
 from torchcal._data.spec import Layout, find_layout, holds_single_scores
+from torchcal._kernels.backends import MapForm, backend_on
 from torchcal._storage.arrays import to_tensor
 from torchcal._storage.shard import LABEL_KEYS
 
@@ -44,6 +46,20 @@ _NO_INPUTS = (
 )
 
 
+class AffineForm(NamedTuple):
+    """A map as weight u + bias, where u is the logits, less their mean if `centers`."""
+
+    weight: Tensor
+    """One number, one for each class, or (K, K)."""
+    bias: Tensor | None = None
+    centers: bool = False
+
+    @property
+    def treats_all_alike(self) -> bool:
+        """It then serves every value, wherever the classes lie."""
+        return self.weight.numel() == 1 and (self.bias is None or self.bias.numel() == 1) and not self.centers
+
+
 class Layer(Wrapper):
     _any_width: ClassVar[bool] = False
     """Batches may differ in their number of classes."""
@@ -54,6 +70,12 @@ class Layer(Wrapper):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Calibrated logits, inside whatever structure the model returns its own."""
+        if type(args) is tuple and len(args) == 1 and not kwargs and "model" not in self._modules:
+            result = self._at_once(args[0])
+            if result is not None:
+                return result
+        if is_under_fx(args, kwargs):
+            return traced_call(self, args, kwargs)
         structure, logits = self._run_model(args, kwargs)
         return with_logits(structure, self._as_one_row(self.calibrate, logits), self.output)
 
@@ -97,8 +119,12 @@ class Layer(Wrapper):
         low, high = self._as_one_row(bounds, logits).unbind(-1)
         return low, high
 
-    def calibrate(self, logits: Tensor) -> Tensor:
+    def calibrate(self, logits: Any) -> Tensor:
         """Apply the map to the model's outputs (probabilities, with `inputs="probs"`), and return logits."""
+        if (result := self._at_once(logits)) is not None:
+            return result
+        if isinstance(logits, LinearLogits):
+            return self._calibrate_linear(logits)
         outputs = self._as_outputs(logits)
         if self._spec.inputs == "probs" and is_free_to_read(outputs) and outputs.numel():
             low, high = Checks().range(outputs.detach().nan_to_num(0))
@@ -111,6 +137,28 @@ class Layer(Wrapper):
         if self._spec.doubts_logits and is_free_to_read(outputs):
             self._refuse_probabilities(outputs)
         return self._calibrate(outputs)
+
+    def _at_once(self, logits: Any) -> Tensor | None:
+        """A plain batch like those of the fit goes straight to a kernel. For any other this gives None."""
+        if not is_plain(logits):
+            return None
+        spec, ready = self._ready_map
+        if spec is not self._spec:
+            form = self._map_form() if self.is_fitted else None
+            ready = None if form is None else backend_on(self._home()).ready_map(form)
+            vars(self)["_ready_map"] = (self._spec, ready)
+        return None if ready is None else ready(logits, self._buffers)
+
+    def _map_form(self) -> MapForm | None:
+        """None unless a back end can make the whole map."""
+        return None
+
+    def _calibrate_linear(self, logits: LinearLogits) -> Tensor:
+        return self.calibrate(self._as_outputs(logits))
+
+    def _affine_form(self, layout: Layout) -> AffineForm | None:
+        """None unless the map is one, for outputs of this layout."""
+        return None
 
     def _require_one_head(self) -> None:
         if self._heads:
@@ -144,6 +192,8 @@ class Layer(Wrapper):
     def _as_outputs(self, values: Any) -> Tensor:
         if not isinstance(values, Tensor):
             values = to_tensor("The outputs", with_options_padded(self._by_name(values), self._spec))
+        elif values.is_quantized:
+            values = values.dequantize()
         check_floating(values)
         return cast(Tensor, values)
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchcal._calibrators.affine import AffineScaler, Shortcut
+from torchcal._calibrators.affine import AffineScaler
 from torchcal._calibrators.layer import Parameters
 from torchcal._core.block import Block
 from torchcal._core.issues import Issue, argument
@@ -83,8 +83,8 @@ class MatrixScaler(AffineScaler):
         """A compiled or exported graph may run where products are rounded."""
         return _with_diagonal_apart(values) if torch.compiler.is_compiling() else values
 
-    def _shortcut(self, backend: Backend) -> Shortcut:
-        return backend.matrix_mapped
+    def _shortcut(self, backend: Backend, logits: Tensor, values: Parameters) -> Tensor | None:
+        return backend.matrix_mapped(logits, values["weight"], values["bias"], self.center, self._mask_depth)
 
     def _affine(self, features: Tensor, parameters: Parameters) -> Tensor:
         if "diagonal" not in parameters and rounds_products():

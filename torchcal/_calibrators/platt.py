@@ -1,14 +1,15 @@
 """Platt scaling."""
 
+import torch
 from torch import Tensor, nn
 
-from torchcal._calibrators.layer import Parameters
+from torchcal._calibrators.layer import AffineForm, Parameters
 from torchcal._calibrators.logistic import Logistic
 from torchcal._core.errors import check_flag
 from torchcal._core.pickles import public
 from torchcal._core.precision import cast_like
 from torchcal._data.outputs import Output
-from torchcal._data.spec import Inputs, Task
+from torchcal._data.spec import Inputs, Layout, Task
 
 
 @public("torchcal")
@@ -29,7 +30,6 @@ class PlattScaler(Logistic):
     The other arguments are `Calibrator`'s.
 
     Examples:
-        >>> import torch
         >>> margins = torch.tensor([-3.0, 3.0]).repeat_interleave(40)
         >>> labels = torch.tensor([0] * 30 + [1] * 40 + [0] * 10)
         >>> PlattScaler(smooth_targets=False).fit(margins, labels).predict_proba(torch.tensor([-3.0, 3.0]))
@@ -62,6 +62,14 @@ class PlattScaler(Logistic):
     @property
     def _is_smoothed(self) -> bool:
         return self.smooth_targets
+
+    def _affine_form(self, layout: Layout) -> AffineForm | None:
+        if layout.sigmoid:
+            return AffineForm(self.slope, self.intercept)
+        if layout.n_classes > 2:  # A class's log-odds against the rest are no linear function of the logits.
+            return None
+        # Each column gets half of the log-odds, which a softmax cannot tell from the log-probabilities of `forward`.
+        return AffineForm(self.slope, torch.stack([-self.intercept, self.intercept]) / 2, centers=True)
 
     def _map_columns(self, scores: Tensor, parameters: Parameters) -> Tensor:
         return scores * cast_like(parameters["slope"], scores) + cast_like(parameters["intercept"], scores)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchcal._calibrators.base import Calibrator
-from torchcal._calibrators.layer import Parameters
+from torchcal._calibrators.layer import AffineForm, Parameters
 from torchcal._core.block import Block
 from torchcal._core.errors import RefusalError
 from torchcal._core.issues import Issue, argument, refusal
@@ -124,6 +124,10 @@ class PriorShift(Calibrator):
     def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
         logits = self._spec.logits(outputs, layout.sigmoid)
         return logits + cast_like(parameters["shift"], logits)
+
+    def _affine_form(self, layout: Layout) -> AffineForm:
+        shift = self._prepare(self._fitted_values(), layout)["shift"]
+        return AffineForm(shift.new_ones(()), shift)
 
     def _ready(self, rows: Rows) -> ReadyRows:
         """With no labels, nothing can be learnt of what is unstated."""

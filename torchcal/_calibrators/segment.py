@@ -10,16 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from torchcal._calibrators.base import Calibrator
+from torchcal._calibrators.fx import is_under_fx, traced_call
 from torchcal._calibrators.layer import Parameters, no_interval
 from torchcal._calibrators.registry import class_of
 from torchcal._calibrators.segment_effects import Effect, Effects
+from torchcal._calibrators.segment_lookup import codes_in_graph
 from torchcal._calibrators.segment_table import first_readings, in_table_order, pruned, readings_that_fit
 from torchcal._calibrators.spline import SplineScaler
 from torchcal._core.block import Block, join
 from torchcal._core.errors import RefusalError, naming_unknown_keywords
 from torchcal._core.issues import Issue, argument, raise_refusals
 from torchcal._core.pickles import public
-from torchcal._core.precision import cast_like, moved
+from torchcal._core.precision import cast_like, is_plain, moved
 from torchcal._core.ranks import Ranks
 from torchcal._data.alignment import has_index, in_order_of
 from torchcal._data.model import in_eval_mode
@@ -124,24 +126,48 @@ class SegmentScaler(Calibrator):
         """
         return self._fit_by(None, data, labels, by, **options)
 
-    def forward(self, *args: Any, by: Any = None, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, by: Any = None, codes: Tensor | None = None, **kwargs: Any) -> Any:
         """Calibrated logits, inside whatever structure the model returns its own."""
+        if is_under_fx(args, kwargs):
+            if not isinstance(args, tuple):  # fx would put `by` before the inputs.
+                raise TypeError("To trace a SegmentScaler, put it in a module whose forward names its inputs and by.")
+            return traced_call(self, args, kwargs, by=by, codes=codes)
         by = self._in_order(args, by)
         structure, logits = self._run_model(args, kwargs)
-        return with_logits(structure, self._as_one_row(partial(self.calibrate, by=by), logits), self.output)
+        calibrated = self._as_one_row(lambda rows: self.calibrate(rows, by, codes), logits)
+        return with_logits(structure, calibrated, self.output)
 
-    def predict_proba(self, *args: Any, by: Any = None, **kwargs: Any) -> Tensor:
+    def predict_proba(self, *args: Any, by: Any = None, codes: Tensor | None = None, **kwargs: Any) -> Tensor:
         """Calibrated probabilities, in the shape of the model's outputs."""
         by = self._in_order(args, by)
         with in_eval_mode(self.model):
             _, logits = self._run_model(args, kwargs)
-        return self._as_one_row(lambda rows: self._probabilities(self.calibrate(rows, by)), logits)
+        return self._as_one_row(lambda rows: self._probabilities(self.calibrate(rows, by, codes)), logits)
 
-    def calibrate(self, logits: Any, by: Any = None) -> Tensor:
-        """Calibrated logits. `by` has the fit's columns, in any order; a single value serves all rows."""
+    def calibrate(self, logits: Any, by: Any = None, codes: Tensor | None = None) -> Tensor:
+        """Calibrated logits. `by` has the fit's columns, in any order; a single value serves all rows.
+
+        `codes` are what `encode` makes of `by`, and take its place.
+        """
         self._fitted_values()  # Raises if it is not fitted.
-        places = self._places(in_order_of(logits, by, "by"))
+        by = in_order_of(logits, by, "by")
+        places = self._places(by) if codes is None else self._places_in(codes, by)
         return self._shifted(self.base.calibrate(self._as_outputs(logits)), places)
+
+    def encode(self, by: Any) -> Tensor:
+        """The segments as whole numbers, for an exported or compiled graph, which can take no text and no dates.
+
+        The codes of a value depend on nothing else, so a server without torchcal can look them up in a table. They
+        hold for this fit alone.
+
+        Returns:
+            An int64 tensor with a row of codes for each sample, to pass as `codes=`.
+        """
+        self._fitted_values()
+        places = self._places(by)
+        n_axes = max(place.ndim for place in places)
+        by_sample = [place.view(*place.shape, *[1] * (n_axes - place.ndim)) for place in places]
+        return torch.stack(torch.broadcast_tensors(*by_sample), -1)
 
     @property
     def effects(self) -> Effects:
@@ -184,16 +210,26 @@ class SegmentScaler(Calibrator):
         places = []
         start = 0
         for rule in in_table_order(self._columns):
-            codes = torch.as_tensor(rule.codes_of(given[rule.column]))
+            values = given[rule.column]
+            if isinstance(values, Tensor) and not is_plain(values):
+                codes = codes_in_graph(rule, values)
+            else:
+                codes = torch.as_tensor(rule.codes_of(values))
             places.append(torch.where(codes < 0, -1, codes + start))
             start += len(rule.keys)
         return places
+
+    def _places_in(self, codes: Tensor, by: Any) -> list[Tensor]:
+        n_readings = len(in_table_order(self._columns))
+        if by is not None or not isinstance(codes, Tensor) or codes.shape[-1:] != (n_readings,):
+            raise ValueError("codes must be what this calibrator's encode(by) returned, and then take the place of by.")
+        return list(codes.unbind(-1))
 
     def _shifted(self, logits: Tensor, places: list[Tensor]) -> Tensor:
         """The base's logits with the effects of these `_places`."""
         layout, class_axis = self._locate(logits)
         rows = logits[..., None] if class_axis is None else logits.movedim(class_axis, -1)
-        values = self._parameter_values()
+        values = self._parameters_for(rows, self._parameter_values(), layout)
 
         # A last row of zeros serves the place -1, so that a value that the fit never saw adds nothing.
         table = nn.functional.pad(cast_like(values["_effects"], rows), (0, 0, 0, 1))

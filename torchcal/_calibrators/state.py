@@ -15,6 +15,7 @@ from torchcal._core.pickles import DESCRIPTION, without
 from torchcal._core.precision import HOST, keeping_precision, moved, widest_dtype
 from torchcal._data.spec import Spec
 from torchcal._fitting.solution import FitResult
+from torchcal._kernels.backends import ReadyMap
 from torchcal._released import calibrators as released
 from torchcal._storage.calibrator_file import FORMAT_VERSION, check_version
 
@@ -31,6 +32,8 @@ class FittedMap(nn.Module):
     _described: ClassVar[tuple[str, ...]] = ("_spec", "_result", "_mask_depth", "_covariance", "_dtype", "_fitted_by")
     """The attributes that `_restore` sets. A pickle holds the `_description` in their place."""
     _real: SimpleNamespace
+    _ready_map: tuple[Spec | None, ReadyMap | None] = (None, None)
+    """The quick form of the map, if it has one, and the spec that it was made for."""
     output: str | int | None = None
     notes: str | None = None
     """Your own text, such as which data and which model it was fitted on. It is saved with the map."""
@@ -112,13 +115,14 @@ class FittedMap(nn.Module):
 
     def _fitted_values(self) -> dict[str, Tensor]:
         values = self._parameter_values()
-        if not all(map(Tensor.numel, values.values())):
-            raise NotFittedError(f"This {type(self).__name__} is not fitted: call fit, or load a saved one.")
+        for part in values.values():
+            if not part.numel():
+                raise NotFittedError(f"This {type(self).__name__} is not fitted: call fit, or load a saved one.")
         return values
 
     def _remember_values(self) -> None:
         """torch.export swaps the buffers for fakes. It leaves an object of an unknown type alone."""
-        vars(self)["_real"] = SimpleNamespace(**self._buffers)
+        vars(self).update(_real=SimpleNamespace(**self._buffers), _ready_map=(None, None))
 
     def _stand_for_ours(self, fakes: Mapping[str, Any]) -> bool:
         """Whether these are torch.export's fakes of the remembered values, and not of others put in their place."""
@@ -136,7 +140,7 @@ class FittedMap(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()  # type: ignore[no-untyped-call]
-        return without(state, ("_real", *self._described)) | {DESCRIPTION: self._description()}
+        return without(state, ("_real", "_ready_map", *self._described)) | {DESCRIPTION: self._description()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = released.upgraded_pickle(state, self._kind)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.intervals import known_covariance
-from torchcal._calibrators.layer import Parameters
+from torchcal._calibrators.layer import AffineForm, Parameters
 from torchcal._core.errors import check_number
 from torchcal._core.issues import Issue
 from torchcal._core.linear_logits import LinearLogits
@@ -25,7 +25,7 @@ from torchcal._fitting.shrinkage import Penalty, check_penalty
 from torchcal._fitting.solution import Solution
 from torchcal._fitting.stated import as_sentinels
 from torchcal._fitting.temperature import variance_of_log
-from torchcal._kernels.backends import mapping_backend
+from torchcal._kernels.backends import MapForm, mapping_backend
 
 _ANY_SHAPE = Layout("binary", 1)
 _ONE_OUTCOME = Issue(
@@ -41,7 +41,7 @@ class TemperatureScaler(Calibrator):
 
         T = argmin -mean log softmax(z / T)[label]
 
-    The result has the shape of the logits z. See [Guo et al., 2017](https://arxiv.org/abs/1706.04599).
+    The result has the shape of the logits z, and `LinearLogits` come back as such. See [Guo et al., 2017](https://arxiv.org/abs/1706.04599).
 
     Args:
         temperature: A known T. The scaler can then be used without a fit, and a fit starts from it.
@@ -111,12 +111,20 @@ class TemperatureScaler(Calibrator):
     def _shown_values(self) -> list[str]:
         return [f"temperature={float(self.divisor):.6g}"]
 
-    def calibrate(self, logits: Any) -> Any:
-        """Divide the logits by T. `LinearLogits` come back as `LinearLogits`, and are still not computed."""
-        if not isinstance(logits, LinearLogits) or self._spec.inputs == "probs":
-            return super().calibrate(logits)
+    def _calibrate_linear(self, logits: LinearLogits) -> Any:
+        """They are still not computed."""
+        if self._spec.inputs == "probs":
+            return super()._calibrate_linear(logits)
         softcap = logits.softcap and logits.softcap / self.temperature
         return logits._with(scale=logits.scale / self.temperature, softcap=softcap)
+
+    def _map_form(self) -> MapForm | None:
+        if not self._spec.has_plain_softmax:
+            return None
+        return MapForm(self._fitted_values(), width=0, doubts_logits=self._spec.doubts_logits)
+
+    def _affine_form(self, layout: Layout) -> AffineForm:
+        return AffineForm(1 / self.divisor)
 
     def _calibrate(self, outputs: Tensor) -> Tensor:
         only_divides = self._spec.inputs == "logits" and not isinstance(self._spec.unstated, Unstated)

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from torchcal._calibrators.affine import AffineScaler, Shortcut
+from torchcal._calibrators.affine import AffineScaler
 from torchcal._calibrators.layer import Parameters
 from torchcal._core.pickles import public
 from torchcal._core.precision import cast_like
-from torchcal._kernels.backends import Backend
+from torchcal._kernels.backends import Backend, MapForm
 
 
 @public("torchcal")
@@ -49,8 +49,14 @@ class VectorScaler(AffineScaler):
     _kind = "vector"
     _mixes_classes = False
 
-    def _shortcut(self, backend: Backend) -> Shortcut:
-        return backend.vector_mapped
+    def _map_form(self) -> MapForm | None:
+        if not self._spec.has_plain_softmax:
+            return None
+        values = self._fitted_values()
+        return MapForm(values, len(values["weight"]), self.center, self._mask_depth, self._spec.doubts_logits)
+
+    def _shortcut(self, backend: Backend, logits: Tensor, values: Parameters) -> Tensor | None:
+        return backend.vector_mapped(logits, values["weight"], values["bias"], self.center, self._mask_depth)
 
     def _affine(self, features: Tensor, parameters: Parameters) -> Tensor:
         return cast_like(parameters["bias"], features).addcmul(features, cast_like(parameters["weight"], features))

@@ -1,13 +1,15 @@
 """What a map knows of the model that it wraps: the calibrators inside it, and the weights that it was fitted on."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 
 from torchcal._calibrators.fingerprint import Fingerprint
+from torchcal._calibrators.net_attributes import attribute_of_net
 from torchcal._calibrators.state import FittedMap
-from torchcal._data.model import check_model
+from torchcal._core.errors import check_flag
+from torchcal._data.model import check_model, set_mode
 from torchcal._data.spec import Spec
 from torchcal._storage.atomic import PathLike
 from torchcal._storage.calibrator_file import write_calibrator
@@ -25,6 +27,34 @@ class Wrapper(FittedMap):
         super().__init__(spec)
         self.model = check_model(model)
         self.training = False  # `eval()` would change the net's mode too.
+
+    def __getattr__(self, name: str) -> Any:
+        """What the calibrator lacks is looked up on the net, so that it can stand in for that."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            net = self._modules.get("model")
+            # `getattr(net, "module", net)` is how people take a wrapper off, and must not take this one.
+            if net is None or name.startswith("_") or name == "module":
+                raise
+        return attribute_of_net(self._chain(), name)
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode of the calibrator and of its model."""
+        self.training = check_flag("mode", mode)
+        for child in self.children():
+            set_mode(child, mode)
+        return self
+
+    @property
+    def _bare(self) -> Self:
+        """The same map with no model. It shares the fitted values."""
+        bare = object.__new__(type(self))
+        nn.Module.__init__(bare)
+        own = {name: value for name, value in vars(self).items() if name not in vars(bare) and name != "_run_model"}
+        vars(bare).update(own, model=None, training=False, _buffers=dict(self._buffers))
+        bare._modules.update({name: child for name, child in self._modules.items() if name != "model"})
+        return bare
 
     def save(self, path: PathLike, notes: str | None = None) -> None:
         """Write the map and every calibrator that it wraps, but not the net, to a file that `torchcal.load` opens.

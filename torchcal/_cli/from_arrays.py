@@ -11,7 +11,8 @@ import torch
 
 from torchcal._cli.options import Options
 from torchcal._cli.predictions import Predictions
-from torchcal._cli.tables.formats import is_table
+from torchcal._cli.tables.columns import score_patterns
+from torchcal._cli.tables.formats import format_of, is_table, parquet_files
 from torchcal._cli.tables.ids import Side
 from torchcal._cli.tables.label_file import labels_from_names, numbers_are_names, read_label_file
 from torchcal._cli.tables.labels import ScoreShape
@@ -20,10 +21,23 @@ from torchcal._core.issues import warn
 from torchcal._storage.array_files import UNNAMED, naming_damage, open_arrays
 from torchcal._storage.array_shards import open_column
 from torchcal._storage.arrays import Array, as_array
-from torchcal._storage.shard import LABEL_KEYS, WEIGHT_KEYS
+from torchcal._storage.parquet import ParquetPart
+from torchcal._storage.shard import LABEL_KEYS, SCORE_KEYS, WEIGHT_KEYS
 from torchcal._storage.shards import Shards
 
 _SCORES_AT_ONCE = 2**22
+
+
+def is_read_as_table(options: Options) -> bool:
+    """Parquet with the usual columns, of which no flag names any, is streamed as shards are. It then has no limit."""
+    path = options.file
+    if not is_table(path):
+        return False
+    flags = (options.scores, options.label, options.labels_file, options.predicted, options.weights, options.scale)
+    is_parquet = path.is_dir() or format_of(path) == ".parquet"
+    if not is_parquet or any(flags) or score_patterns(options) or options.names_a_positive or options.classes:
+        return True
+    return {name.lower() for name in ParquetPart(parquet_files(path)[0]).names}.isdisjoint(SCORE_KEYS)
 
 
 def stored_scores(options: Options) -> Predictions:
@@ -91,6 +105,8 @@ def _read_ids(path: Path, flag: str, name: str) -> Any:
                 return np.load(own_file, allow_pickle=False)
         return open_column(own_file, "labels").read(())
 
+    if path.is_dir() or format_of(path) == ".parquet":
+        return Shards(path)._column(name)
     if path.suffix.lower() == ".npz":
         with naming_damage(path), path.open("rb") as stream:
             archive = np.load(stream, allow_pickle=False)

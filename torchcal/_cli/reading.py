@@ -7,12 +7,11 @@ from typing import Any
 import pyarrow
 
 from torchcal._calibrators.base import Calibrator
-from torchcal._cli.from_arrays import labelled_arrays
+from torchcal._cli.from_arrays import is_read_as_table, labelled_arrays
 from torchcal._cli.options import Options
 from torchcal._cli.predictions import Predictions
 from torchcal._cli.printing import Outcome
 from torchcal._cli.scales import declared_inputs, rescaled
-from torchcal._cli.tables.formats import is_table
 from torchcal._cli.tables.from_table import labelled_table
 from torchcal._core.bins import check_cells
 from torchcal._core.errors import first_few
@@ -107,7 +106,7 @@ class LabelledData:
 
 
 def read_labelled(options: Options) -> LabelledData:
-    read = labelled_table if is_table(options.file) else labelled_arrays
+    read = labelled_table if is_read_as_table(options) else labelled_arrays
     predictions = read(options)
     pyarrow.default_memory_pool().release_unused()  # Arrow would keep the table's memory, which the fit may need.
     predictions = rescaled(predictions, options)

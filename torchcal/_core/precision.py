@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
+from torch import Tensor, is_grad_enabled
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 HOST = torch.device("cpu")
 PLAIN_TYPES: set[type] = {Tensor}
@@ -68,7 +70,7 @@ def upcast(logits: Tensor) -> Tensor:
     """A copy in float32 or better, with every mask as -inf."""
     converted = logits.to(work_dtype(logits.dtype))
     # threshold is one pass, but keeps its input for the gradient, and ONNX's tracing exporter refuses it.
-    if logits.requires_grad or torch.compiler.is_compiling() or torch._C._is_tracing():
+    if logits.requires_grad or is_compiling() or _is_tracing():
         return converted.masked_fill(is_masked(logits), -math.inf)
     return torch.threshold(converted, torch.finfo(logits.dtype).min, -math.inf)
 
@@ -76,11 +78,11 @@ def upcast(logits: Tensor) -> Tensor:
 def is_plain(values: Tensor) -> bool:
     """Whether a kernel may be handed the tensor's address: it is no subclass, and nothing traces or transforms it."""
     return not (
-        torch.compiler.is_compiling()
+        is_compiling()
         or type(values) not in PLAIN_TYPES
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
+        or _is_tracing()
+        or _are_functorch_transforms_active()
+        or _len_torch_dispatch_stack()
     )
 
 
@@ -137,11 +139,12 @@ def full_precision_product(left: Tensor, right: Tensor) -> Tensor:
 
 def records_gradient(*tensors: Tensor) -> bool:
     """Whether autograd follows any of these, backwards or forwards."""
-    is_enabled = torch.is_grad_enabled()
-    for part in tensors:  # noqa: SIM110 (a generator would be a measurable part of a small `forward`)
-        if (is_enabled and part.requires_grad) or unpack_dual(part).tangent is not None:
-            return True
-    return False
+    if is_grad_enabled():
+        for part in tensors:  # A generator would be a measurable part of a small `forward`.
+            if part.requires_grad:
+                return True
+    has_dual_level = forward_ad._current_level >= 0
+    return has_dual_level and any(forward_ad.unpack_dual(part).tangent is not None for part in tensors)
 
 
 def keeping_precision(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

@@ -11,7 +11,7 @@ from torchcal._data.batch import Batch
 from torchcal._data.causal_lm import FlatTokens, causal_lm_step, refuse_unshifted
 from torchcal._data.class_names import Naming
 from torchcal._data.heads import HeadlessModel
-from torchcal._data.model import batch_on, device_of
+from torchcal._data.model import batch_on, device_of, label_that_loss_ignores, names_argument
 from torchcal._data.outputs import Output, form_of, labels_for, logits_of, named_logits
 from torchcal._storage.arrays import masks_as_weights, to_outputs, to_tensor
 from torchcal._storage.shard import LABEL_KEYS, SCORE_KEYS, WEIGHT_KEYS
@@ -51,6 +51,7 @@ class Unpacker:
         self._output = output
         self._naming = naming
         self._needs_labels = needs_labels
+        self._ignored_by_loss = label_that_loss_ignores(model) if needs_labels else None
 
     def unpack(self, raw: Any, name: str) -> Batch:
         """`name` is what messages call this batch."""
@@ -71,6 +72,8 @@ class Unpacker:
         return self._run_on_inputs(self._model, raw)
 
     def _run_on_dict(self, model: nn.Module, raw: Mapping[str, Any]) -> _Parts:
+        if "id" in raw and not names_argument(model, "id"):  # So that one loader serves a fit and `write_shards`.
+            raw = {key: value for key, value in raw.items() if key != "id"}
         label_key = _label_key(raw, self._output)
         labels = None if label_key is None else raw[label_key]
         if labels is None and self._needs_labels:  # The batch will be refused, so the model need not run.
@@ -106,14 +109,24 @@ class Unpacker:
         paired = self._naming.paired(outputs, labels_for(parts.labels, self._output), parts.weights)
         labels = self._naming.indices(paired.labels)
         outputs, labels, weights = masks_as_weights(paired.scores, labels, paired.weights)
+        if labels is not None:
+            labels = with_ignored(to_tensor("labels", labels), self._ignored_by_loss, self._naming.ignore_index)
         return Batch(
             to_outputs("The outputs", outputs),
-            None if labels is None else to_tensor("labels", labels),
+            labels,
             None if weights is None else to_tensor("weights", weights),
             name,
             lengths=parts.lengths,
             holds_probs=parts.holds_probs,
         )
+
+
+def with_ignored(labels: Tensor, label: int | None, ignore_index: int | None) -> Tensor:
+    """The labels with `ignore_index` in place of another one that is to be ignored too."""
+    if label is None or ignore_index is None or ignore_index == label:
+        return labels
+    labels = labels if labels.is_floating_point() else labels.long()
+    return labels.masked_fill(labels == label, ignore_index)
 
 
 def only_key(batch: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:

@@ -27,6 +27,7 @@ class Naming:
 
     def __init__(self, spec: Spec, classes: Sequence[Any] | None, positive: Any) -> None:
         self._spec, self._columns = spec, spec.columns
+        self.ignore_index = spec.ignore_index
         self._names = None
         if classes is not None or positive is not None:
             self._names = ClassNames(classes, positive, spec.ignore_index)

@@ -23,6 +23,7 @@ from torchcal._data.sampling import Reservoir
 
 _ALWAYS_FREE = 2**22
 """Asking how much is free takes as long as a small fit."""
+_UPSAMPLED_MEMORY = 2**26
 _LEAST_SAMPLE = 2**18
 _MOST_SAMPLE = 2**21
 """Of rows that are not kept, 1 to 8 MB stay as a sample. These count its scores."""
@@ -36,7 +37,8 @@ class Collector:
     """Keeps blocks while they fit in `max_memory`.
 
     Past that it keeps only their counts, a sample, and the sums of `summary`. A budget of 0 keeps no sample either.
-    `as_logits` is that of `Reading`. With no `max_memory`, a `file_budget` bounds what a CPU keeps of files.
+    `as_logits` is that of `Reading`. With no `max_memory`, a `file_budget` bounds what a CPU keeps of files. If the
+    work can do without the rows, it `may_drop_rows`, and then keeps few of those that were upsampled.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class Collector:
         as_logits: bool = False,
         head_start: HeadStart | None = None,
         file_budget: int | None = None,
+        may_drop_rows: bool = False,
     ) -> None:
         self.budget = max_memory
         """With no `max_memory`, it is None until the rows are large enough to ask how much is free."""
@@ -58,6 +61,7 @@ class Collector:
         self._as_logits = as_logits
         self._head_start = head_start
         self._file_budget = file_budget
+        self._may_drop_rows = may_drop_rows
         self._kernel = summary
         """What is added up of the rows that are not kept."""
         self._kept: list[Block] = []
@@ -229,6 +233,8 @@ class Collector:
             self.budget = default_budget(device)
             if checked.from_file and device.type == "cpu" and self.summary is None and self._file_budget is not None:
                 self.budget = min(self.budget, self._file_budget)
+            if self._reader.upsamples and self._may_drop_rows:
+                self.budget = min(self.budget, _UPSAMPLED_MEMORY)
         return self.budget is None or needed <= self.budget
 
     def _size(self, checked: Checked) -> int:

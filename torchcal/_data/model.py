@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import itertools
 import random
 import threading
@@ -32,7 +33,9 @@ _MODE_LOCK = threading.RLock()
 _borrowed: dict[int, _Borrowed] = {}
 
 
-def check_model(model: nn.Module | None) -> nn.Module | None:
+def check_model(model: "nn.Module | torch.export.ExportedProgram | None") -> nn.Module | None:
+    if isinstance(model, torch.export.ExportedProgram):
+        return model.module()
     if not isinstance(model, nn.Module | None):
         raise TypeError(f"model must be an nn.Module or None, but is a {type(model).__name__}.")
     return model
@@ -42,6 +45,21 @@ def spec_for(model: nn.Module | None, spec: Spec) -> Spec:
     """A Hugging Face multilabel model's labels may happen to be one-hot, and would then pass for soft labels."""
     is_multilabel = getattr(getattr(model, "config", None), "problem_type", None) == "multi_label_classification"
     return replace(spec, task=spec.task or "multilabel") if is_multilabel else spec
+
+
+def label_that_loss_ignores(model: nn.Module | None) -> int | None:
+    """That of a Hugging Face segmentation model. The config of its classifier has one too, which no loss uses."""
+    for module in () if model is None else model.modules():
+        if type(module).__name__.endswith("ForSemanticSegmentation"):
+            return getattr(module.config, "semantic_loss_ignore_index", None)
+    return None
+
+
+def names_argument(model: nn.Module | None, name: Any) -> bool:
+    """Whether the model's `forward` has a parameter of this name."""
+    if model is None or isinstance(model, torch.jit.ScriptModule):
+        return False
+    return name in inspect.signature(getattr(model, "module", model).forward).parameters
 
 
 def device_of(model: nn.Module) -> torch.device | None:
@@ -164,9 +182,15 @@ def _switch_to_eval(model: nn.Module) -> Modes:
     """Gives the modes that its submodules had. A frozen or an exported model has none to switch."""
     modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]
     if any(training for _, training in modes):
-        with contextlib.suppress(NotImplementedError):
-            model.eval()
+        set_mode(model, training=False)
     return modes
+
+
+def set_mode(model: nn.Module, training: bool) -> None:
+    """A frozen or an exported model runs as it was traced, and has no mode to set."""
+    if hasattr(model, "training"):
+        with contextlib.suppress(NotImplementedError):
+            model.train(training)
 
 
 def _restore_modes(modes: Modes) -> None:

@@ -72,7 +72,9 @@ def _with_columns(shards: Shards, columns: dict[str, Array], with_ids: bool) -> 
 
 def pages_of(shard: Shard, reader: Reader, max_memory: int | None, whole_samples: bool) -> Iterator[Batch]:
     page_size = _page_size(shard.scores.device == HOST, max_memory)
-    if shard.scores.linear is not None:  # The reader checks these shapes itself, and computes a tile at a time.
+    # Hidden states, and logits below the resolution of their masks, are later made into rows a tile at a time.
+    is_below_masks = shard.labels is not None and reader.settle_for_masks(shard.scores.shape, shard.labels.shape)
+    if shard.scores.linear is not None or is_below_masks:
         for piece in pieces_of(shard, 4 * page_size):
             yield _read_page(piece, None, (slice(None),))
         return

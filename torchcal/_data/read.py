@@ -165,7 +165,9 @@ def _collector_for(
         file_budget = None
     elif source.n_file_bytes > 2 * _FILE_CACHE:  # To copy the first of them would be in vain.
         file_budget = _FILE_CACHE // 32  # A budget of 0 would keep no sample either.
-    return Collector(reader, source.max_memory, summary, source.reading.as_logits, head_start, file_budget)
+    may_drop_rows = summary is not None or source.can_restart
+    as_logits = source.reading.as_logits
+    return Collector(reader, source.max_memory, summary, as_logits, head_start, file_budget, may_drop_rows)
 
 
 def _collect(source: BatchSource, reader: Reader, collector: Collector, progress: Progress, admit: Admit) -> None:

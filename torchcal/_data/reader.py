@@ -14,6 +14,7 @@ from torchcal._core.errors import RefusalError
 from torchcal._core.issues import Issue, argument
 from torchcal._core.linear_logits import LinearLogits, LinearRows
 from torchcal._core.precision import without_autocast
+from torchcal._core.resizing import mask_size
 from torchcal._core.sums import Sums, on_host
 from torchcal._data.batch import Batch, FlatRows, Memory, as_linear_rows, block_size, check_floating, flat_pieces
 from torchcal._data.checks import Checks, RowError, Rule, first_faults
@@ -123,6 +124,8 @@ class Reader:
         self.dtype: torch.dtype | None = None
         self.n_batches = 0
         self.fault: RowError | None = None
+        self.upsamples = False
+        """Its rows are many times the outputs that they are made of."""
 
         self._needs_labels = needs_labels
         self._any_width = any_width
@@ -177,6 +180,17 @@ class Reader:
             elif width < layout.n_classes:  # The spec keeps the widest, so this layout is for this batch alone.
                 return replace(layout, n_classes=width)
         return self.layout
+
+    def settle_for_masks(self, shape: Shape, label_shape: Shape) -> Shape | None:
+        """If these logits have a lower resolution than their masks, the size of those. Their classes are on axis 1."""
+        size = mask_size(shape, label_shape)
+        if size is None or (self.spec.layout or self.spec).class_dim not in (None, 1):
+            return None
+        self.upsamples = True
+        if self.spec.layout is None:
+            self.spec = replace(self.spec, class_dim=1)
+        self.settle((*shape[:2], *size), label_shape)
+        return size
 
     def read(self, batch: Batch) -> list[Block]:
         """The batch's blocks, in order. An error counts the bad rows of the whole batch."""

@@ -67,8 +67,8 @@ class Segmentation:
         distinct, codes = _distinct(id_array(values))
         if self.edges is not None:
             quantity = _as_quantity(distinct)
-            if quantity is None or quantity.kind not in (None, *self._kinds):
-                raise TypeError(f"Column {self.column!r} of by must hold {self._kinds[0]}, as it did in the fit.")
+            if quantity is None or quantity.kind not in (None, *self.value_kinds):
+                raise TypeError(f"Column {self.column!r} of by must hold {self.value_kinds[0]}, as it did in the fit.")
             return bins_of(quantity.numbers, self.edges)[codes]
         keys = list(map(key_of, distinct))
         places = list(map(self._place_of, keys))
@@ -86,7 +86,7 @@ class Segmentation:
         forms = list(map(in_any_form, self.keys))
         wanted = {form for form, keep in zip(forms, is_wanted, strict=True) if keep}
         places = [place for place, form in enumerate(forms) if form in wanted]
-        return replace(self, keys=[self.keys[place] for place in places], kinds=self._kinds), places
+        return replace(self, keys=[self.keys[place] for place in places], kinds=self.value_kinds), places
 
     def _place_of(self, key: str) -> int:
         if key in self._exact_places:
@@ -105,15 +105,16 @@ class Segmentation:
 
     def _check_kind(self, unseen: list[str]) -> None:
         kinds = _kinds_of(unseen)
-        if self._kinds and set(kinds).isdisjoint(self._kinds):
+        if self.value_kinds and set(kinds).isdisjoint(self.value_kinds):
             raise RefusalError(
                 "unclear_segments",
                 f"Column {self.column!r} of {argument('by')} holds {kinds[0]} ({first_few(unseen, 3)}), but in the "
-                f"fit it held {self._kinds[0]}, so no segment would be found. Pass the values as they were in the fit.",
+                f"fit it held {self.value_kinds[0]}, so no segment would be found. Pass the values as they were in the "
+                "fit.",
             )
 
     @cached_property
-    def _kinds(self) -> list[str]:
+    def value_kinds(self) -> list[str]:
         if self.kinds is not None:
             return self.kinds
         return _kinds_of(self.keys) if self.edges is None else ["numbers"]

@@ -27,6 +27,7 @@ from torchcal._data.replay import checksums_of, require_same_checksums
 from torchcal._data.spec import Spec
 from torchcal._data.stored import as_stored, groups_in
 from torchcal._data.transfer import on_device, unsharded
+from torchcal._data.upsampling import at_mask_size
 
 _WORTH_DEFERRING = 2**15
 """On fewer scores, the read that checks them costs less than asking afterwards whether the sums are finite."""
@@ -136,7 +137,8 @@ class BatchSource:
         for batch in self.batches(reader):
             if self.is_replica:  # It still goes through the batches, since gathering a DTensor takes all ranks.
                 continue
-            yield from reader.take(batch, poll=not self.is_stored)
+            for tile in at_mask_size(batch, reader):
+                yield from reader.take(tile, poll=not self.is_stored)
             # A stream stops at its first bad row. Stored data is read on, so that the error counts all of them.
             if reader.fault is not None and not self.is_stored:
                 return
@@ -188,7 +190,9 @@ def _has_options(reading: Reading) -> bool:
 def _is_small_pair(data: Any, labels: Any) -> bool:
     """Whether these are two plain tensors, for which paging would cost more than the work."""
     for part in (data, labels):
-        if type(part) not in PLAIN_TYPES or part.layout != torch.strided or part.is_nested or part.is_complex():
+        if type(part) not in PLAIN_TYPES or part.layout != torch.strided:
+            return False
+        if part.is_nested or part.is_quantized or part.is_complex():
             return False
     return bool(data.ndim > 0 and 0 < data.numel() <= HOST_PAGE and labels.shape[:1] == data.shape[:1])
 

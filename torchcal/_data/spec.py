@@ -89,6 +89,13 @@ class Spec:
     def doubts_logits(self) -> bool:
         return self.inputs_assumed and self.inputs == "logits" and not self.has_small_scores
 
+    @property
+    def has_plain_softmax(self) -> bool:
+        """Whether (n, K) outputs with K > 1 are softmax logits in which nothing is to be filled in."""
+        if self.inputs != "logits" or isinstance(self.unstated, Unstated):
+            return False
+        return self.task is None and self.class_dim is None if self.layout is None else not self.layout.sigmoid
+
     def as_declared(self) -> "Spec":
         """Without what was learnt from rows."""
         inputs = "logits" if self.inputs_assumed else self.inputs

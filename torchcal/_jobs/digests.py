@@ -1,5 +1,7 @@
 """Hashes of what a shard was made from, by which a later run knows its own work from that of another job."""
 
+import dataclasses
+import dis
 import functools
 import hashlib
 import inspect
@@ -8,9 +10,11 @@ import pickle
 import re
 import types
 import uuid
+from argparse import Namespace
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -24,7 +28,7 @@ _WORDS_IN_A_ROW = 1021
 """A prime, so that the rows of a checksum do not fall in step with the samples of a batch."""
 _FEW_BYTES = 2**16
 """So few are hashed as they are."""
-_PLAIN = (bool, int, float, str, type(None), torch.dtype, Tensor)
+_SETTINGS = (int, float, str, type(None), list, tuple, dict, slice, range, torch.dtype, Tensor, np.ndarray, Namespace)
 
 
 class Digest:
@@ -144,24 +148,58 @@ def model_marks(model: nn.Module | None) -> list[Any]:
     return marks
 
 
-def step_marks(step: Any) -> Any:
-    """Its code, and the models and plain values that it holds. A list or a dict is more likely a log than a setting."""
-    if isinstance(step, nn.Module):
-        return model_marks(step)
+def step_code(step: Any) -> Any:
     if isinstance(step, functools.partial):
-        return [step_marks(step.func), _held_marks([*step.args, *step.keywords.values()])]
+        return step_code(step.func)
+    if isinstance(step, types.FunctionType | types.MethodType):
+        return _code_marks(step.__code__)
+    return type(step).__qualname__
+
+
+class HeldValues:
+    """The variables that a step reads, such as a map of labels. Those that it changes are its counters and logs."""
+
+    def __init__(self, step: Any) -> None:
+        self._step = step
+        self._at_start = self._digests()
+
+    @functools.cached_property
+    def unchanged(self) -> dict[str, str]:
+        """Ask once the step has run."""
+        return dict(self._digests().items() & self._at_start.items())
+
+    def first_change(self, earlier: Mapping[str, str]) -> str | None:
+        return next((name for name, digest in earlier.items() if self._at_start.get(name) != digest), None)
+
+    def _digests(self) -> dict[str, str]:
+        found = {}
+        for name, value in _variables_of(self._step).items():
+            if isinstance(value, nn.Module):
+                found[name] = Digest(model_marks(value)).text()
+            elif isinstance(value, set | frozenset):  # Each process has its own order for them.
+                found[name] = Digest(sorted(map(repr, value))).text()
+            elif isinstance(value, _SETTINGS) or dataclasses.is_dataclass(value):
+                found[name] = Digest(value).text()
+        return found
+
+
+def _variables_of(step: Any) -> dict[str, Any]:
+    if isinstance(step, functools.partial):
+        return _variables_of(step.func) | {"arguments": step.args} | step.keywords
     if isinstance(step, types.MethodType):
-        return [step_marks(step.__func__), step_marks(step.__self__)]
+        return _variables_of(step.__func__) | _variables_of(step.__self__)
     if not isinstance(step, types.FunctionType):
-        return [type(step).__qualname__, _held_marks(getattr(step, "__dict__", {}).values())]
-    names = inspect.getclosurevars(step)
-    shared = [value for value in names.globals.values() if isinstance(value, nn.Module | Tensor)]
-    return [_code_marks(step.__code__), _held_marks([*(step.__defaults__ or ()), *names.nonlocals.values(), *shared])]
+        own = {} if isinstance(step, nn.Module) else getattr(step, "__dict__", {})
+        return {"self": step} | own
+    defaults = {name: part.default for name, part in inspect.signature(step).parameters.items()}
+    shared = {name: step.__globals__[name] for name in _names_in(step.__code__) if name in step.__globals__}
+    return shared | defaults | dict(inspect.getclosurevars(step).nonlocals)
 
 
-def _held_marks(values: Iterable[Any]) -> list[Any]:
-    kept = [value for value in values if isinstance(value, (*_PLAIN, nn.Module))]
-    return [model_marks(value) if isinstance(value, nn.Module) else value for value in kept]
+def _names_in(code: types.CodeType) -> set[str]:
+    """The globals that it reads, also within its comprehensions."""
+    own = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+    return own.union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
 
 
 def _code_marks(code: types.CodeType) -> list[Any]:

@@ -1,14 +1,14 @@
 """Cuts what `write_shards` is given into batches, each with its ids, before any model has run."""
 
 import base64
-import inspect
+import copy
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from torchcal._core.errors import RefusalError
@@ -18,6 +18,7 @@ from torchcal._data.arguments import aligned_arguments, runs_user_code
 from torchcal._data.causal_lm import causal_lm_step
 from torchcal._data.class_names import Naming
 from torchcal._data.forms import check_iterable, input_batches, is_arrays
+from torchcal._data.model import names_argument
 from torchcal._data.outputs import form_of
 from torchcal._data.pages import stored_shards
 from torchcal._data.reading import Reading
@@ -84,6 +85,10 @@ def _of_batches(data: Iterable[Any], ids: Any, reading: Reading) -> Iterator[Inp
     n_real_batches = None
     if isinstance(data, DataLoader) and (sampler := distributed_sampler(data)) is not None:
         data, n_real_batches = _without_padding(data, sampler)
+    if isinstance(data, DataLoader) and data.persistent_workers:
+        # Workers that are left from an earlier epoch would draw other random numbers than a new process does.
+        data = copy.copy(data)
+        data._iterator = None
     for number, raw in enumerate(data):
         yield _with_ids(raw, ids, reading)._replace(is_padding=number == n_real_batches)
 
@@ -91,7 +96,8 @@ def _of_batches(data: Iterable[Any], ids: Any, reading: Reading) -> Iterator[Inp
 def distributed_sampler(data: Any) -> "DistributedSampler[Any] | None":
     if not isinstance(data, DataLoader):
         return None
-    sampler = data.sampler if data.batch_sampler is None else getattr(data.batch_sampler, "sampler", None)
+    sampler = data.sampler if data.batch_sampler is None else data.batch_sampler
+    sampler = getattr(sampler, "sampler", sampler)
     return sampler if isinstance(sampler, DistributedSampler) else None
 
 
@@ -102,7 +108,7 @@ def _without_padding(loader: "DataLoader[Any]", sampler: "DistributedSampler[Any
     if len(sampler) <= n_own:
         return loader, None
     order = order_of(loader)
-    if loader.batch_sampler is None:
+    if loader.batch_sampler is None and loader.sampler is sampler:
         return loader, n_own
     if sum(map(len, order)) <= n_own:  # The loader drops its last batch.
         return loader, None
@@ -124,7 +130,7 @@ def _with_ids(raw: Any, key: Any, reading: Reading) -> Input:
         )
 
     has_own_step = reading.step not in (None, causal_lm_step)
-    if has_own_step or (is_in_dict and _takes(reading.model, key)):
+    if has_own_step or (is_in_dict and names_argument(reading.model, key)):
         return Input(raw, raw[key])
     if is_in_dict:
         return Input({name: value for name, value in raw.items() if name != key}, raw[key])
@@ -139,20 +145,16 @@ def _usual_key(raw: Any, reading: Reading) -> str | None:
     return next((key for key in keys if key in raw), None)
 
 
-def _takes(model: nn.Module | None, key: Any) -> bool:
-    if model is None or isinstance(model, torch.jit.ScriptModule):
-        return False
-    return key in inspect.signature(getattr(model, "module", model).forward).parameters
-
-
 def as_ids(values: Any) -> Ids:
     """Numbers stay numbers, and anything else becomes text."""
+    if getattr(values, "ndim", 1) == 0 or isinstance(values, str) or not isinstance(values, Iterable):
+        raise RefusalError("shape", "A batch must have an id for each sample. Put single samples in a DataLoader.")
     if isinstance(values, Tensor):
         return Ids(values.detach(), False)
     if getattr(values, "dtype", np.dtype(object)).kind in "biuf":
         return Ids(torch.from_numpy(np.array(values)), False)
     items = [item.item() if isinstance(item, Tensor) and item.ndim == 0 else item for item in values]
-    if isinstance(values, str) or any(isinstance(item, Tensor | list | tuple | Mapping) for item in items):
+    if any(isinstance(item, Tensor | list | tuple | Mapping) for item in items):
         raise RefusalError("shape", "ids must be one number or one text for each sample. Join their parts into a text.")
     if all(isinstance(item, numbers.Integral) for item in items):
         for dtype in (np.int64, np.uint64):

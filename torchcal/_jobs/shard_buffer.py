@@ -13,7 +13,7 @@ from torchcal._core.linear_logits import LinearLogits
 from torchcal._core.precision import HOST, is_masked
 from torchcal._data.batch import Batch, check_floating
 from torchcal._data.spec import mismatch
-from torchcal._jobs.digests import Digest, Heads, joined_text
+from torchcal._jobs.digests import Digest, Heads, HeldValues, joined_text
 from torchcal._jobs.folder import Job
 from torchcal._jobs.inputs import Ids
 from torchcal._jobs.shard_files import Record, store_head, write_shard
@@ -48,6 +48,7 @@ class ShardBuffer:
         name_of: Callable[[int], str],
         first_number: int,
         record: Record,
+        held: HeldValues,
         shard_bytes: int,
         dtype: torch.dtype | None,
     ) -> None:
@@ -56,6 +57,7 @@ class ShardBuffer:
         self._name_of = name_of
         self._numbers = itertools.count(first_number)
         self._record = record
+        self._held = held
         self._shard_bytes = shard_bytes
         self._dtype = dtype
 
@@ -91,7 +93,8 @@ class ShardBuffer:
         for device in self._devices:
             torch.cuda.current_stream(device).synchronize()
         if any(part.overflows for part in parts):
-            raise RefusalError("overflow", f"dtype {self._dtype} cannot hold outputs as large as these. Leave it out.")
+            text = f"dtype {self._dtype} cannot hold outputs this large, or probabilities this small. Leave it out."
+            raise RefusalError("overflow", text)
 
         contents = parts[0].contents
         tensors = {}
@@ -100,6 +103,7 @@ class ShardBuffer:
             tensors[name] = Streamed.of(*(of_one_width(pieces) if name in contents.text else pieces))
         n_rows = next(iter(tensors.values())).shape[0]
         record = self._record | {"data": joined_text(digests), "batches": len(digests), "rows": n_rows}
+        record["held"] = self._held.unchanged
         number = next(self._numbers)
         write_shard(self._job, self._name_of(number), (self._job.ranks.rank, number), tensors, contents, record)
         self._record.pop("random", None)  # Only the first shard needs it.
@@ -129,7 +133,10 @@ class ShardBuffer:
         narrow = outputs.to(self._dtype)
         if not has_masks:
             return narrow, (narrow.isinf() & outputs.isfinite()).any()
-        return narrow.masked_fill(is_masked(outputs), -torch.inf), (narrow.isposinf() & outputs.isfinite()).any()
+        overflows = (narrow.isposinf() & outputs.isfinite()).any()
+        may_be_probabilities = ((outputs >= 0) & (outputs <= 1)).all()
+        underflows = may_be_probabilities & ((narrow == 0) & (outputs > 0)).any()
+        return narrow.masked_fill(is_masked(outputs), -torch.inf), overflows | underflows
 
     def _copied(self, values: Tensor) -> Tensor:
         """The loader or the model may reuse its memory. A copy from a GPU is whole only once its stream is."""

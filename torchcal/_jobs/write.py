@@ -24,7 +24,15 @@ from torchcal._data.reading import Reading
 from torchcal._data.spec import Spec
 from torchcal._data.stored import own_part
 from torchcal._data.transfer import unsharded
-from torchcal._jobs.digests import Digest, autocast_marks, is_sharded_model, joined_text, model_marks, step_marks
+from torchcal._jobs.digests import (
+    Digest,
+    HeldValues,
+    autocast_marks,
+    is_sharded_model,
+    joined_text,
+    model_marks,
+    step_code,
+)
 from torchcal._jobs.folder import Job, Plan, running
 from torchcal._jobs.inputs import Input, as_ids, distributed_sampler, inputs_of, random_states, restore_random_states
 from torchcal._jobs.shard_buffer import ShardBuffer
@@ -92,7 +100,8 @@ def write_shards(
     with ranks.failing_together():
         check_choice("dtype", dtype, (torch.float16, torch.bfloat16, torch.float32, torch.float64, None))
         batch_size = check_integer("batch_size", batch_size, 1)
-        reading = Reading(model=check_model(model), output=check_output(output), step=step, batch_size=batch_size)
+        model = check_model(model)
+        reading = Reading(model=model, output=check_output(output), step=step, batch_size=batch_size)
         shard_bytes = parse_bytes("shard_size", shard_size)
         folder = located(path)
         bar = Progress(progress, ranks)
@@ -104,9 +113,10 @@ def write_shards(
         with ranks.failing_together():
             record: Record = {
                 "weights": Digest(model_marks(model)).text(),
-                "settings": Digest([str(dtype), output, step and step_marks(step), autocast_marks()]).text(),
+                "settings": Digest([str(dtype), output, step_code(step), autocast_marks()]).text(),
             }
-            finished = _finished_shards(job, name_of, record)
+            held = HeldValues(step)
+            finished = _finished_shards(job, name_of, record, held)
             if finished:
                 restore_random_states(data, finished[0].record.get("random", []))
             else:
@@ -116,7 +126,7 @@ def write_shards(
             start = _Start.of(model, data, first, finished)
         n_skipped = _agreed_start(start, ranks)
 
-        buffer = ShardBuffer(job, name_of, len(finished), record, shard_bytes, dtype)
+        buffer = ShardBuffer(job, name_of, len(finished), record, held, shard_bytes, dtype)
         with job.working():
             _work(job, itertools.chain(first, inputs), reading, finished, n_skipped, buffer)
     return Shards(folder)
@@ -132,7 +142,7 @@ def _plan_for(ranks: Ranks) -> Plan:
     return Plan(lambda name: re.fullmatch(rf"torchcal-{of_rank}\d+\.safetensors", name) is not None)
 
 
-def _finished_shards(job: Job, name_of: Callable[[int], str], record: Record) -> list[Earlier]:
+def _finished_shards(job: Job, name_of: Callable[[int], str], record: Record, held: HeldValues) -> list[Earlier]:
     """This rank's, up to the first that is missing."""
     finished = []
     for number in itertools.count():
@@ -142,6 +152,8 @@ def _finished_shards(job: Job, name_of: Callable[[int], str], record: Record) ->
         for key in ("weights", "settings"):
             if earlier.record.get(key) != record[key]:
                 raise job.other_job(f"other {key}")
+        if (name := held.first_change(earlier.record["held"])) is not None:
+            raise job.other_job(f"other settings (the value of {name} in step)")
         finished.append(earlier)
     return finished
 
@@ -156,6 +168,8 @@ class _Start(NamedTuple):
     first_ids: str | None
     turn: tuple[int, int] | None
     """The rank and the number of replicas that its `DistributedSampler` was given."""
+    shuffle: tuple[int, ...] | None
+    """What decides the order that the sampler deals out, which must be the same on all ranks."""
 
     @staticmethod
     def of(model: nn.Module | None, data: Any, first: list[Input], finished: list[Earlier]) -> "_Start":
@@ -167,6 +181,7 @@ class _Start(NamedTuple):
             parameters=None if is_sharded_model(model) else Digest(parameters).text(),
             first_ids=Digest(first[0]).text() if has_own_ids else None,
             turn=None if sampler is None else (sampler.rank, sampler.num_replicas),
+            shuffle=None if sampler is None else (sampler.seed + sampler.epoch,) * sampler.shuffle,
         )
 
 
@@ -183,11 +198,12 @@ def _agreed_start(own: _Start, ranks: Ranks) -> int:
     first_ids = [start.first_ids for start in starts if start.first_ids is not None]
     turns = [start.turn for start in starts if start.turn is not None]
     are_dealt_once = sorted(turns) == [(rank, len(turns)) for rank in range(len(turns))]
+    are_dealt_once &= len({start.shuffle for start in starts if start.turn is not None}) <= 1
     if len(set(first_ids)) < len(first_ids) or not (are_dealt_once or all(turn == (0, 1) for turn in turns)):
         raise RefusalError(
             "same_rows",
             "The ranks do not each have their own share of the samples, so some would be stored twice or not at all. "
-            "Give the loader a DistributedSampler whose ranks are those of process_group.",
+            "Give the loader a DistributedSampler whose ranks are those of process_group, with one seed for all.",
         )
     return own.n_finished
 

@@ -5,7 +5,9 @@ Every function of a back end takes a block of logits, softmax ones unless it say
 
 import functools
 import importlib
+import math
 import os
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, cast
 
 import torch
@@ -78,6 +80,23 @@ class RowScores(NamedTuple):
     correct: Tensor
     """The target probability of the first class that has the top score."""
     nll: Tensor
+
+
+class MapForm(NamedTuple):
+    """A temperature or a vector, as it was fitted on softmax logits."""
+
+    values: Mapping[str, Tensor]
+    """The divisor, or the weight and the bias."""
+    width: int
+    """0 for any."""
+    center: bool = True
+    depth: float = math.inf
+    doubts_logits: bool = False
+    """Logits that may be probabilities must go the caller's own way, to be looked at."""
+
+
+ReadyMap = Callable[[Tensor, Mapping[str, Any]], Tensor | None]
+"""Takes plain logits, and the module's buffers as they are now. None sends the caller its own way."""
 
 
 class Backend(Protocol):
@@ -160,6 +179,9 @@ class Backend(Protocol):
     def spline_sums(self, block: Block, parameters: Tensor) -> Tensor | None:
         """As `native/spline.h` says."""
 
+    def ready_map(self, form: MapForm) -> ReadyMap | None:
+        """`divided` or `vector_mapped` for (n, K) logits, with all that the fit decides bound in."""
+
     def divided(self, logits: Tensor, divisor: Tensor, keeps_winner: bool) -> Tensor | None:
         """`TemperatureScaler`'s map, of logits with their classes last. Independent ones have no winner to keep."""
 
@@ -185,7 +207,8 @@ def backend(device: torch.device | str = "cpu") -> str:
     """The name of the back end that serves a device: "native", "triton" or "torch".
 
     A CPU gets "native" if a C compiler was at hand when torchcal was installed, and CUDA gets "triton" if Triton is
-    installed and has not failed. The environment variable TORCHCAL_BACKEND overrides the choice.
+    installed and has not failed. The environment variable TORCHCAL_BACKEND overrides the choice. A
+    calibrator's `forward` reads it on its first call.
 
     Each gives the same bits on every run. float64 logits, bins of soft labels, matrix products and the effects of
     segments always use torch. A Triton kernel compiles on its first use, and one that sums is then compared with torch.

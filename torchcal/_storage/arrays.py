@@ -81,7 +81,7 @@ def to_tensor(name: str, values: Any) -> Tensor:
         with torch._C.DisableTorchFunctionSubclass():
             if values.layout != torch.strided or values.is_nested or values.is_complex():
                 raise TypeError(f"{name} must be a dense tensor of real numbers. Convert or pad it first.")
-            return values.detach()
+            return values.dequantize() if values.is_quantized else values.detach()
     if np.ma.is_masked(values):
         raise ValueError(
             f"{name} must have no masked entries here. Fill them: with -inf for a class that is not possible, or with "

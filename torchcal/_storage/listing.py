@@ -5,6 +5,7 @@ import functools
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -72,7 +73,12 @@ def _places_of(path: Location) -> dict[Location, bool]:
     matches = matches_of(path) if re.search(r"[*?\[]", str(path)) else {}
     if not matches:
         raise FileNotFoundError(f"{path} does not exist or is not a file.")
-    return {place: is_folder for place, is_folder in matches.items() if not is_hidden(place.name)}
+    spelt_out = set(Path(path).parts)
+
+    def is_shown(place: Location) -> bool:
+        return not any(is_hidden(part) for part in Path(place).parts if part not in spelt_out)
+
+    return {place: is_folder for place, is_folder in matches.items() if is_shown(place)}
 
 
 def _single_file(file: Location) -> Member:

@@ -125,7 +125,7 @@ def _remote_entry(file: Url, info: dict[str, Any]) -> Entry:
 
 def is_hidden(name: str) -> bool:
     """Whether readers pass over this relative path, as they do `_temporary/` and `.ipynb_checkpoints/`."""
-    return any(part.startswith((".", "_")) for part in name.split("/"))
+    return any(part.startswith((".", "_")) and not re.match("_[^.]*=", part) for part in name.split("/"))
 
 
 def files_in(folder: Location, deep: bool = True) -> dict[str, Entry]:
@@ -135,8 +135,15 @@ def files_in(folder: Location, deep: bool = True) -> dict[str, Entry]:
 
 
 def _local_files(folder: Path, deep: bool) -> Iterator[tuple[str, Entry]]:
-    for parent, subfolders, names in os.walk(folder):
-        subfolders[:] = [name for name in subfolders if deep and not is_hidden(name)]
+    visited = set()
+    for parent, subfolders, names in os.walk(folder, followlinks=True):
+        # Real folders come first, so that their rows keep their own names.
+        shown = [name for name in subfolders if deep and not is_hidden(name)]
+        subfolders[:] = sorted(shown, key=lambda name: os.path.islink(os.path.join(parent, name)))
+        if os.path.realpath(parent) in visited:  # As through a link named latest, or one that leads in a circle.
+            subfolders.clear()
+            continue
+        visited.add(os.path.realpath(parent))
         for file in (Path(parent, name) for name in names):
             try:
                 entry = entry_of(file)

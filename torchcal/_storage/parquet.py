@@ -80,4 +80,10 @@ class ParquetPart:
             self.file.open("rb") if isinstance(self.file, Url) else pa.OSFile(str(self.file)) as stream,
             naming_damage(self.file),
         ):
-            yield pq.ParquetFile(stream, metadata=self.metadata, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+            yield pq.ParquetFile(
+                stream,
+                metadata=self.metadata,
+                buffer_size=_BUFFER_BYTES,
+                pre_buffer=False,
+                coerce_int96_timestamp_unit="us",  # As Spark has them. In nanoseconds, the year 9999 would overflow.
+            )

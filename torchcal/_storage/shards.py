@@ -151,6 +151,13 @@ class Shards:
     def _read_head(self) -> Any:
         return head_reader()
 
+    def _n_samples(self) -> int:
+        if not self._is_parquet():
+            return sum(shard.scores.n_samples for shard in self._array_shards())
+        from torchcal._storage.parquet import ParquetPart
+
+        return sum(map(len, map(ParquetPart, self._members())))
+
     def _column(self, name: str) -> Any:
         """One value for each sample, as NumPy holds them."""
         if self._is_parquet():

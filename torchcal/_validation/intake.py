@@ -19,6 +19,7 @@ from torchcal._data.reader import Checked, Reader
 from torchcal._data.rows import Rows, Summary
 from torchcal._data.signs import ProbabilitySigns
 from torchcal._data.spec import Layout, Spec
+from torchcal._data.upsampling import at_mask_size
 from torchcal._measures.scorecard import scorecard_summary
 from torchcal._validation.scoring import sums_before_and_after
 from torchcal._validation.settings import Settings
@@ -87,7 +88,7 @@ class Intake:
 
     def _start(self, spec: Spec) -> None:
         self._reader = Reader(spec, any_width=self._any_width, grouping=self._grouping, max_memory=self._max_memory)
-        self._collector = Collector(self._reader, self._max_memory, self._summary)
+        self._collector = Collector(self._reader, self._max_memory, self._summary, may_drop_rows=self._any_width)
 
     @property
     def layout(self) -> Layout | None:
@@ -124,7 +125,8 @@ class Intake:
         batch = Batch(logits, labels, name=name, memory=row_format.memory)
         if 0 < n_samples < len(logits) and logits.ndim <= 2:
             batch = replace(batch, lengths=_even_lengths(len(logits), n_samples))
-        self._collect(self._reader.take(batch, poll=True))
+        for tile in at_mask_size(batch, self._reader):
+            self._collect(self._reader.take(tile, poll=True))
 
     def check_sample(self) -> None:
         """A collective, after the few batches of a sanity check: raise what is wrong with any rank's rows."""

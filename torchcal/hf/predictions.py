@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from torchcal._core.errors import RefusalError
+from torchcal._data.batches import with_ignored
 from torchcal._data.causal_lm import refuse_unshifted
-from torchcal._data.model import spec_for
+from torchcal._data.model import label_that_loss_ignores, spec_for
 from torchcal._data.outputs import form_of, named_logits
 from torchcal._data.spec import Spec
 from torchcal._storage.arrays import to_outputs, to_tensor
@@ -27,6 +28,7 @@ class PredictionReader:
         self._shifts = causal_lm
         """Whether position t predicts label t + 1, once that is known."""
         self._link = link
+        self._ignored_by_loss = None if link is None else label_that_loss_ignores(link.model)
 
     def read(self, predictions: Any, label_ids: Any, inputs: Any) -> tuple[Tensor, Tensor, RowFormat]:
         logits, labels = self._tensors(predictions, label_ids)
@@ -45,8 +47,9 @@ class PredictionReader:
         tokens = inputs.get("input_ids") if isinstance(inputs, Mapping) else inputs
         if tokens is not None and self._causal_lm is None and not self._shifts:
             refuse_unshifted(to_tensor("inputs", tokens), labels, logits, "Pass causal_lm=True.")
-        if spec.ignore_index not in (None, IGNORED):  # The Trainer pads with -100 whatever the model ignores.
-            labels = labels.long().masked_fill(labels == spec.ignore_index, IGNORED)
+        if spec.ignore_index is not None:  # The Trainer pads with -100 whatever the model ignores.
+            for label in (spec.ignore_index, self._ignored_by_loss):
+                labels = with_ignored(labels, label, IGNORED)
             spec = replace(spec, ignore_index=IGNORED)
         return logits, labels, RowFormat(spec, are_logits=self._gives_logits())
 

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from torchcal._calibrators.base import Calibrator
-from torchcal._calibrators.fold import checked_scaler, fold, logits_on, plain_copy, require_own_weights
+from torchcal._calibrators.fold import comparable, fold, links_and_net, logits_on, plain_copy, require_own_weights
 from torchcal._calibrators.temperature import TemperatureScaler
 from torchcal._core.pickles import public
 from torchcal._core.sampled_digest import sampled_digest
 from torchcal._core.version import __version__
 from torchcal._data.heads import SOFTCAP_NAMES
-from torchcal._data.outputs import Output
 from torchcal._storage.atomic import PathLike
 
 _MULTILABEL = "multi_label_classification"
@@ -24,13 +23,13 @@ _MULTILABEL = "multi_label_classification"
 def save_pretrained(
     net: Calibrator, folder: PathLike, example: Any, *, model: nn.Module | None = None, tokenizer: Any = None
 ) -> None:
-    """Fold a scaler into a copy of the model's last layer, and save that for `from_pretrained` and `pipeline`.
+    """Fold a calibrator into a copy of the model's last layer, and save that for `from_pretrained` and `pipeline`.
 
     The copy is in float32, with any LoRA adapter merged, and a tied head untied. Its config gains `calibration`, a list
     with the description of each map that was folded in. One that is listed there already is not folded again.
 
     Args:
-        net: A fitted `TemperatureScaler`, `VectorScaler` or `MatrixScaler`.
+        net: A calibrator or a chain that `fold_into_linear` takes.
         example: A batch of the model's inputs, such as a tokenizer's. It finds the layer and checks the result.
         model: The model, if `net` is a bare layer, as `CalibrationMetrics.calibrator` is.
         tokenizer: A tokenizer or processor to save beside it, which `pipeline` needs.
@@ -50,40 +49,58 @@ def save_pretrained(
         >>> transformers.AutoConfig.from_pretrained("calibrated").calibration[0]["kind"]
         'temperature'
     """
-    model = getattr(net, "model", None) if model is None else model
-    if not hasattr(model, "save_pretrained") or model is None:
+    links, model = links_and_net(net, model)
+    if model is None or not hasattr(model, "save_pretrained"):
         raise TypeError("There is no Hugging Face model to save. Wrap it in the calibrator, or pass it as model=.")
-    scaler, folded = checked_scaler(net), plain_copy(model).float()
+    folded = plain_copy(model).float()
     expected, was_tied = logits_on(folded, example, net.output), _untie(folded)
     folded = _merged(folded)
-    record = json.loads(json.dumps(net._description()))
-    record["values"] = sampled_digest(net._fitted_values().values())
-    del record["model"]  # The fingerprint is of the weights before folding.
-    if isinstance(net, TemperatureScaler):
-        record["temperature"] = net.temperature
-    earlier, keys = getattr(folded.config, "calibration", []), set(folded.state_dict())
-    if not any(_is_same_map(record, other) for other in earlier):
-        require_own_weights(net, model)
-        expected = net.calibrate(expected)
-        is_language_model = isinstance(net, TemperatureScaler) and type(folded.get_output_embeddings()) is nn.Linear
-        if is_language_model:
-            _divide_head(folded, record["temperature"])
-        else:
-            fold(scaler, folded, example, copied=lambda own: own)
-        if added := folded.state_dict().keys() - keys:
-            raise ValueError(
-                f"{type(net).__name__} needs a bias, {min(added)!r}, which {type(model).__name__} lacks and "
-                "from_pretrained would drop. Use TemperatureScaler, or keep the wrapper and save it with net.save."
-            )
+    for link in links:
+        record = _record_of(link)
+        earlier = getattr(folded.config, "calibration", [])
+        if any(_is_same_map(record, other) for other in earlier):
+            continue
+        require_own_weights(link, model)
+        if link.output == net.output:
+            expected = link.calibrate(expected)
+        _fold_in(link, folded, example)
         folded.config.calibration = [*earlier, {"library": f"torchcal {__version__}", **record}]
+
     if was_tied or hasattr(model, "peft_config") or folded.get_output_embeddings() is not None:
-        _check_reloading(folded, example, net.output, expected)
+        _check_reloading(folded, example, net, expected)
     # Otherwise a pipeline would apply a softmax, or for one logit nothing.
-    if net._spec.task == "multilabel" or (net._spec.layout is not None and net._spec.layout.sigmoid):
+    if any(map(_is_for_a_sigmoid, links)):
         folded.config.problem_type = _MULTILABEL
     folded.save_pretrained(folder)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
+
+
+def _record_of(link: Calibrator) -> dict[str, Any]:
+    record: dict[str, Any] = json.loads(json.dumps(link._description()))
+    record["values"] = sampled_digest(link._fitted_values().values())
+    del record["model"]  # The fingerprint is of the weights before folding.
+    if isinstance(link, TemperatureScaler):
+        record["temperature"] = link.temperature
+    return record
+
+
+def _fold_in(link: Calibrator, model: Any, example: Any) -> None:
+    keys = set(model.state_dict())
+    if isinstance(link, TemperatureScaler) and type(model.get_output_embeddings()) is nn.Linear:
+        _divide_head(model, link.temperature)
+    else:
+        fold(link, model, example)
+    if added := model.state_dict().keys() - keys:
+        raise ValueError(
+            f"{type(link).__name__} needs a bias, {min(added)!r}, which {type(model).__name__} lacks and "
+            "from_pretrained would drop. Use TemperatureScaler, or keep the wrapper and save it with net.save."
+        )
+
+
+def _is_for_a_sigmoid(link: Calibrator) -> bool:
+    layout = link._spec.layout
+    return link._spec.task == "multilabel" or (layout is not None and layout.sigmoid)
 
 
 def _merged(model: Any) -> Any:
@@ -130,7 +147,7 @@ def _divide_head(model: Any, temperature: float) -> None:
             setattr(config, name, getattr(config, name) / temperature)
 
 
-def _check_reloading(model: Any, example: Any, output: Output, expected: Tensor) -> None:
+def _check_reloading(model: Any, example: Any, net: Calibrator, expected: Tensor) -> None:
     """Some architectures compute otherwise once they are told that they are untied, or tie again regardless."""
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
@@ -138,7 +155,8 @@ def _check_reloading(model: Any, example: Any, output: Output, expected: Tensor)
         for name, values in model.named_buffers():  # A cast rounds those that are not saved, such as rotary angles.
             if name not in saved and name in dict(loaded.named_buffers()):
                 loaded.get_buffer(name).data = values.cpu()
-        found, expected = logits_on(loaded, example, output).cpu(), expected.cpu()
+        found = logits_on(loaded, example, net.output)
+    found, expected = comparable(net, found.cpu()), comparable(net, expected.cpu())
     if not torch.allclose(found, expected, rtol=1e-3, atol=1e-3 * float(expected.nan_to_num(neginf=0).std())):
         raise ValueError(
             f"{type(model).__name__} does not give the calibrated logits once it is merged or untied, saved and "

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.segment import SegmentScaler
-from torchcal._cli.from_arrays import segment_name, stored_scores
+from torchcal._cli.from_arrays import is_read_as_table, segment_name, stored_scores
 from torchcal._cli.options import Options
 from torchcal._cli.outputs import PREFIX, check_apply_output
 from torchcal._cli.predictions import Predictions
@@ -27,7 +27,7 @@ from torchcal._cli.tables import blanks
 from torchcal._cli.tables.appending import write_with_columns
 from torchcal._cli.tables.cells import Values, decimal_mark
 from torchcal._cli.tables.columns import find_score_columns, score_patterns
-from torchcal._cli.tables.formats import TABLE_SUFFIXES, format_of, is_table
+from torchcal._cli.tables.formats import TABLE_SUFFIXES, format_of
 from torchcal._cli.tables.from_table import open_table, read_scores
 from torchcal._cli.tables.names import listed, name_key
 from torchcal._cli.tables.segments import read_segments
@@ -69,7 +69,7 @@ def run(args: Namespace) -> Outcome:
     _check_segments(calibrator, flags)
 
     job = _Job(calibrator, options, args.output, args.write)
-    counts = _apply_to_table(job) if is_table(options.file) else _apply_to_arrays(job)
+    counts = _apply_to_table(job) if is_read_as_table(options) else _apply_to_arrays(job)
 
     fields = {
         "method": calibrator._kind,
@@ -129,7 +129,8 @@ def _count_unseen(calibrator: Calibrator, predictions: Predictions) -> int:
 def _apply_to_arrays(job: _Job) -> _Counts:
     predictions = stored_scores(job.options)
     n_unseen = _count_unseen(job.calibrator, predictions)
-    is_as_stored = isinstance(predictions.scores, Shards) and job.options.scale is None and not predictions.segments
+    is_as_stored = isinstance(predictions.scores, Shards) and job.options.scale is None
+    is_as_stored &= not any(Path(name).is_file() for name in job.options.by)
     if is_as_stored and _is_a_folder(job.output):
         return _Counts(_apply_to_shards(job, predictions), 0, n_unseen)
     n_rows = 0
@@ -156,7 +157,7 @@ def _apply_to_shards(job: _Job, predictions: Predictions) -> int:
     options: dict[str, Any] = {"device": job.options.device, "progress": job.options.progress}
     source = cast(Shards, predictions.scores)
     written = apply_to_shards(job.calibrator, source, job.output, probabilities=job.written == "probs", **options)
-    return sum(shard.scores.n_samples for shard in written)
+    return written._n_samples()
 
 
 def _write_parts(job: _Job, parts: Iterator[Part]) -> None:

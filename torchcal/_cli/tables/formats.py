@@ -1,5 +1,6 @@
 """Which paths are tables, of which format, and how large they may be."""
 
+import re
 from pathlib import Path
 
 from torchcal._core.errors import RefusalError
@@ -31,7 +32,8 @@ def format_of(path: Path) -> str:
 def is_table(path: Path) -> bool:
     """False for an array file or a folder of shards. A path that is none of the three is refused."""
     if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist.")
+        remedy = " URLs and globs are read only from Python." if re.search(r":/|\*", path.as_posix()) else ""
+        raise FileNotFoundError(f"{path} does not exist.{remedy}")
     if path.is_dir():
         visible = (file for file in path.iterdir() if not is_hidden(file, path))
         has_arrays = any(file.suffix.lower() in ARRAY_SUFFIXES for file in visible)

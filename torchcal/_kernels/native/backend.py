@@ -3,9 +3,6 @@
 The C has no torch headers, and is built for AVX-512, AVX2 and any processor, chosen at run time. It reads float32,
 bfloat16 and float16 with any strides, and releases the GIL. Its result does not depend on the number of threads. Those
 are torch's own OpenMP team if there is one, since that would otherwise spin beside ours.
-
-With no gradient to record, it also makes the `forward` of temperature and vector scaling on contiguous float32 logits.
-A mask or a near tie for the top sends the batch the general way.
 """
 
 import math
@@ -15,9 +12,13 @@ from torch import Tensor
 
 from torchcal._core.bins import N_BIN_SUMS
 from torchcal._core.block import Block
-from torchcal._core.precision import HOST, PLAIN_TYPES, constant, is_free_to_read, records_gradient
+from torchcal._core.precision import HOST, is_free_to_read
 from torchcal._kernels.backends import N_RESIDUAL_SUMS, N_SQUARES, RowScores, sums_per_scale
 from torchcal._kernels.native import _compiled
+from torchcal._kernels.native.maps import divided as divided
+from torchcal._kernels.native.maps import ready_map as ready_map
+from torchcal._kernels.native.maps import vector_mapped as vector_mapped
+from torchcal._kernels.native.processor import fastest_set
 from torchcal._kernels.torch_ops import backend as torch_backend
 from torchcal._kernels.torch_ops.backend import check_rows as check_rows
 from torchcal._kernels.torch_ops.backend import class_weights as class_weights
@@ -27,15 +28,10 @@ from torchcal._kernels.torch_ops.backend import matrix_sums as matrix_sums
 from torchcal._kernels.torch_ops.backend import raw_sums as raw_sums
 from torchcal._kernels.torch_ops.backend import sum_by_bin as sum_by_bin
 
-INSTRUCTION_SETS = _compiled.instruction_sets()
-"""Those that this processor has. The last, which is the fastest, is used."""
-
 # As in job.h.
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_SOFTMAX_SUMS, _VECTOR_SUMS, _DIVIDE, _VECTOR_MAP, _SPLINE_SUMS = range(5)
-_SIGMOID_SUMS, _RESIDUAL_SUMS, _CLASSWISE_SUMS, _KNOT_SUMS = range(5, 9)
-_ORDINARY = (1e-6, 1e6)
-"""Between these temperatures, logits that the C finds safe to divide neither overflow nor underflow."""
+_SOFTMAX_SUMS, _VECTOR_SUMS = range(2)
+_SPLINE_SUMS, _SIGMOID_SUMS, _RESIDUAL_SUMS, _CLASSWISE_SUMS, _KNOT_SUMS = range(4, 9)
 
 
 def can_read(scores: Tensor) -> bool:
@@ -134,48 +130,6 @@ def row_scores(block: Block, scale: float) -> RowScores:
     return RowScores(*rows)
 
 
-def divided(logits: Tensor, divisor: Tensor, keeps_winner: bool) -> Tensor | None:
-    """z / T; None if a row has a finite mask, or a runner-up that rounding could merge with its top."""
-    if not (keeps_winner and _can_map(logits) and _is_at_hand(divisor)):
-        return None
-    if not _ORDINARY[0] < divisor.item() < _ORDINARY[1]:
-        return None
-    if _can_write(logits, divisor):
-        return _mapped(_DIVIDE, logits, divisor, False)
-    return None if _call(_DIVIDE, (1,), logits.reshape(-1, logits.shape[-1])).item() else logits / divisor
-
-
-def vector_mapped(logits: Tensor, weight: Tensor, bias: Tensor, center: bool, depth: float) -> Tensor | None:
-    """weight * u + bias; None if a logit may be a mask, `depth` below another or 0, or torch would do better."""
-    if not _can_map(logits) or not _can_write(logits, weight, bias):
-        return None
-    parameters = torch.cat([weight, bias, constant((depth,), torch.float64, HOST)]).view(2 * logits.shape[-1] + 1)
-    return _mapped(_VECTOR_MAP, logits, parameters, center)
-
-
-def _can_map(logits: Tensor) -> bool:
-    """`mapping_backend` has seen to it that no tracer is at work."""
-    return logits.dtype == torch.float32 and logits.is_cpu and not logits.is_neg()
-
-
-def _is_at_hand(values: Tensor) -> bool:
-    """`is_free_to_read`, without asking again for tracers."""
-    return type(values) in PLAIN_TYPES and values.is_cpu
-
-
-def _can_write(logits: Tensor, *values: Tensor) -> bool:
-    """Whether C may make the result, which no gradient would reach."""
-    for part in values:
-        if part.dtype != torch.float64 or not _is_at_hand(part):
-            return False
-    return logits.is_contiguous() and not records_gradient(logits, *values)
-
-
-def _mapped(kernel: int, logits: Tensor, parameters: Tensor, center: bool) -> Tensor | None:
-    out, rows = torch.empty_like(logits), logits if logits.ndim == 2 else logits.view(-1, logits.shape[-1])
-    return None if _call(kernel, (1,), rows, out=out, parameters=parameters, center=center).item() else out
-
-
 def _call(
     kernel: int,
     shape: tuple[int, ...],
@@ -202,7 +156,7 @@ def _call(
         squares, out = out, None
     sums = torch.empty(shape if squares is None else size + 2 * n_derived, dtype=torch.float64, device=HOST)
     _compiled.call(
-        *(kernel, len(INSTRUCTION_SETS) - 1, torch.get_num_threads(), sums.data_ptr(), sums.numel()),
+        *(kernel, fastest_set(), torch.get_num_threads(), sums.data_ptr(), sums.numel()),
         *(scores.data_ptr(), _DTYPES[scores.dtype], *scores.shape, *scores.stride()),
         *(_address(labels), _address(true_scores), _address(weights)),
         *(scales, n_derived, n_bins, _address(out), _address(parameters), center, squares is not None),

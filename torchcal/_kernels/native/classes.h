@@ -56,17 +56,6 @@ static void residual_sums(const Job *job, int64_t first, int64_t last, void *scr
     }
 }
 
-/* A bit for each lane that is set. */
-INLINE unsigned lanes_of(vi mask) {
-#if W == 16
-    return _mm512_movepi32_mask((__m512i)mask);
-#elif W == 8
-    return _mm256_movemask_ps((__m256)mask);
-#else
-    return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8);
-#endif
-}
-
 /* k x n_bins x N_BIN_SUMS. All but a few of a row's probabilities lie in the first bin, with an outcome of 0. */
 static void classwise_sums(const Job *job, int64_t first, int64_t last, void *scratch, double *sums) {
     const int64_t k = job->k, length = (k + W - 1) / W, n_bins = job->n_bins;

@@ -30,8 +30,10 @@ typedef struct {
     /* NULL; or a map's n x k results; or n_derived x 2 x n slopes and curvatures; or, with nothing derived, 3 x n
        confidence, correctness and NLL at the first scale */
     float *out;
-    const double *parameters; /* the divisor, or k weights, k biases and for VECTOR_MAP the depth of a mask; see also spline.h */
-    int center; /* for SIGMOID_SUMS, whether the features are beta's */
+    const double *parameters; /* the divisor, or k weights and for VECTOR_SUMS k biases; see also spline.h */
+    const double *bias;       /* VECTOR_MAP has these apart, and the depth of a mask */
+    double depth;
+    int center; /* for SIGMOID_SUMS, whether the features are beta's; for DIVIDE, whether a row has a winner */
 } Job;
 
 /* Adds the sums of rows first..last-1 to `sums`. Scratch is zeroed before a thread's first call, and kept after it. */

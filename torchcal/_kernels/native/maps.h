@@ -1,14 +1,43 @@
 /* The kernels of `forward`. */
 
-/* In each lane: the two highest distinct logits so far, and whether any was a finite mask. */
+/* In each lane: the two highest distinct logits so far, and the lowest. */
 typedef struct {
-    vf top, second;
-    vi masks;
+    vf top, second, lowest;
 } Leaders;
 
-INLINE void meet(Leaders *seen, vf z, vf mask) {
-    seen->second = larger(seen->second, choose(z == seen->top, splat(-INFINITY), -larger(-z, -seen->top)));
-    seen->top = larger(seen->top, z), seen->masks |= z == mask;
+#define NONE_YET ((Leaders){splat(-INFINITY), splat(-INFINITY), splat(INFINITY)})
+
+INLINE void meet(Leaders *seen, vf z) {
+    seen->second = choose(z == seen->top, seen->second, larger(seen->second, smaller(z, seen->top)));
+    seen->top = larger(seen->top, z), seen->lowest = smaller(seen->lowest, z);
+}
+
+/* How many floats lie before the next whole vector. A store across two cache lines costs twice as much. */
+INLINE int64_t before_boundary(const float *out) { return -(uintptr_t)out % sizeof(vf) / sizeof(float); }
+
+INLINE void divide_vector(const float *restrict given, int64_t at, float divisor, float *restrict out, Leaders *seen) {
+    vf logits = widen((const char *)(given + at), FLOAT32), quotients = logits / divisor;
+    meet(seen, logits), memcpy(out + at, &quotients, sizeof quotients);
+}
+
+/* Divides a row of at least W logits, and reads it only once. */
+INLINE Leaders divide_long_row(const float *restrict given, int64_t k, float divisor, float *restrict out) {
+    Leaders seen[2] = {NONE_YET, NONE_YET}; /* Two, so that no comparison waits for the one before. */
+    int64_t done = before_boundary(out);
+    if (done) divide_vector(given, 0, divisor, out, seen);
+    for (; done + 2 * W <= k; done += 2 * W)
+        UNROLLED for (int j = 0; j < 2; j++) divide_vector(given, done + j * W, divisor, out, seen + j);
+    if (done + W <= k) divide_vector(given, done, divisor, out, seen);
+    divide_vector(given, k - W, divisor, out, seen + 1); /* It may overlap, since meeting a logit twice does no harm. */
+    meet(seen, seen[1].top);
+    seen->second = larger(seen->second, seen[1].second), seen->lowest = smaller(seen->lowest, seen[1].lowest);
+    return seen[0];
+}
+
+static int has_finite_mask(const float *logits, int64_t count, float mask) {
+    int found = 0;
+    for (int64_t i = 0; i < count; i++) found |= logits[i] == mask;
+    return found;
 }
 
 /* z / T of float32 logits, which are contiguous if there is an `out`. The sum is nonzero if that might not do: if a row
@@ -16,60 +45,94 @@ INLINE void meet(Leaders *seen, vf z, vf mask) {
 static void divide(const Job *job, int64_t first, int64_t last, void *scratch, double *sums) {
     const int by_rows = lanes_are_rows(job), step = by_rows ? W : 1;
     const int64_t k = job->k, length = buffer_length(job);
-    const vf mask = splat(mask_value(job)), lowest = splat(-INFINITY);
-    const float divisor = job->out ? (float)job->parameters[0] : 1;
+    const float divisor = (float)job->parameters[0], mask = mask_value(job), *scores = (const float *)job->scores;
+    if (!job->center) { /* Independent logits have no winner to keep. */
+        for (int64_t i = first * k; i < last * k; i++) job->out[i] = scores[i] / divisor;
+        sums[0] += has_finite_mask(scores + first * k, (last - first) * k, mask);
+        return;
+    }
     vf *z = scratch;
-    vi found = {0};
+    vi found = {0}, is_low = {0};
     for (int64_t row = first; row < last; row += step) {
         const int64_t count = lesser(last - row, step);
-        const float *restrict given = (const float *)job->scores + row * k;
-        float *restrict out = job->out ? job->out + row * k : NULL;
-        Leaders seen = {lowest, lowest, {0}};
-        int64_t done = 0;
-        if (out && !by_rows) { /* A long row is read once, while it is divided. */
-            for (; done + W <= k; done += W) {
-                vf logits = widen((const char *)(given + done), FLOAT32), quotients = logits / divisor;
-                meet(&seen, logits, mask), memcpy(out + done, &quotients, sizeof quotients);
-            }
-            meet(&seen, widen((const char *)(given + k - W), FLOAT32), mask);
+        Leaders seen = NONE_YET;
+        if (job->out && !by_rows) {
+            seen = divide_long_row(scores + row * k, k, divisor, job->out + row * k);
         } else {
             by_rows ? load_rows(job, row, count, LANES < (int32_t)count, z) : load_row(job, row, z);
-            for (int64_t i = 0; i < length; i++) meet(&seen, z[i], mask);
+            for (int64_t i = 0; i < length; i++) meet(&seen, z[i]), found |= z[i] == mask;
+            for (int64_t i = row * k; job->out && i < (row + count) * k; i++) job->out[i] = scores[i] / divisor;
         }
-        for (; out && done < count * k; done++) out[done] = given[done] / divisor;
         vf top = by_rows ? seen.top : max_of_lanes(seen.top), size = larger(top, -top);
         vf rival = choose(seen.top < top, seen.top, seen.second);
-        found |= seen.masks | ~(size < 1e30f) | (rival >= top - (size * 0x1p-21f + 1e-30f));
+        found |= ~(size < 1e30f) | (rival >= top - (size * 0x1p-21f + 1e-30f));
+        is_low |= ~(seen.lowest > mask);
     }
     EACH_LANE sums[0] -= found[lane];
+    /* The lowest logit may be -inf, which needs nothing done, and hides a finite mask. */
+    if (job->out && !by_rows && lanes_of(is_low)) sums[0] += has_finite_mask(scores + first * k, (last - first) * k, mask);
+}
+
+/* What a row's logits add up to in each lane, and the greatest size among all so far. */
+typedef struct {
+    vf totals[2], largest[2]; /* Two of each, so that no step waits for the one before. */
+} Survey;
+
+INLINE void survey(Survey *seen, int which, vf z) {
+    seen->totals[which] += z, seen->largest[which] = larger(seen->largest[which], (vf)((vu)z & 0x7fffffff));
+}
+
+INLINE vf floats_at(const float *values) { return widen((const char *)values, FLOAT32); }
+
+INLINE void map_vector(const float *z, vf mean, const float *weight, const float *bias, float *out, int64_t at) {
+    vf mapped = (floats_at(z + at) - mean) * floats_at(weight + at) + floats_at(bias + at);
+    memcpy(out + at, &mapped, sizeof mapped);
+}
+
+/* Surveys the row `next` of at least W logits, and meanwhile maps the row `z`, unless there is no `out`. */
+INLINE vf map_and_survey(const float *z, const float *next, int64_t k, vf mean, const float *weight, const float *bias,
+                         float *out, Survey *seen) {
+    int64_t i = 0;
+    seen->totals[0] = seen->totals[1] = splat(0);
+    for (; i + 2 * W <= k; i += 2 * W)
+        UNROLLED for (int j = 0; j < 2; j++) {
+            survey(seen, j, floats_at(next + i + j * W));
+            if (out) map_vector(z, mean, weight, bias, out, i + j * W);
+        }
+    if (i + W <= k) {
+        survey(seen, 0, floats_at(next + i));
+        if (out) map_vector(z, mean, weight, bias, out, i);
+    }
+    /* The last vector overlaps those before it, whose logits must not be added twice. */
+    survey(seen, 1, choose(LANES >= (int32_t)(W - k % W), floats_at(next + k - W), splat(0)));
+    if (out) map_vector(z, mean, weight, bias, out, k - W);
+    return sum_of_lanes(seen->totals[0] + seen->totals[1]);
 }
 
 /* weight u + bias of contiguous float32 logits. The sum is nonzero if that might not do, since a logit is not finite,
    or is large enough to be a mask or to make one of another. */
 static void vector_map(const Job *job, int64_t first, int64_t last, void *scratch, double *sums) {
     const int64_t k = job->k;
-    float *restrict weight = scratch, *restrict bias = weight + k;
-    for (int64_t i = 0; i < k; i++) weight[i] = (float)job->parameters[i], bias[i] = (float)job->parameters[k + i];
-    vf largest = splat(0);
+    const float *scores = (const float *)job->scores, share = job->center ? 1 / (float)k : 0;
+    float *restrict weight = scratch, *restrict bias = weight + (k + W - 1) / W * W;
+    for (int64_t i = 0; i < k; i++) weight[i] = (float)job->parameters[i], bias[i] = (float)job->bias[i];
+    Survey seen = {0};
+    vf total = k < W ? splat(0) : map_and_survey(NULL, scores + first * k, k, splat(0), weight, bias, NULL, &seen);
+    vi is_bad = {0};
     for (int64_t row = first; row < last; row++) {
-        const float *restrict z = (const float *)job->scores + row * k;
-        float *restrict out = job->out + row * k;
-        vf parts[TOGETHER] = {0};
-        int64_t i = 0;
-        for (; i + TOGETHER * W <= k; i += TOGETHER * W) {
-            vf v[TOGETHER];
-            UNROLLED for (int j = 0; j < TOGETHER; j++) parts[j] += v[j] = widen((const char *)(z + i + j * W), FLOAT32), v[j] *= v[j];
-            largest = larger(largest, larger(larger(v[0], v[1]), larger(v[2], v[3])));
+        const float *z = scores + row * k, *next = row + 1 < last ? z + k : z;
+        float *out = job->out + row * k;
+        if (!out) __builtin_unreachable(); /* So that the loop need not ask. */
+        if (k >= W) {
+            is_bad |= ~(total > -1e30f);
+            total = map_and_survey(z, next, k, total * share, weight, bias, out, &seen);
+            continue;
         }
-        for (; i + W <= k; i += W) {
-            vf v = widen((const char *)(z + i), FLOAT32);
-            parts[0] += v, largest = larger(largest, v * v);
-        }
-        float total = sum_of_lanes((parts[0] + parts[1]) + (parts[2] + parts[3]))[0];
-        for (; i < k; i++) total += z[i], largest = larger(largest, splat(z[i] * z[i]));
-        sums[0] += !(total > -1e30f);
-        const float mean = job->center ? total / (float)k : 0;
-        for (i = 0; i < k; i++) out[i] = (z[i] - mean) * weight[i] + bias[i];
+        seen.totals[0] = splat(0);
+        for (int64_t i = 0; i < k; i++) survey(&seen, 0, splat(z[i]));
+        is_bad |= ~(seen.totals[0] > -1e30f);
+        for (int64_t i = 0; i < k; i++) out[i] = (z[i] - seen.totals[0][0] * share) * weight[i] + bias[i];
     }
-    sums[0] += 4 * (double)max_of_lanes(largest)[0] > job->parameters[2 * k] * job->parameters[2 * k];
+    const double largest = max_of_lanes(larger(seen.largest[0], seen.largest[1]))[0];
+    sums[0] += lanes_of(is_bad) || 2 * largest > job->depth || largest > 1e30;
 }

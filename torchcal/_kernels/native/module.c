@@ -79,6 +79,8 @@ static int run(const Job *job, const Kernels *kernels, int kernel, int threads, 
     int64_t elements = size * 64 > CHUNK_ELEMENTS ? size * 64 : CHUNK_ELEMENTS;
     int64_t chunks = (job->n * job->k + elements - 1) / elements;
     chunks = chunks < MOST_CHUNKS ? chunks : MOST_CHUNKS;
+    /* A map has no sums to keep in order. With one run of rows each, a thread finds them where torch's own left them. */
+    if ((kernel == DIVIDE || kernel == VECTOR_MAP) && chunks > threads) chunks = threads;
     int64_t rows = (job->n + chunks - 1) / chunks;
     if (job->k <= 4096) rows += -rows & (MOST_LANES - 1);
     Work work = {job, kernels->kernels[kernel], kernels->scratch_bytes(job, kernel), (job->n + rows - 1) / rows, rows, size, NULL, 0};
@@ -136,6 +138,39 @@ static PyObject *call(PyObject *module, PyObject *arguments) {
     return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
+/* As `starts_like_probabilities` in _data/signs.py. */
+static int starts_like_probabilities(const float *scores, int64_t count) {
+    for (int64_t i = 0; i < count && i < 6; i++)
+        if (!(scores[i] >= -1e-3f && scores[i] <= 1 + 1e-3f)) return 0;
+    return 1;
+}
+
+/* The entry of `forward`, where parsing the arguments of `call` would take longer than a row's arithmetic. Those that
+   a fit decides come first: kernel, instruction set, center, doubts, parameters, bias, depth. Then come threads, n, k,
+   the two strides, scores and out. With `doubts`, logits that may be probabilities are left to Python. */
+static PyObject *map(PyObject *module, PyObject *const *given, Py_ssize_t count) {
+    (void)module;
+    if (count != 14) return PyErr_Format(PyExc_TypeError, "map takes 14 arguments");
+    const int kernel = (int)PyLong_AsLong(given[0]), set = (int)PyLong_AsLong(given[1]), threads = (int)PyLong_AsLong(given[7]);
+    Job job = {.center = given[2] == Py_True, .parameters = PyLong_AsVoidPtr(given[4]), .bias = PyLong_AsVoidPtr(given[5]),
+               .depth = PyFloat_AsDouble(given[6]), .n = PyLong_AsLongLong(given[8]), .k = PyLong_AsLongLong(given[9]),
+               .row_stride = PyLong_AsLongLong(given[10]), .class_stride = PyLong_AsLongLong(given[11]),
+               .scores = PyLong_AsVoidPtr(given[12]), .out = PyLong_AsVoidPtr(given[13]), .dtype = FLOAT32};
+    if (PyErr_Occurred()) return NULL;
+    if ((kernel != DIVIDE && kernel != VECTOR_MAP) || set < 0 || set >= n_instruction_sets)
+        return PyErr_Format(PyExc_ValueError, "there is no map %d of instruction set %d", kernel, set);
+    /* Beyond these temperatures, logits that the kernel finds safe could overflow or underflow. */
+    if (kernel == DIVIDE && !(job.parameters[0] > 1e-6 && job.parameters[0] < 1e6)) Py_RETURN_FALSE;
+    if (given[3] == Py_True && starts_like_probabilities((const float *)job.scores, job.n * job.k)) Py_RETURN_FALSE;
+    job.extent = (job.n - 1) * job.row_stride + (job.k - 1) * job.class_stride + 1;
+    double doubts;
+    int done;
+    Py_BEGIN_ALLOW_THREADS
+    done = run(&job, instruction_sets[set], kernel, threads, &doubts, 1);
+    Py_END_ALLOW_THREADS
+    return done ? PyBool_FromLong(doubts == 0) : PyErr_NoMemory();
+}
+
 static void offer(const char *name, const Kernels *kernels) {
     instruction_set_names[n_instruction_sets] = name;
     instruction_sets[n_instruction_sets++] = kernels;
@@ -149,6 +184,7 @@ static PyObject *list_instruction_sets(PyObject *module, PyObject *unused) {
 
 static PyMethodDef methods[] = {
     {"call", call, METH_VARARGS, "Run a kernel. backend.py lists the arguments."},
+    {"map", (PyCFunction)(void (*)(void))map, METH_FASTCALL, "Run a kernel of forward, and say whether its result will do."},
     {"instruction_sets", list_instruction_sets, METH_NOARGS, "Those that this processor has, the fastest last."},
     {NULL, NULL, 0, NULL},
 };

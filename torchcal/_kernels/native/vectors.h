@@ -59,6 +59,27 @@ INLINE vf larger(vf a, vf b) {
 #endif
 }
 
+INLINE vf smaller(vf a, vf b) {
+#if W == 16
+    return _mm512_min_ps(a, b);
+#elif W == 8
+    return _mm256_min_ps(a, b);
+#else
+    return choose(a < b, a, b);
+#endif
+}
+
+/* A bit for each lane that is set. */
+INLINE unsigned lanes_of(vi mask) {
+#if W == 16
+    return _mm512_movepi32_mask((__m512i)mask);
+#elif W == 8
+    return _mm256_movemask_ps((__m256)mask);
+#else
+    return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8);
+#endif
+}
+
 /* The two halves into which one of the log2(W) steps of a transposition deals the lanes of a and b. */
 INLINE vf firsts(vf a, vf b, int step) { return step == W / 2 ? SHUFFLE(a, b, LOW) : SHUFFLE(a, b, EVEN); }
 INLINE vf seconds(vf a, vf b, int step) { return step == W / 2 ? SHUFFLE(a, b, HIGH) : SHUFFLE(a, b, ODD); }

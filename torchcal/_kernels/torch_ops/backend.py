@@ -12,7 +12,7 @@ from torchcal._core.bins import bin_indices, bin_terms, width_edges
 from torchcal._core.block import Block
 from torchcal._core.precision import constant, to_float64, upcast
 from torchcal._core.sums import added, summed
-from torchcal._kernels.backends import N_TEMPERATURE_SUMS, RawSums, RowScores, correctness
+from torchcal._kernels.backends import N_TEMPERATURE_SUMS, MapForm, RawSums, RowScores, correctness
 from torchcal._kernels.torch_ops.bins import class_weights as class_weights
 from torchcal._kernels.torch_ops.bins import sum_by_bin as sum_by_bin
 from torchcal._kernels.torch_ops.checks import check_rows as check_rows
@@ -94,6 +94,10 @@ def raw_sums(
 
 
 def spline_sums(block: Block, parameters: Tensor) -> None:
+    return None
+
+
+def ready_map(form: MapForm) -> None:
     return None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchcal._core.resizing import mask_size
 from torchcal._data.batch import Batch
 from torchcal._data.reader import Reader
 from torchcal._data.spec import Spec
@@ -66,7 +67,9 @@ def _same_rows(labels: Tensor, logits: Tensor) -> bool:
 
     shape = tuple(logits.shape)
     without_an_axis = [shape[:axis] + shape[axis + 1 :] for axis in range(1, len(shape))]
-    return sizes(tuple(labels.shape)) in map(sizes, [shape, *without_an_axis])
+    if sizes(tuple(labels.shape)) in map(sizes, [shape, *without_an_axis]):
+        return True
+    return not labels.is_floating_point() and mask_size(shape, labels.shape) is not None  # An image is that size too.
 
 
 def _can_be_labels(labels: Tensor, logits: Tensor, spec: Spec) -> bool:

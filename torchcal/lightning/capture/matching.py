@@ -1,6 +1,6 @@
 """Whether some logits are a module's output, and whether a loss's target is the batch's labels.
 
-Tensors are compared by value, so that reshaping, permuting, shifting, selecting rows and log_softmax all pass.
+Tensors are compared by value, so that reshaping, permuting, shifting, selecting, upsampling and log_softmax pass.
 """
 
 import math
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchcal._core.precision import upcast
+from torchcal._core.resizing import is_resized
 from torchcal._data.spec import Layout, remembered_axis
 from torchcal._validation.loss_watch import LossCall
 
@@ -35,6 +36,8 @@ def has_telling_scores(logits: Tensor) -> bool:
 def layout_within(call: LossCall, output: Tensor) -> Layout | None:
     """The layout of a module's output if the loss was given its values, and otherwise None."""
     output = torch.atleast_1d(output).to(call.logits.device)
+    if is_upsampled(call, output):
+        return independent_layout(output) if call.sigmoid else Layout("multiclass", output.shape[1], 1)
     if call.sigmoid:
         return independent_layout(output) if holds_scores(output, call.logits) else None
     if output.ndim == 2 and output.shape == call.logits.shape and is_copy(output, call.logits):  # The usual case.
@@ -46,6 +49,16 @@ def layout_within(call: LossCall, output: Tensor) -> Layout | None:
         if output.shape[axis] == width and _holds_rows(output.movedim(axis, -1).reshape(-1, width), rows, slack):
             return Layout("multiclass", width, remembered_axis(axis, output.ndim))
     return None
+
+
+def is_upsampled(call: LossCall, output: Tensor) -> bool:
+    """Whether the loss was given the output at the size of its masks, as a segmentation model's is."""
+    logits = call.logits
+    if output.ndim < 4 or logits.numel() <= output.numel():
+        return False
+    if call.sigmoid and logits.ndim == output.ndim - 1:  # The one channel was squeezed out.
+        logits = logits[:, None]
+    return is_resized(logits, output, 4 * max(torch.finfo(part.dtype).eps for part in (logits, output)) + 1e-5)
 
 
 def is_copy(values: Tensor, logits: Tensor) -> bool:

@@ -21,7 +21,13 @@ from torchcal._validation.origin import ROOT
 from torchcal._validation.settings import Settings
 from torchcal.lightning.capture.containers import Place, parts_of, spelled, tensors_in
 from torchcal.lightning.capture.labels import candidate_labels, contradicts
-from torchcal.lightning.capture.matching import independent_layout, is_telling, layout_within, sources_of_target
+from torchcal.lightning.capture.matching import (
+    independent_layout,
+    is_telling,
+    is_upsampled,
+    layout_within,
+    sources_of_target,
+)
 from torchcal.lightning.capture.module_outputs import OutputWatch, outermost
 from torchcal.lightning.capture.named_output import NamedOutput
 
@@ -102,7 +108,7 @@ def choose_source(first: SeenStep, modules: OutputWatch, request: Request) -> So
     if request.named is not None:
         return _of_named_output(first, modules, request, request.named)
     if named_logits(first.outputs) is not None:
-        return _returned(first, request.spec)
+        return _of_returned_logits(first, modules, request)
     calls = distinct(first.calls)
     if len(calls) == 1:
         return _of_loss(first, modules, request, calls[0], _only_call)
@@ -126,18 +132,31 @@ def _of_named_output(first: SeenStep, modules: OutputWatch, request: Request, na
         )
     returned = named_logits(first.outputs)
     if isinstance(returned, Tensor) and named.is_among(modules.producers_of(gathered(returned))):
-        return _returned(first, request.spec)
+        return _of_returned_logits(first, modules, request)
     calls = distinct([call for call in first.calls if named.is_among(modules.producers_of_loss(call))])
     if len(calls) != 1:
         return _of_module(first, named, request.fallback_spec or request.spec, request.fallback_labels)
-    number, n_calls = calls[0].number, len(first.calls)
+    return _of_one_of_the_losses(first, modules, request, calls[0])
+
+
+def _of_returned_logits(first: SeenStep, modules: OutputWatch, request: Request) -> Source:
+    """If a loss takes them at a higher resolution, they are read there, however it has upsampled them."""
+    logits = gathered(to_outputs("The logits", named_logits(first.outputs)))
+    call = _loss_on(first, logits)
+    if call is not None and isinstance(logits, Tensor) and is_upsampled(call, logits):
+        return _of_one_of_the_losses(first, modules, request, call)
+    return _returned(first, request.spec, logits, call)
+
+
+def _of_one_of_the_losses(first: SeenStep, modules: OutputWatch, request: Request, call: LossCall) -> Source:
+    number, n_calls = call.number, len(first.calls)
 
     def same_call(step: SeenStep) -> LossCall:
         if len(step.calls) != n_calls:
             raise step.refusal(f"it made {n_calls} loss calls on the first batch, and {len(step.calls)} on a later one")
         return step.calls[number]
 
-    return _of_loss(first, modules, request, calls[0], same_call)
+    return _of_loss(first, modules, request, call, same_call)
 
 
 def _extracted(spec: Spec, extract: Extract) -> Source:
@@ -157,9 +176,7 @@ def _extracted(spec: Spec, extract: Extract) -> Source:
     return Source("extract=", spec, pair)
 
 
-def _returned(first: SeenStep, spec: Spec) -> Source:
-    logits = gathered(to_outputs("The logits", named_logits(first.outputs)))
-    call = _loss_on(first, logits)
+def _returned(first: SeenStep, spec: Spec, logits: Tensor, call: LossCall | None) -> Source:
     if call is not None:
         spec = _with_ignore_index(spec, call)
         if call.sigmoid and spec.task is None and logits.ndim > 1:
@@ -270,7 +287,7 @@ def _of_loss(
     if not producers and not is_fused and is_telling(call):
         raise first.refusal(
             f"the input of its {call.name} call, of shape {tuple(call.logits.shape)}, is not the output of a module "
-            "(it may be scaled, averaged, resized or given a margin)"
+            "(it may be scaled, averaged or given a margin)"
         )
 
     own_layout = independent_layout(call.logits)
