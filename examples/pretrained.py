@@ -6,6 +6,7 @@ It downloads about 460 MB, and needs the "hf" extra, onnx, onnxscript, onnxrunti
 are drawn from each model's own outputs at a known temperature, so the fits show only the mechanics.
 """
 
+import inspect
 import tempfile
 
 import numpy as np
@@ -39,14 +40,12 @@ def probabilities(logits):
 
 
 def through_onnx(net, inputs):
-    example = {name: values[:2] for name, values in inputs.items()}
-    shapes = torch.export.ShapesCollection()
-    for values in example.values():
-        shapes[values] = {0: torch.export.Dim.DYNAMIC}
-    shapes = shapes.dynamic_shapes(net, (), example)
-    graph = torch.onnx.export(net, (), kwargs=example, dynamic_shapes=shapes, input_names=list(example), verbose=False)
+    names = [name for name in inspect.signature(net.model.forward).parameters if name in inputs]
+    example = tuple(inputs[name][:2] for name in names)
+    shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in names),)
+    graph = torch.onnx.export(net, example, dynamic_shapes=shapes, input_names=names, verbose=False)
     session = onnxruntime.InferenceSession(graph.model_proto.SerializeToString())
-    return torch.from_numpy(session.run(None, {name: values.numpy() for name, values in inputs.items()})[0])
+    return torch.from_numpy(session.run(None, {name: inputs[name].numpy() for name in names})[0])
 
 
 def through_pipeline(task, model, samples, **processor):
