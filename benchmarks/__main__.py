@@ -6,6 +6,8 @@ import importlib
 from benchmarks.harness import describe_machine
 
 SUITES = (
+    "targets",
+    "breadth",
     "temperature",
     "affine",
     "spline",

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.intervals import known_covariance
 from torchcal._calibrators.layer import AffineForm, Parameters
+from torchcal._core.block import Block
 from torchcal._core.errors import check_number
 from torchcal._core.issues import Issue
 from torchcal._core.linear_logits import LinearLogits
@@ -25,7 +26,7 @@ from torchcal._fitting.shrinkage import Penalty, check_penalty
 from torchcal._fitting.solution import Solution
 from torchcal._fitting.stated import as_sentinels
 from torchcal._fitting.temperature import variance_of_log
-from torchcal._kernels.backends import MapForm, mapping_backend
+from torchcal._kernels.backends import MapForm, backend_for, mapping_backend
 
 _ANY_SHAPE = Layout("binary", 1)
 _ONE_OUTCOME = Issue(
@@ -157,7 +158,7 @@ class TemperatureScaler(Calibrator):
 
     def _ready(self, rows: Rows) -> ReadyRows:
         if rows.spec.inputs == "probs":
-            rows.convert(as_sentinels)
+            rows.convert(_as_a_kernel_takes_it)
         return ReadyRows(rows)
 
     def _screened_solve(self, rows: Rows) -> Solution:
@@ -178,6 +179,10 @@ class TemperatureScaler(Calibrator):
             shrunk=fit.is_shrunk,
             covariance=None if variance is None else torch.tensor(variance, dtype=torch.float64, device=HOST),
         )
+
+
+def _as_a_kernel_takes_it(block: Block) -> Block:
+    return block if not block.has_zeros and backend_for(block).reads_probabilities(block) else as_sentinels(block)
 
 
 def keep_winner(outputs: Tensor, scaled: Tensor) -> Tensor:

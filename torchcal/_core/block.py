@@ -85,6 +85,8 @@ class Block:
     """Rows of weight 0 may hold anything, even NaN. Back ends skip them, and `tiles` zeroes them."""
     checked: bool = True
     """False if the logits were left unchecked. A back end's NLL is then not finite if they break a rule."""
+    has_zeros: bool = True
+    """False if softmax probabilities are known to be positive."""
     columns: Mapping[str, Column] = field(default_factory=dict)
     """What else each row carries: its number in the input as "row", its "group", and any segments."""
 
@@ -270,6 +272,7 @@ def join(blocks: Sequence[Block]) -> Block:
         masked=any(block.masked for block in blocks),
         padded=any(block.padded for block in blocks),
         checked=all(block.checked for block in blocks),
+        has_zeros=any(block.has_zeros for block in blocks),
         columns=joined_columns([block.columns for block in blocks]),
     )
 

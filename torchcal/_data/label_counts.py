@@ -171,7 +171,7 @@ def label_sums(block: Block) -> dict[SumsKey, Tensor]:
     """What `LabelCounts.from_sums` takes."""
     n_labels = block.scores.numel() if block.sigmoid else len(block)
     sums = {SumsKey(block.width, "labels"): torch.from_numpy(np.array(float(n_labels)))}
-    if block.probs:
+    if block.probs and block.has_zeros:
         sums[SumsKey(block.width, "zeros")] = _zero_counts(block)
     if not block.soft:
         return sums | {SumsKey(block.width, "class weights"): backend_for(block).class_weights(block)}

@@ -109,8 +109,7 @@ def checked_block(
         masked = _check_linear(checks, scores.logits, labels, weights)
         return Block(scores, labels, weights, sigmoid=False, probs=False, masked=masked)
     if spec.inputs == "probs":
-        scores = _probabilities(checks, scores, weights, sigmoid)
-        return Block(scores, labels, weights, sigmoid, probs=True, masked=False)
+        return _probabilities(checks, scores, labels, weights, sigmoid)
     if labels.ndim != 1:
         return _logits_with_soft_labels(checks, scores, labels, weights, sigmoid)
     if defers:  # Nothing is known of logits that were not read, so masks and padding are assumed.
@@ -239,7 +238,11 @@ def _uncounted(weights: Tensor) -> Tensor:
     return (weights == 0).reshape(len(weights), -1)
 
 
-def _probabilities(checks: Checks, probs: Tensor, weights: Tensor | None, sigmoid: bool) -> Tensor:
+def _probabilities(checks: Checks, probs: Tensor, labels: Tensor, weights: Tensor | None, sigmoid: bool) -> Block:
+    doubts = None if sigmoid else backend_on(probs.device).probability_doubts(probs, SUM_SLACK)
+    if doubts is not None and not doubts.are_unsound:
+        return Block(probs, labels, weights, sigmoid, probs=True, masked=False, has_zeros=doubts.hold_zeros)
+
     low, high = checks.range(probs)
     if not (low >= 0 and high <= 1):
         if weights is not None:
@@ -252,7 +255,7 @@ def _probabilities(checks: Checks, probs: Tensor, weights: Tensor | None, sigmoi
         probs = probs.clamp(0, 1)
     if not sigmoid:
         _check_sums(checks, probs, weights)
-    return probs
+    return Block(probs, labels, weights, sigmoid, probs=True, masked=False)
 
 
 def _check_sums(checks: Checks, probs: Tensor, weights: Tensor | None) -> None:

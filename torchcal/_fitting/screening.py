@@ -84,7 +84,8 @@ def screened_temperature(rows: Rows, start: float = 1.0, *, check_bias: bool = T
         stated_rows = rows
         if depth < math.inf or rows.spec.inputs == "probs":
             stated_rows = rows.map(partial(stated, depth=depth), same_counts=True)
-        fit = fit_temperature(stated_rows, start, with_error=True, **search)
+        # A kernel may read probabilities where they lie, if nothing is to be left out.
+        fit = fit_temperature(stated_rows if depth < math.inf else rows, start, with_error=True, **search)
         return stated_rows, fit, _glance(stated_rows.sample(glance_rows), fit.scale if check_bias else None)
 
     # Exact zeros were counted as the rows were read. Stand-ins are sought only if the first fit gives cause.

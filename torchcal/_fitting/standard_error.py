@@ -69,7 +69,7 @@ class SlopeSums:
 
     def __call__(self, block: Block) -> Sums:
         grouping, groups = self._grouping, block.columns["group"]
-        needs_rows = grouping.is_grouped or grouping.is_paired or block.probs or block.scores.is_mps
+        needs_rows = grouping.is_grouped or grouping.is_paired or block.scores.is_mps
         if not needs_rows and backend_for(block).takes_squares(block):
             squares = block.scores.new_empty((self._n_scales, N_SQUARES), dtype=torch.float64)
             return {"cards": self._kernel(block, squares), "squares": squares}

@@ -82,6 +82,12 @@ class RowScores(NamedTuple):
     nll: Tensor
 
 
+class ProbabilityDoubts(NamedTuple):
+    are_unsound: bool
+    """Some value is NaN or outside [0, 1], or some row does not sum to 1."""
+    hold_zeros: bool
+
+
 class MapForm(NamedTuple):
     """A temperature or a vector, as it was fitted on softmax logits."""
 
@@ -157,7 +163,7 @@ class Backend(Protocol):
         """(N_BIN_SUMS, K, n_bins) of each class against the rest, in bins of equal width. Of any block."""
 
     def true_probabilities(self, block: Block) -> tuple[Tensor, Tensor]:
-        """Each row's float32 probability of its label, and the weighted sum of the squares of all probabilities."""
+        """Each row's probability of its label, and the weighted sum of the squares of all probabilities."""
 
     def knot_masses(self, block: Block, starts: Tensor, knots: Tensor) -> Tensor:
         """The weight of each class's probabilities from each of its knots up to the next.
@@ -175,6 +181,12 @@ class Backend(Protocol):
         """What metrics need of each row of `scale * z`."""
 
     # The rest are shortcuts. None sends the caller its own way, which serves every input, autograd and tracers too.
+
+    def reads_probabilities(self, block: Block) -> bool:
+        """Whether `softmax_sums` takes this block of probabilities as it lies, as if it were `as_logits`."""
+
+    def probability_doubts(self, probs: Tensor, slack: float) -> ProbabilityDoubts | None:
+        """From one read of softmax rows, whose sums may be off by `slack`."""
 
     def spline_sums(self, block: Block, parameters: Tensor) -> Tensor | None:
         """As `native/spline.h` says."""
@@ -210,8 +222,8 @@ def backend(device: torch.device | str = "cpu") -> str:
     installed and has not failed. The environment variable TORCHCAL_BACKEND overrides the choice. A
     calibrator's `forward` reads it on its first call.
 
-    Each gives the same bits on every run. float64 logits, bins of soft labels, matrix products and the effects of
-    segments always use torch. A Triton kernel compiles on its first use, and one that sums is then compared with torch.
+    Each gives the same bits on every run. Bins of soft labels, matrix products, the effects of segments and
+    float64 on a GPU always use torch. A Triton kernel compiles on its first use, and one that sums is then compared with torch.
     If it fails or disagrees, torch takes over with one warning, or a forced Triton raises.
 
     Returns:

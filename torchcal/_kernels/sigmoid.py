@@ -41,7 +41,8 @@ def sigmoid_sums(
 
 def temperature_sums(block: Block, scales: tuple[float, ...], n_derived: int, slopes: Tensor | None = None) -> Tensor:
     """As `Backend.softmax_sums` with no bins, for any block. Sigmoid `slopes` have each label of each row in turn."""
-    block = block.as_logits() if block.probs else block
+    if block.probs and not backend_for(block).reads_probabilities(block):
+        block = block.as_logits()
     if not block.sigmoid:
         return backend_for(block).softmax_sums(block, scales, n_derived, 0, slopes)
     parameters = constant(tuple(x for scale in scales for x in (scale, 0, 1, 0, 0, 0, 0, 0)), torch.float64, HOST)

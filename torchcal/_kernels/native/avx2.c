@@ -11,8 +11,8 @@
 #pragma GCC target("avx2,fma,f16c")
 #endif
 
-#define W 8
-#define KERNELS avx2_kernels
+#define VECTOR_BYTES 32
+#define KERNELS BY_PRECISION(avx2_floats, avx2_doubles)
 #include "kernels.h"
 
 #ifdef __clang__

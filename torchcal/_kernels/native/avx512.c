@@ -11,8 +11,8 @@
 #pragma GCC target("avx512f,avx512dq,avx512bw,avx512vl,fma,f16c")
 #endif
 
-#define W 16
-#define KERNELS avx512_kernels
+#define VECTOR_BYTES 64
+#define KERNELS BY_PRECISION(avx512_floats, avx512_doubles)
 #include "kernels.h"
 
 #ifdef __clang__

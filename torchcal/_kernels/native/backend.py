@@ -1,7 +1,7 @@
 """The native back end: hands a block's addresses to the C kernels. What they do not take goes to torch.
 
-The C has no torch headers, and is built for AVX-512, AVX2 and any processor, chosen at run time. It reads float32,
-bfloat16 and float16 with any strides, and releases the GIL. Its result does not depend on the number of threads. Those
+The C has no torch headers, and is built for AVX-512, AVX2 and any processor, chosen at run time. It reads all four
+floating dtypes with any strides, and releases the GIL. Its result does not depend on the number of threads. Those
 are torch's own OpenMP team if there is one, since that would otherwise spin beside ours.
 """
 
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from torchcal._core.bins import N_BIN_SUMS
 from torchcal._core.block import Block
-from torchcal._core.precision import HOST, is_free_to_read
-from torchcal._kernels.backends import N_RESIDUAL_SUMS, N_SQUARES, RowScores, sums_per_scale
+from torchcal._core.precision import HOST, constant, is_free_to_read, work_dtype
+from torchcal._kernels.backends import N_RESIDUAL_SUMS, N_SQUARES, ProbabilityDoubts, RowScores, sums_per_scale
 from torchcal._kernels.native import _compiled
 from torchcal._kernels.native.maps import divided as divided
 from torchcal._kernels.native.maps import ready_map as ready_map
@@ -29,14 +29,25 @@ from torchcal._kernels.torch_ops.backend import raw_sums as raw_sums
 from torchcal._kernels.torch_ops.backend import sum_by_bin as sum_by_bin
 
 # As in job.h.
-_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
 _SOFTMAX_SUMS, _VECTOR_SUMS = range(2)
-_SPLINE_SUMS, _SIGMOID_SUMS, _RESIDUAL_SUMS, _CLASSWISE_SUMS, _KNOT_SUMS = range(4, 9)
+_PROBABILITY_DOUBTS, _SPLINE_SUMS, _SIGMOID_SUMS, _RESIDUAL_SUMS, _CLASSWISE_SUMS, _KNOT_SUMS = range(4, 10)
 
 
 def can_read(scores: Tensor) -> bool:
     """A lazily negated view does not hold its values at its address, and a tracer would not see the call."""
     return scores.dtype in _DTYPES and is_free_to_read(scores) and not scores.is_neg()
+
+
+def reads_probabilities(block: Block) -> bool:
+    return can_read(block.scores) and not block.soft
+
+
+def probability_doubts(probs: Tensor, slack: float) -> ProbabilityDoubts | None:
+    if not can_read(probs):
+        return None
+    sums = _call(_PROBABILITY_DOUBTS, (2,), probs, parameters=constant((slack,), torch.float64, HOST))
+    return ProbabilityDoubts(*map(bool, sums.tolist()))
 
 
 def softmax_sums(
@@ -96,7 +107,7 @@ def classwise_sums(block: Block, n_bins: int) -> Tensor:
 def true_probabilities(block: Block) -> tuple[Tensor, Tensor]:
     if not _takes_classes(block):
         return torch_backend.true_probabilities(block)
-    out = torch.zeros(len(block), dtype=torch.float32, device=HOST)
+    out = torch.zeros(len(block), dtype=work_dtype(block.scores.dtype), device=HOST)
     return out, _call(_KNOT_SUMS, (1,), block.scores, block, out=out)[0]
 
 
@@ -125,7 +136,7 @@ def takes_squares(block: Block) -> bool:
 def row_scores(block: Block, scale: float) -> RowScores:
     if not can_read(block.scores) or block.soft:
         return torch_backend.row_scores(block, scale)
-    rows = torch.empty(3, len(block), dtype=torch.float32, device=HOST)
+    rows = torch.empty(3, len(block), dtype=work_dtype(block.scores.dtype), device=HOST)
     _call(_SOFTMAX_SUMS, (sums_per_scale(0),), block.scores, block, scales=(scale,), out=rows)
     return RowScores(*rows)
 
@@ -144,12 +155,13 @@ def _call(
     center: bool = False,
 ) -> Tensor:
     labels = true_scores = weights = None
+    real, are_probs = work_dtype(scores.dtype), block is not None and block.probs
     if block is not None and block.sigmoid:
-        true_scores = _packed(block.labels.T.flatten(), torch.float32, scores.numel())
+        true_scores = _packed(block.labels.T.flatten(), real, scores.numel())
         weights = None if block.weights is None else _packed(block.weights.T.flatten(), torch.float64, scores.numel())
     elif block is not None:
         labels = None if block.soft else _packed(block.labels, torch.int64, len(block))
-        true_scores = _packed(block.true_scores, torch.float32, len(block))
+        true_scores = _packed(block.true_scores, real, len(block))
         weights = _packed(block.weights, torch.float64, len(block))
     squares, size = None, math.prod(shape)
     if out is not None and out.ndim == 2 and n_derived:
@@ -157,7 +169,7 @@ def _call(
     sums = torch.empty(shape if squares is None else size + 2 * n_derived, dtype=torch.float64, device=HOST)
     _compiled.call(
         *(kernel, fastest_set(), torch.get_num_threads(), sums.data_ptr(), sums.numel()),
-        *(scores.data_ptr(), _DTYPES[scores.dtype], *scores.shape, *scores.stride()),
+        *(scores.data_ptr(), _DTYPES[scores.dtype], are_probs, *scores.shape, *scores.stride()),
         *(_address(labels), _address(true_scores), _address(weights)),
         *(scales, n_derived, n_bins, _address(out), _address(parameters), center, squares is not None),
     )
@@ -171,7 +183,7 @@ def _check_slopes(slopes: Tensor | None, count: int, block: Block) -> None:
     if slopes is not None and slopes.ndim == 2:
         assert slopes.shape == (count, N_SQUARES)
     elif slopes is not None:
-        assert (slopes.shape, slopes.dtype) == ((max(count, 1), 2, len(block)), torch.float32)
+        assert (slopes.shape, slopes.dtype) == ((max(count, 1), 2, len(block)), work_dtype(block.scores.dtype))
         assert slopes.is_contiguous()
         assert block.width == 1 or not block.sigmoid
 

@@ -3,23 +3,26 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { FLOAT32, BFLOAT16, FLOAT16 };
-enum { SOFTMAX_SUMS, VECTOR_SUMS, DIVIDE, VECTOR_MAP, SPLINE_SUMS, SIGMOID_SUMS, RESIDUAL_SUMS, CLASSWISE_SUMS, KNOT_SUMS, N_KERNELS };
+enum { FLOAT32, BFLOAT16, FLOAT16, FLOAT64 };
+enum {
+    SOFTMAX_SUMS, VECTOR_SUMS, DIVIDE, VECTOR_MAP, PROBABILITY_DOUBTS,
+    SPLINE_SUMS, SIGMOID_SUMS, RESIDUAL_SUMS, CLASSWISE_SUMS, KNOT_SUMS, N_KERNELS
+};
 enum { MOST_SCALES = 32, N_MOMENTS = 5, N_SUMS = 7, N_BIN_SUMS = 6, LONGEST_CHAIN = 6, MOST_LANES = 16 };
 
 /* Scales b, 2b, 4b, ... share one exponential, since exp(2y) = exp(y)^2. */
 typedef struct {
     int length, derivatives, members[LONGEST_CHAIN];
-    float scale; /* b log2(e) */
+    double scale; /* b log2(e) */
 } Chain;
 
 typedef struct {
     const char *scores;
-    int dtype;
+    int dtype, probs; /* with probs, the logits are the logarithms of the scores */
     int64_t n, k, row_stride, class_stride; /* strides count elements */
     int64_t extent;                         /* one past the last element that may be read */
     const int64_t *labels;                  /* NULL for soft labels, which bring true_scores */
-    const float *true_scores;
+    const void *true_scores;                /* these and `out` are float64 if the scores are, and otherwise float32 */
     const double *weights; /* NULL means all 1 */
 
     /* SOFTMAX_SUMS */
@@ -29,7 +32,7 @@ typedef struct {
 
     /* NULL; or a map's n x k results; or n_derived x 2 x n slopes and curvatures; or, with nothing derived, 3 x n
        confidence, correctness and NLL at the first scale */
-    float *out;
+    void *out;
     const double *parameters; /* the divisor, or k weights and for VECTOR_SUMS k biases; see also spline.h */
     const double *bias;       /* VECTOR_MAP has these apart, and the depth of a mask */
     double depth;
@@ -44,4 +47,4 @@ typedef struct {
     size_t (*scratch_bytes)(const Job *job, int kernel);
 } Kernels;
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
+extern const Kernels portable_floats, portable_doubles, avx2_floats, avx2_doubles, avx512_floats, avx512_doubles;

@@ -1,7 +1,9 @@
-/* All the kernels, compiled once for each instruction set. */
+/* All the kernels, compiled for each instruction set and precision. */
 #include "rows.h"
 
+#ifndef DOUBLE
 #include "maps.h"
+#endif
 #include "sums.h"
 
 #include "classes.h"
@@ -16,5 +18,6 @@ static size_t scratch_bytes(const Job *job, int kernel) {
 }
 
 const Kernels KERNELS = {
-    {softmax_sums, vector_sums, divide, vector_map, spline_sums, sigmoid_sums, residual_sums, classwise_sums, knot_sums},
+    {softmax_sums, vector_sums, BY_PRECISION(divide, NULL), BY_PRECISION(vector_map, NULL), probability_doubts, spline_sums,
+     sigmoid_sums, residual_sums, classwise_sums, knot_sums},
     scratch_bytes};

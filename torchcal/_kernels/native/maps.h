@@ -1,4 +1,4 @@
-/* The kernels of `forward`. */
+/* The kernels of `forward`, for float32 alone. */
 
 /* In each lane: the two highest distinct logits so far, and the lowest. */
 typedef struct {
@@ -16,7 +16,7 @@ INLINE void meet(Leaders *seen, vf z) {
 INLINE int64_t before_boundary(const float *out) { return -(uintptr_t)out % sizeof(vf) / sizeof(float); }
 
 INLINE void divide_vector(const float *restrict given, int64_t at, float divisor, float *restrict out, Leaders *seen) {
-    vf logits = widen((const char *)(given + at), FLOAT32), quotients = logits / divisor;
+    vf logits = reals_at(given + at), quotients = logits / divisor;
     meet(seen, logits), memcpy(out + at, &quotients, sizeof quotients);
 }
 
@@ -46,8 +46,9 @@ static void divide(const Job *job, int64_t first, int64_t last, void *scratch, d
     const int by_rows = lanes_are_rows(job), step = by_rows ? W : 1;
     const int64_t k = job->k, length = buffer_length(job);
     const float divisor = (float)job->parameters[0], mask = mask_value(job), *scores = (const float *)job->scores;
+    float *results = job->out;
     if (!job->center) { /* Independent logits have no winner to keep. */
-        for (int64_t i = first * k; i < last * k; i++) job->out[i] = scores[i] / divisor;
+        for (int64_t i = first * k; i < last * k; i++) results[i] = scores[i] / divisor;
         sums[0] += has_finite_mask(scores + first * k, (last - first) * k, mask);
         return;
     }
@@ -56,12 +57,12 @@ static void divide(const Job *job, int64_t first, int64_t last, void *scratch, d
     for (int64_t row = first; row < last; row += step) {
         const int64_t count = lesser(last - row, step);
         Leaders seen = NONE_YET;
-        if (job->out && !by_rows) {
-            seen = divide_long_row(scores + row * k, k, divisor, job->out + row * k);
+        if (results && !by_rows) {
+            seen = divide_long_row(scores + row * k, k, divisor, results + row * k);
         } else {
             by_rows ? load_rows(job, row, count, LANES < (int32_t)count, z) : load_row(job, row, z);
             for (int64_t i = 0; i < length; i++) meet(&seen, z[i]), found |= z[i] == mask;
-            for (int64_t i = row * k; job->out && i < (row + count) * k; i++) job->out[i] = scores[i] / divisor;
+            for (int64_t i = row * k; results && i < (row + count) * k; i++) results[i] = scores[i] / divisor;
         }
         vf top = by_rows ? seen.top : max_of_lanes(seen.top), size = larger(top, -top);
         vf rival = choose(seen.top < top, seen.top, seen.second);
@@ -70,7 +71,7 @@ static void divide(const Job *job, int64_t first, int64_t last, void *scratch, d
     }
     EACH_LANE sums[0] -= found[lane];
     /* The lowest logit may be -inf, which needs nothing done, and hides a finite mask. */
-    if (job->out && !by_rows && lanes_of(is_low)) sums[0] += has_finite_mask(scores + first * k, (last - first) * k, mask);
+    if (results && !by_rows && lanes_of(is_low)) sums[0] += has_finite_mask(scores + first * k, (last - first) * k, mask);
 }
 
 /* What a row's logits add up to in each lane, and the greatest size among all so far. */
@@ -82,10 +83,8 @@ INLINE void survey(Survey *seen, int which, vf z) {
     seen->totals[which] += z, seen->largest[which] = larger(seen->largest[which], (vf)((vu)z & 0x7fffffff));
 }
 
-INLINE vf floats_at(const float *values) { return widen((const char *)values, FLOAT32); }
-
 INLINE void map_vector(const float *z, vf mean, const float *weight, const float *bias, float *out, int64_t at) {
-    vf mapped = (floats_at(z + at) - mean) * floats_at(weight + at) + floats_at(bias + at);
+    vf mapped = (reals_at(z + at) - mean) * reals_at(weight + at) + reals_at(bias + at);
     memcpy(out + at, &mapped, sizeof mapped);
 }
 
@@ -96,15 +95,15 @@ INLINE vf map_and_survey(const float *z, const float *next, int64_t k, vf mean, 
     seen->totals[0] = seen->totals[1] = splat(0);
     for (; i + 2 * W <= k; i += 2 * W)
         UNROLLED for (int j = 0; j < 2; j++) {
-            survey(seen, j, floats_at(next + i + j * W));
+            survey(seen, j, reals_at(next + i + j * W));
             if (out) map_vector(z, mean, weight, bias, out, i + j * W);
         }
     if (i + W <= k) {
-        survey(seen, 0, floats_at(next + i));
+        survey(seen, 0, reals_at(next + i));
         if (out) map_vector(z, mean, weight, bias, out, i);
     }
     /* The last vector overlaps those before it, whose logits must not be added twice. */
-    survey(seen, 1, choose(LANES >= (int32_t)(W - k % W), floats_at(next + k - W), splat(0)));
+    survey(seen, 1, choose(LANES >= (int32_t)(W - k % W), reals_at(next + k - W), splat(0)));
     if (out) map_vector(z, mean, weight, bias, out, k - W);
     return sum_of_lanes(seen->totals[0] + seen->totals[1]);
 }
@@ -121,7 +120,7 @@ static void vector_map(const Job *job, int64_t first, int64_t last, void *scratc
     vi is_bad = {0};
     for (int64_t row = first; row < last; row++) {
         const float *z = scores + row * k, *next = row + 1 < last ? z + k : z;
-        float *out = job->out + row * k;
+        float *out = (float *)job->out + row * k;
         if (!out) __builtin_unreachable(); /* So that the loop need not ask. */
         if (k >= W) {
             is_bad |= ~(total > -1e30f);

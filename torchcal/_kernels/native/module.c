@@ -25,7 +25,7 @@ typedef struct {
     _Atomic int64_t next;
 } Work;
 
-static const Kernels *instruction_sets[3];
+static const Kernels *instruction_sets[3][2]; /* for narrower scores, and for float64 */
 static const char *instruction_set_names[3];
 static int n_instruction_sets;
 
@@ -102,7 +102,7 @@ static int chain_scales(Job *job, PyObject *scales) {
         int c = 0, derivatives = job->n_scales < job->n_derived;
         for (; c < job->n_chains; c++)
             if (derivatives && fabs(scale / last[c] - 2) < 1e-12 && job->chains[c].length < LONGEST_CHAIN) break;
-        if (c == job->n_chains) job->chains[job->n_chains++] = (Chain){0, derivatives, {0}, (float)(scale / M_LN2)};
+        if (c == job->n_chains) job->chains[job->n_chains++] = (Chain){0, derivatives, {0}, scale / M_LN2};
         job->chains[c].members[job->chains[c].length++] = job->n_scales;
         last[c] = scale;
     }
@@ -122,18 +122,18 @@ static PyObject *call(PyObject *module, PyObject *arguments) {
     long long n, k, row_stride, class_stride, size;
     int kernel, set, threads, done;
     (void)module;
-    if (!PyArg_ParseTuple(arguments, "iiiO&LO&iLLLLO&O&O&O!iiO&O&pp", &kernel, &set, &threads, address, &sums, &size,
-                          address, &job.scores, &job.dtype, &n, &k, &row_stride, &class_stride, address, &job.labels,
+    if (!PyArg_ParseTuple(arguments, "iiiO&LO&ipLLLLO&O&O&O!iiO&O&pp", &kernel, &set, &threads, address, &sums, &size,
+                          address, &job.scores, &job.dtype, &job.probs, &n, &k, &row_stride, &class_stride, address, &job.labels,
                           address, &job.true_scores, address, &job.weights, &PyTuple_Type, &scales, &job.n_derived,
                           &job.n_bins, address, &job.out, address, &job.parameters, &job.center, &job.squares) ||
         !chain_scales(&job, scales))
         return NULL;
-    if (kernel < 0 || kernel >= N_KERNELS || set < 0 || set >= n_instruction_sets)
+    if (kernel < 0 || kernel >= N_KERNELS || kernel == DIVIDE || kernel == VECTOR_MAP || set < 0 || set >= n_instruction_sets)
         return PyErr_Format(PyExc_ValueError, "there is no kernel %d of instruction set %d", kernel, set);
     job.n = n, job.k = k, job.row_stride = row_stride, job.class_stride = class_stride;
     job.extent = (n - 1) * row_stride + (k - 1) * class_stride + 1;
     Py_BEGIN_ALLOW_THREADS
-    done = run(&job, instruction_sets[set], kernel, threads, sums, size);
+    done = run(&job, instruction_sets[set][job.dtype == FLOAT64], kernel, threads, sums, size);
     Py_END_ALLOW_THREADS
     return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
@@ -166,14 +166,15 @@ static PyObject *map(PyObject *module, PyObject *const *given, Py_ssize_t count)
     double doubts;
     int done;
     Py_BEGIN_ALLOW_THREADS
-    done = run(&job, instruction_sets[set], kernel, threads, &doubts, 1);
+    done = run(&job, instruction_sets[set][0], kernel, threads, &doubts, 1);
     Py_END_ALLOW_THREADS
     return done ? PyBool_FromLong(doubts == 0) : PyErr_NoMemory();
 }
 
-static void offer(const char *name, const Kernels *kernels) {
+static void offer(const char *name, const Kernels *floats, const Kernels *doubles) {
     instruction_set_names[n_instruction_sets] = name;
-    instruction_sets[n_instruction_sets++] = kernels;
+    instruction_sets[n_instruction_sets][0] = floats;
+    instruction_sets[n_instruction_sets++][1] = doubles;
 }
 
 static PyObject *list_instruction_sets(PyObject *module, PyObject *unused) {
@@ -193,12 +194,12 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_compiled", NULL
 
 PyMODINIT_FUNC PyInit__compiled(void) {
     n_instruction_sets = 0;
-    offer("portable", &portable_kernels);
+    offer("portable", &portable_floats, &portable_doubles);
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        offer("avx2", &avx2_kernels);
+        offer("avx2", &avx2_floats, &avx2_doubles);
         if (__builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
-            offer("avx512", &avx512_kernels);
+            offer("avx512", &avx512_floats, &avx512_doubles);
     }
 #endif
     void *team = dlsym(RTLD_DEFAULT, "GOMP_parallel");

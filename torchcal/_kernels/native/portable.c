@@ -1,4 +1,4 @@
 /* The kernels for any processor: SSE2 on x86-64, NEON on Arm. */
-#define W 4
-#define KERNELS portable_kernels
+#define VECTOR_BYTES 16
+#define KERNELS BY_PRECISION(portable_floats, portable_doubles)
 #include "kernels.h"

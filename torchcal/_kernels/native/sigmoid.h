@@ -4,7 +4,7 @@
    Slopes are stored only where k is 1. */
 #define N_SIGMOID_PARAMETERS 8
 #define N_SIGMOID_SUMS 11
-#define SIGMOID_RUN 16 /* vectors that are summed in float32 */
+#define SIGMOID_RUN 16 /* vectors that are summed as reals */
 
 INLINE vf clamped(vf x) { return -larger(splat(-1e30f), -larger(splat(-1e30f), x)); }
 
@@ -14,14 +14,14 @@ INLINE vf decay(vf x) {
     return x;
 }
 
-/* ln(1 + t) = 2 atanh(t / (2 + t)) for t in [0, 1], which keeps the digits of a tiny t. */
+/* ln(1 + t) for t in [0, 1]. It is 2 atanh(t / (2 + t)), which keeps the digits of a tiny t; or ln 2 + ln((1 + t) / 2). */
 INLINE vf log_one_plus(vf t) {
-    vf s = t / (2 + t), q = s * s;
-    return 2 * s * (1 + q * (1 / 3.f + q * (1 / 5.f + q * (1 / 7.f + q * (1 / 9.f + q * (1 / 11.f + q * (1 / 12.f)))))));
+    const vf halved = choose(t > ROOT_2 - 1, splat(1), splat(0));
+    return twice_atanh((t - halved) / (t + 2 + halved)) + halved * LN_2;
 }
 
-INLINE void sigmoid_terms(vf score, vf y, const float *p, int beta, vf terms[N_SIGMOID_SUMS]) {
-    const float gain = p[0], level = p[1], *slopes = p + 2, *centres = p + 4, no = p[6], miss = p[7];
+INLINE void sigmoid_terms(vf score, vf y, const real *p, int beta, vf terms[N_SIGMOID_SUMS]) {
+    const real gain = p[0], level = p[1], *slopes = p + 2, *centres = p + 4, no = p[6], miss = p[7];
     const vf zero = splat(0), s = clamped(score * gain), soft = beta ? log_one_plus(decay(larger(s, -s))) : zero;
     vf x = (beta ? -larger(zero, -s) - soft : s) - centres[0], other = larger(zero, s) + soft - centres[1];
     vf odds = beta ? level + slopes[0] * x + slopes[1] * other : level + slopes[0] * x, size = larger(odds, -odds);
@@ -35,13 +35,14 @@ INLINE void sigmoid_terms(vf score, vf y, const float *p, int beta, vf terms[N_S
     else terms[7] = hxx * x * side * (unlikely - likely), terms[8] = hxx * x * x * (1 - 6 * h), terms[9] = likely, terms[10] = shortfall;
 }
 
-INLINE void sum_problem(const Job *job, int64_t problem, int64_t first, int64_t last, const float *p, int beta, double *sums) {
+INLINE void sum_problem(const Job *job, int64_t problem, int64_t first, int64_t last, const real *p, int beta, double *sums) {
+    const real *targets = job->true_scores;
     double totals[N_SIGMOID_SUMS][W] = {{0}};
     vf terms[N_SIGMOID_SUMS], squares[2] = {0};
     while (!job->weights && first + W <= last) {
         vf run[N_SIGMOID_SUMS] = {0};
         for (int64_t end = lesser(first + SIGMOID_RUN * W, last); first + W <= end; first += W) {
-            sigmoid_terms(load(job, first, 1, W), widen((const char *)(job->true_scores + first), FLOAT32), p, beta, terms);
+            sigmoid_terms(load(job, first, 1, W), reals_at(targets + first), p, beta, terms);
             if (!beta) keep_slopes(job, problem, first, W, LANES < W, terms[1], terms[3], squares);
             UNROLLED for (int i = 0; i < N_SIGMOID_SUMS; i++) run[i] += terms[i];
         }
@@ -51,8 +52,8 @@ INLINE void sum_problem(const Job *job, int64_t problem, int64_t first, int64_t 
         Rows rows = {.count = lesser(last - first, W)};
         vf y = splat(0);
         rows.counted = load_weights(job, first, rows.count, rows.weights);
-        if (rows.count == W) y = widen((const char *)(job->true_scores + first), FLOAT32);
-        else memcpy(&y, job->true_scores + first, rows.count * sizeof(float));
+        if (rows.count == W) y = reals_at(targets + first);
+        else memcpy(&y, targets + first, rows.count * sizeof(real));
         sigmoid_terms(load(job, first, 1, rows.count), y, p, beta, terms);
         if (!beta) keep_slopes(job, problem, first, rows.count, rows.counted, terms[1], terms[3], squares);
         UNROLLED for (int i = 0; i < N_SIGMOID_SUMS; i++)
@@ -67,8 +68,8 @@ static void sigmoid_sums(const Job *job, int64_t first, int64_t last, void *scra
     (void)scratch;
     for (int64_t problem = 0; problem < job->n_derived; problem++) {
         int64_t start = problem % job->k * job->n;
-        float p[N_SIGMOID_PARAMETERS];
-        for (int i = 0; i < N_SIGMOID_PARAMETERS; i++) p[i] = (float)job->parameters[problem * N_SIGMOID_PARAMETERS + i];
+        real p[N_SIGMOID_PARAMETERS];
+        for (int i = 0; i < N_SIGMOID_PARAMETERS; i++) p[i] = (real)job->parameters[problem * N_SIGMOID_PARAMETERS + i];
         if (job->center) sum_problem(job, problem, start + first, start + last, p, 1, sums);
         else sum_problem(job, problem, start + first, start + last, p, 0, sums);
     }

@@ -3,18 +3,16 @@
    parameters: scale, smoothing, the curve's 1 + N_BUMPS coefficients, and k offsets, k biases and k slopes.
    sums: the NLL, the same after smoothing, the gradient in the curve, and in each class's bias and slope. */
 #define N_BUMPS 10
-#define REACH 3.2f
+#define REACH ((real)3.2)
 #define SPACING (2 * REACH / (N_BUMPS - 1))
 #define SPLINE_BUFFERS 9
-#define SPLINE_ROWS 32 /* that are summed in float32 */
+#define SPLINE_ROWS 32 /* that are summed as reals */
 
 INLINE vf square_root(vf x) {
-#if W == 16
-    return _mm512_sqrt_ps(x);
-#elif W == 8
-    return _mm256_sqrt_ps(x);
+#ifdef INTRINSIC
+    return INTRINSIC(sqrt)(x);
 #else
-    EACH_LANE x[lane] = sqrtf(x[lane]);
+    EACH_LANE x[lane] = (real)sqrt(x[lane]);
     return x;
 #endif
 }
@@ -24,21 +22,21 @@ INLINE void first_bump(vf odds, vf *bump, vf *ratio) {
     vf size = -larger(splat(-24.5f), -larger(odds, -odds)), asinh = logarithm((size + square_root(size * size + 4)) / 2);
     vf t = REACH + choose(odds < 0, -asinh, asinh), powers[] = {-LOG2_E * t * t, 2 * SPACING * LOG2_E * t};
     powers_of_two(powers, 2);
-    *bump = 0.753f * powers[0], *ratio = powers[1];
+    *bump = (real)0.753 * powers[0], *ratio = powers[1];
 }
 
 static void spline_sums(const Job *job, int64_t first, int64_t last, void *scratch, double *sums) {
     const int64_t k = job->k, length = (k + W - 1) / W;
     const double smoothing = job->parameters[1], *curve = job->parameters + 2;
-    const float scale = (float)job->parameters[0], linear = (float)curve[0];
+    const real scale = (real)job->parameters[0], linear = (real)curve[0];
     const vf mask = splat(mask_value(job)), zero = splat(0), masked = splat(-INFINITY);
     vf *restrict l = scratch, *restrict v = l + length, *restrict bump = v + length, *restrict ratio = bump + length;
     vf *restrict offset = ratio + length, *bias = offset + length, *slope = bias + length, *gradients = slope + length;
-    for (int64_t i = 0; i < 3 * k; i++) ((float *)(offset + i / k * length))[i % k] = (float)curve[1 + N_BUMPS + i];
-    float heights[N_BUMPS], factors[N_BUMPS];
+    for (int64_t i = 0; i < 3 * k; i++) ((real *)(offset + i / k * length))[i % k] = (real)curve[1 + N_BUMPS + i];
+    real heights[N_BUMPS], factors[N_BUMPS];
     for (int j = 0; j < N_BUMPS; j++) {
-        heights[j] = (float)curve[1 + j] * expf(-j * j * SPACING * SPACING);
-        factors[j] = expf(-(2 * j + 1) * SPACING * SPACING);
+        heights[j] = (real)curve[1 + j] * (real)exp(-j * j * SPACING * SPACING);
+        factors[j] = (real)exp(-(2 * j + 1) * SPACING * SPACING);
     }
 
     for (int64_t start = first; start < last; start += SPLINE_ROWS) {
@@ -57,7 +55,7 @@ static void spline_sums(const Job *job, int64_t first, int64_t last, void *scrat
                 count += choose(l[i] > masked, splat(1), zero), mean += choose(l[i] > masked, l[i], zero);
                 others += choose(v[i] > 0.75f, zero, v[i]);
             }
-            count = sum_of_lanes(count), mean = sum_of_lanes(mean) / count, others = larger(splat(1e-12f), sum_of_lanes(others));
+            count = sum_of_lanes(count), mean = sum_of_lanes(mean) / count, others = larger(splat((real)1e-12), sum_of_lanes(others));
 
             top = masked;
             for (int64_t i = 0; i < length; i++) {
@@ -70,14 +68,14 @@ static void spline_sums(const Job *job, int64_t first, int64_t last, void *scrat
                 top = larger(top, v[i] = choose(possible, logit, masked));
             }
             top = max_of_lanes(top);
-            float *truth = (float *)v + label_of(job, row), gap = top[0] - *truth;
+            real *truth = (real *)v + label_of(job, row), gap = top[0] - *truth;
             total = sum_of_lanes(exponentiate(v, length, top, LOG2_E, ahead_of(job, row), v));
             const double nll = logarithm(total)[0] + gap;
             sums[0] += weight * nll;
             sums[1] += weight * (smoothing > 0 ? -log((1 - smoothing) * exp(-nll) + smoothing / count[0]) : nll);
             *truth -= total[0];
 
-            const vf share = splat((float)weight) / total;
+            const vf share = splat((real)weight) / total;
             for (int64_t i = 0; i < length; i++) {
                 vf residual = v[i] * share, term = residual * bump[i];
                 gradients[i] += residual, gradients[length + i] += residual * (l[i] - mean), by_curve[0] += residual * l[i];
@@ -85,6 +83,6 @@ static void spline_sums(const Job *job, int64_t first, int64_t last, void *scrat
             }
         }
         for (int j = 0; j <= N_BUMPS; j++) sums[2 + j] += sum_of_lanes(by_curve[j])[0];
-        for (int64_t i = 0; i < 2 * k; i++) sums[3 + N_BUMPS + i] += ((const float *)(gradients + i % 2 * length))[i / 2];
+        for (int64_t i = 0; i < 2 * k; i++) sums[3 + N_BUMPS + i] += ((const real *)(gradients + i % 2 * length))[i / 2];
     }
 }

@@ -1,7 +1,7 @@
 /* The kernels that fits and metrics add up. */
 
 /* e = 2^(scale (z - top)). Returns its sum. */
-INLINE vf exponentiate(const vf *z, int64_t count, vf top, float scale, Ahead ahead, vf *e) {
+INLINE vf exponentiate(const vf *z, int64_t count, vf top, real scale, Ahead ahead, vf *e) {
     vf total = splat(0);
     int64_t i = 0;
     for (; i + TOGETHER <= count; i += TOGETHER) {
@@ -34,7 +34,7 @@ INLINE void sum_moments(const Job *job, const vf *z, int64_t length, vf top, Ahe
     vf e[SEGMENT], powers[SEGMENT][4];
     for (int64_t first = 0; first < length; first += SEGMENT, z += SEGMENT, ahead.at += SEGMENT * ahead.step) {
         int64_t count = lesser(length - first, SEGMENT);
-        float first_scale = job->chains[0].scale;
+        real first_scale = job->chains[0].scale;
         for (int64_t i = 0; !single && i < count; i++) {
             vf y = larger(splat(LOWEST_EXPONENT), (z[i] - top) * first_scale), y2 = y * y;
             powers[i][0] = y, powers[i][1] = y2, powers[i][2] = y2 * y, powers[i][3] = y2 * y2;
@@ -79,7 +79,7 @@ typedef struct {
 INLINE void read_rows(const Job *job, Rows *rows, vf *z, vf *moments) {
     int64_t row = rows->row, length = buffer_length(job);
     int predicts = job->n_bins || (job->out && !job->n_derived), size = job->n_scales * N_MOMENTS;
-    float tops[W] = {0}, truths[W] = {0}, correct[W] = {0};
+    real tops[W] = {0}, truths[W] = {0}, correct[W] = {0};
     if (lanes_are_rows(job)) {
         vf top = load_rows(job, row, rows->count, rows->counted, z);
         sum_moments(job, z, length, top, ahead_of(job, row), moments);
@@ -98,7 +98,7 @@ INLINE void read_rows(const Job *job, Rows *rows, vf *z, vf *moments) {
             int64_t label = label_of(job, row + lane);
             truths[lane] = z[label / W][label % W];
             if (predicts && truths[lane] == top[0]) {
-                vi earlier = (z[label / W] == top) & (LANES < (int32_t)(label % W));
+                vi earlier = (z[label / W] == top) & (LANES < (whole)(label % W));
                 for (int64_t i = 0; i < label / W; i++) earlier |= z[i] == top;
                 correct[lane] = max_of_lanes(__builtin_convertvector(-earlier, vf))[0] == 0;
             }
@@ -106,17 +106,17 @@ INLINE void read_rows(const Job *job, Rows *rows, vf *z, vf *moments) {
         for (int i = 0; i < size; i++)
             if (i < job->n_derived * N_MOMENTS || i % N_MOMENTS == 0) moments[i] = sums_of_vectors(by_row + i, size);
     }
-    if (!job->labels) memcpy(truths, job->true_scores + row, rows->count * sizeof(float));
+    if (!job->labels) memcpy(truths, (const real *)job->true_scores + row, rows->count * sizeof(real));
     vf top, truth;
     memcpy(&top, tops, sizeof top), memcpy(&truth, truths, sizeof truth), memcpy(&rows->correct, correct, sizeof correct);
     rows->gap = choose(truth <= mask_value(job), splat(INFINITY), larger(splat(0), top - truth));
 }
 
-/* A bin is (lo, hi], with its edges rounded to float32. */
+/* A bin is (lo, hi], with its edges rounded to reals. */
 INLINE void add_to_bins(const Rows *rows, vf confidence, int n_bins, double *sums) {
     vf stated = choose(confidence <= 1, confidence, splat(1)); /* a NaN shows in the NLL */
-    vi bins = __builtin_convertvector(stated * (float)n_bins + 0.5f, vi);
-    bins += stated <= __builtin_convertvector(bins, vf) / (float)n_bins;
+    vi bins = __builtin_convertvector(stated * (real)n_bins + 0.5f, vi);
+    bins += stated <= __builtin_convertvector(bins, vf) / (real)n_bins;
     for (int lane = 0; lane < rows->count; lane++) {
         if (!rows->counted[lane]) continue;
         double w = rows->weights[lane], p = stated[lane], y = rows->correct[lane];
@@ -126,21 +126,21 @@ INLINE void add_to_bins(const Rows *rows, vf confidence, int n_bins, double *sum
 }
 
 INLINE void add_weighted(double *restrict totals, vf values, const Rows *restrict rows) {
-    float counted[W];
+    real counted[W];
     values = choose(rows->counted, values, splat(0));
     memcpy(counted, &values, sizeof values);
     EACH_LANE totals[lane] += counted[lane] * rows->weights[lane];
 }
 
-/* A standard error needs few digits, so float32 will do for its squares. */
+/* A standard error needs few digits, so reals will do for its squares. */
 INLINE void keep_slopes(const Job *job, int64_t which, int64_t row, int64_t count, vi counted, vf slope, vf curvature, vf squares[2]) {
     vf values[] = {choose(counted, slope, splat(0)), choose(counted, curvature, splat(0))};
     UNROLLED for (int i = 0; i < 2; i++) {
         squares[i] += values[0] * values[i];
         if (!job->out) continue;
-        float *out = job->out + (2 * which + i) * job->n + row;
+        real *out = (real *)job->out + (2 * which + i) * job->n + row;
         if (count == W) memcpy(out, values + i, sizeof(vf));
-        else memcpy(out, values + i, count * sizeof(float));
+        else memcpy(out, values + i, count * sizeof(real));
     }
 }
 
@@ -160,13 +160,13 @@ static void softmax_sums(const Job *job, int64_t first, int64_t last, void *scra
             for (int j = 0; j < chain->length; j++) {
                 int s = chain->members[j];
                 const vf *raw = moments + s * N_MOMENTS;
-                float scale = chain->scale * (float)(1 << j) * LN_2, unit = scale / job->chains[0].scale; /* of y, in nats */
+                real scale = (real)chain->scale * (real)(1 << j) * LN_2, unit = scale / (real)job->chains[0].scale; /* of y, in nats */
                 vf confidence = 1 / raw[0], shortfall = rows.gap * scale, nll = logarithm(raw[0]) + shortfall;
                 add_weighted(totals[s][0], nll, &rows);
                 if (job->n_bins) add_to_bins(&rows, confidence, job->n_bins, sums + s * size + N_SUMS);
                 for (int lane = 0; job->out && !job->n_derived && lane < rows.count; lane++) {
-                    float scores[] = {confidence[lane], rows.correct[lane], nll[lane]};
-                    for (int i = 0; i < 3; i++) job->out[i * job->n + row + lane] = rows.counted[lane] ? scores[i] : 0;
+                    real scores[] = {confidence[lane], rows.correct[lane], nll[lane]};
+                    for (int i = 0; i < 3; i++) ((real *)job->out)[i * job->n + row + lane] = rows.counted[lane] ? scores[i] : 0;
                 }
                 if (!chain->derivatives) continue;
                 /* Raw moments to cumulants. */
@@ -198,18 +198,18 @@ static void vector_sums(const Job *job, int64_t first, int64_t last, void *scrat
     for (int64_t i = 0; i < 2 * k; i++) {
         vf *parameter = i < k ? weight : bias;
         int64_t c = i < k ? i : i - k;
-        if (by_rows) parameter[c] = splat((float)job->parameters[i]);
-        else parameter[c / W][c % W] = (float)job->parameters[i];
+        if (by_rows) parameter[c] = splat((real)job->parameters[i]);
+        else parameter[c / W][c % W] = (real)job->parameters[i];
     }
     for (int64_t start = first; start < last; start += SEGMENT * step) {
         memset(gradients, 0, 2 * length * sizeof(vf));
         for (int64_t row = start; row < lesser(start + SEGMENT * step, last); row += step) {
             int64_t count = lesser(last - row, step);
             double weights[W];
-            vf row_weight = splat((float)weight_of(job, row));
+            vf row_weight = splat((real)weight_of(job, row));
             if (by_rows) {
                 load_rows(job, row, count, load_weights(job, row, count, weights), u);
-                EACH_LANE row_weight[lane] = (float)weights[lane];
+                EACH_LANE row_weight[lane] = (real)weights[lane];
             } else if ((weights[0] = weight_of(job, row)) > 0) load_row(job, row, u);
             else continue;
 
@@ -234,10 +234,10 @@ static void vector_sums(const Job *job, int64_t first, int64_t last, void *scrat
             }
             top = by_rows ? top : max_of_lanes(top);
 
-            float *truths[W], gaps[W];
+            real *truths[W], gaps[W];
             for (int lane = 0; lane < count; lane++) {
                 int64_t label = label_of(job, row + lane);
-                truths[lane] = (float *)v + (by_rows ? label * W + lane : label);
+                truths[lane] = (real *)v + (by_rows ? label * W + lane : label);
                 gaps[lane] = top[lane] - *truths[lane];
             }
             Ahead ahead = ahead_of(job, row);
@@ -259,7 +259,28 @@ static void vector_sums(const Job *job, int64_t first, int64_t last, void *scrat
             const vf *found = gradients + part * length;
             double *out = sums + 1 + part * k;
             if (by_rows) for (int64_t c = 0; c < k; c++) out[c] += sum_of_lanes(found[c])[0];
-            else for (int64_t c = 0; c < k; c++) out[c] += ((const float *)found)[c];
+            else for (int64_t c = 0; c < k; c++) out[c] += ((const real *)found)[c];
         }
+    }
+}
+
+/* How many rows of probabilities have a value outside [0, 1], or a sum that is farther from 1 than the parameter; and
+   how many hold a 0. */
+static void probability_doubts(const Job *job, int64_t first, int64_t last, void *scratch, double *sums) {
+    const int by_rows = lanes_are_rows(job), step = by_rows ? W : 1;
+    const int64_t length = buffer_length(job);
+    const real slack = (real)job->parameters[0];
+    vf *p = scratch;
+    for (int64_t row = first; row < last; row += step) {
+        const vi counted = LANES < (whole)lesser(last - row, step);
+        vf top = by_rows ? load_stored_rows(job, row, lesser(last - row, W), counted, p) : load_stored_row(job, row, p);
+        if (!by_rows) p[length - 1] = choose(LANES <= (whole)((job->k - 1) % W), p[length - 1], splat(TINY));
+        vf least = splat(1), total = splat(0);
+        Ahead ahead = ahead_of(job, row);
+        for (int64_t i = 0; i < length; i++) prefetch(ahead, i), least = smaller(least, p[i]), total += p[i];
+        if (!by_rows) top = max_of_lanes(top), least = -max_of_lanes(-least), total = sum_of_lanes(total);
+        const vi is_sound = (least >= 0) & (top <= 1) & (total >= 1 - slack) & (total <= 1 + slack); /* A NaN fails the last two. */
+        sums[0] += __builtin_popcount(lanes_of(counted & ~is_sound));
+        sums[1] += __builtin_popcount(lanes_of(counted & (least == 0)));
     }
 }

@@ -93,6 +93,14 @@ def raw_sums(
     return RawSums(softmax_sums(block, scales, n_derived, n_bins), torch.stack([weight, n_unlike, brier]))
 
 
+def reads_probabilities(block: Block) -> bool:
+    return False
+
+
+def probability_doubts(probs: Tensor, slack: float) -> None:
+    return None
+
+
 def spline_sums(block: Block, parameters: Tensor) -> None:
     return None
 

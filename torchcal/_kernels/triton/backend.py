@@ -19,6 +19,8 @@ from torchcal._core.sums import summed
 from torchcal._kernels.backends import CheckedRows, RawSums, RowScores
 from torchcal._kernels.torch_ops import backend as torch_backend
 from torchcal._kernels.torch_ops.backend import knot_masses as knot_masses
+from torchcal._kernels.torch_ops.backend import probability_doubts as probability_doubts
+from torchcal._kernels.torch_ops.backend import reads_probabilities as reads_probabilities
 from torchcal._kernels.torch_ops.backend import ready_map as ready_map
 from torchcal._kernels.torch_ops.backend import spline_sums as spline_sums
 from torchcal._kernels.torch_ops.backend import true_probabilities as true_probabilities

@@ -1,0 +1,3 @@
+/* The same kernels, for float64. */
+#define DOUBLE
+#include "portable.c"
