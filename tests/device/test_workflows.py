@@ -146,7 +146,7 @@ def test_folding(cls, form):
 
 
 def test_shards_are_written_fitted_and_calibrated(tmp_path, monkeypatch):
-    monkeypatch.setattr("torchcal._data.collector._ALWAYS_FREE", 0)  # So that the device is asked for its free memory.
+    monkeypatch.setattr("torchcal._data.collector.ALWAYS_FREE", 0)  # So that the device is asked for its free memory.
 
     def call(device):
         case = CASES["multiclass"].to(device)

@@ -48,7 +48,9 @@ THRESHOLDS = [
     ("_measures.decomposition", "_MANY_POSITIVES", 8),
     ("lightning.capture.module_outputs", "_SMALL", 64),
     # Overflow.
-    ("_data.collector", "_ALWAYS_FREE", 256),
+    ("_data.collector", "ALWAYS_FREE", 256),
+    ("_fitting.columns", "_MOST_KEPT", 256),
+    ("_calibrators.isotonic", "_MANY_SCORES", 64),
     ("_data.read", "_FILE_CACHE", 2048),
     ("_data.collector", "_MOST_SAMPLE_ROWS", 16),
 ]

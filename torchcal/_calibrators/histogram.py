@@ -1,5 +1,6 @@
 """Histogram binning."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -86,20 +87,24 @@ class HistogramCalibrator(Tabulated):
             return sum_by_bin(self._bins(scores, edges), torch.stack([targets, 1 - targets]) * weights, self.n_bins)
 
         positives, negatives = rows.sum(tile_sums, tiled=True)
-        learnt = learnt_columns(rows.layout, positives.sum(1), negatives.sum(1))
+        learnt = learnt_columns(rows.layout, positives.sum(1).numpy(), negatives.sum(1).numpy())
         made_up, centres = (positives + negatives == 0) | self.smooth, self._centres(edges)
         made_up = made_up.double() * rows.counts.row_weight
         odds = (positives + made_up * centres).log() - (negatives + made_up * (1 - centres)).log()
         parameters = {
             "_edges": edges,
             "_odds": odds.clamp(-CERTAIN, CERTAIN),
-            "_learnt": learnt.double(),
+            "_learnt": torch.from_numpy(learnt).double(),
             "_scale": odds.new_ones(()),
         }
-        return ColumnFit(parameters, freedom=(positives + negatives > 0).double().sum(1))
+        return ColumnFit(parameters, freedom=(positives + negatives > 0).double().sum(1).numpy())
 
     def _mass_edges(self, rows: Rows) -> Tensor:
-        return torch.cat([self._column_edges(scores, weights) for scores, _, weights in each_column(rows)])
+        edges = []
+        for scores, _, weights in each_column(rows):
+            weights = np.ones(len(scores)) if weights is None else weights
+            edges.append(self._column_edges(torch.from_numpy(scores), torch.from_numpy(weights).double()))
+        return torch.cat(edges)
 
     def _column_edges(self, scores: Tensor, weights: Tensor) -> Tensor:
         """Each edge lies midway to the next score. On a score, rounding would move all its ties to another bin."""

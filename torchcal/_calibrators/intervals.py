@@ -8,9 +8,10 @@ from torch import Tensor
 
 from torchcal._core.errors import RefusalError
 from torchcal._core.issues import argument
-from torchcal._core.log_odds import FARTHEST, column_scores
+from torchcal._core.log_odds import FARTHEST
 from torchcal._core.precision import HOST, cast_like
 from torchcal._data.spec import Spec
+from torchcal._kernels.columns import column_scores
 
 
 def known_covariance(stored: list[Any] | None) -> Tensor:

@@ -1,7 +1,9 @@
 """Isotonic calibration."""
 
 import math
+from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,13 +13,18 @@ from torchcal._calibrators.tabulated import CERTAIN, Tabulated, pick
 from torchcal._core.bins import bin_indices
 from torchcal._core.block import Block
 from torchcal._core.isotonic import Pools, pool_adjacent_violators
-from torchcal._core.log_odds import as_outputs, column_scores
 from torchcal._core.pickles import public
-from torchcal._core.precision import HOST, cast_like, is_masked
+from torchcal._core.precision import HOST, Floats, cast_like, to_float64
+from torchcal._core.sums import summed
 from torchcal._data.rows import Rows
 from torchcal._data.spec import Layout
-from torchcal._fitting.columns import Columns, each_column, is_one_vs_rest, learnt_columns
-from torchcal._fitting.fit_statistics import FitStatistics, fit_statistics
+from torchcal._fitting.columns import as_questions, each_column, is_one_vs_rest, learnt_columns
+from torchcal._fitting.fit_statistics import FitStatistics
+from torchcal._kernels.backends import mapping_backend
+from torchcal._kernels.columns import column_scores
+from torchcal._kernels.sigmoid import summed_losses
+
+_MANY_SCORES = 2**14
 
 
 @public("torchcal")
@@ -51,25 +58,26 @@ class IsotonicCalibrator(Tabulated):
 
     def _fit_columns(self, rows: Rows) -> ColumnFit:
         doubt = 0.5 * self.smooth * rows.counts.row_weight
-        columns = [_pools_of(column, doubt) for column in each_column(rows)]
-        longest = max(len(pools.value) for pools in columns)
+        columns = [_pools_of(*column, doubt) for column in each_column(rows)]
+        n_pools = np.array([len(pools.value) for pools in columns], dtype=np.float64)
 
-        def table(lowest: Tensor, highest: Tensor) -> Tensor:
-            knots = torch.stack([lowest, highest], 1).flatten()
-            return torch.cat([knots, knots[-1:].expand(2 * longest - len(knots))])
+        # Each pool has two knots, and a table that is shorter than the longest repeats its last.
+        knots, frequencies = np.empty((2, len(columns), int(n_pools.max()), 2))
+        for own_knots, own_frequencies, pools in zip(knots, frequencies, columns, strict=True):
+            own_knots[:], own_frequencies[:] = pools.highest[-1], pools.value[-1]
+            own_knots[: len(pools.value)] = np.array([pools.lowest, pools.highest]).T
+            own_frequencies[: len(pools.value)] = pools.value[:, None]
 
-        positives, negatives = torch.stack([_counts(pools, doubt).sum(1) for pools in columns], 1)
-        learnt = learnt_columns(rows.layout, positives, negatives)
+        positives, negatives = np.array([_counts(pools, doubt).sum(1) for pools in columns]).T
         parameters = {
-            "_knots": torch.stack([table(pools.lowest, pools.highest) for pools in columns]),
-            "_frequencies": torch.stack([table(pools.value, pools.value) for pools in columns]),
-            "_learnt": learnt.double(),
-            "_scale": positives.new_ones(()),
+            "_knots": torch.from_numpy(knots).flatten(1),
+            "_frequencies": torch.from_numpy(frequencies).flatten(1),
+            "_learnt": torch.from_numpy(learnt_columns(rows.layout, positives, negatives)).double(),
+            "_scale": torch.ones((), dtype=torch.float64, device=HOST),
         }
-        flat = learnt.new_tensor([len(pools.value) == 1 and bool(pools.lowest < pools.highest) for pools in columns])
-        statistics = None if is_one_vs_rest(rows.layout) else _effect_of_pools(rows, columns, doubt)
-        n_pools = positives.new_tensor([len(pools.value) for pools in columns])
-        return ColumnFit(parameters, n_pools, None, flat & (positives > 0) & (negatives > 0), statistics)
+        is_flat = (n_pools == 1) & (knots[:, 0, 0] < knots[:, 0, 1])
+        unranked = is_flat & (positives > 0) & (negatives > 0)
+        return ColumnFit(parameters, n_pools, None, unranked, _effect(rows, columns, doubt))
 
     def _prepare(self, values: Parameters, layout: Layout) -> Parameters:
         # Each side has its own table, so that a frequency near 1 keeps its digits in float32.
@@ -77,6 +85,10 @@ class IsotonicCalibrator(Tabulated):
 
     def _look_up(self, scores: Tensor, parameters: Parameters) -> Tensor:
         knots = parameters["_knots"]
+        if (backend := mapping_backend(scores)) is not None:
+            tables = torch.stack([knots, parameters["_frequencies"], parameters["complements"]], 1)
+            if (odds := backend.interpolated_odds(scores, tables, CERTAIN)) is not None:
+                return odds
         segment = bin_indices(scores.detach(), knots)
 
         def ends(table: Tensor) -> "tuple[Tensor, Tensor]":  # Quoted, since older torch cannot trace the type.
@@ -93,32 +105,41 @@ class IsotonicCalibrator(Tabulated):
         return log_of(parameters["_frequencies"]) - log_of(parameters["complements"])
 
 
-def _pools_of(column: Columns, doubt: float) -> Pools:
-    scores, targets, weights = column
+def _pools_of(scores: Floats, targets: Floats, weights: Floats | None, doubt: float) -> Pools:
     if len(scores) == 0:
-        return Pools(*torch.tensor([[0], [0], [0.5], [2 * doubt]], dtype=torch.float64, device=HOST))
-    return pool_adjacent_violators(scores.numpy(), targets.numpy(), weights.numpy(), doubt)
+        return Pools(*np.array([[0], [0], [0.5], [2 * doubt]]))
+    return pool_adjacent_violators(scores, targets, weights, doubt)
 
 
-def _counts(pools: Pools, doubt: float) -> Tensor:
+def _counts(pools: Pools, doubt: float) -> Floats:
     """(2, P) weight of the real positives and negatives in each pool."""
-    counts = torch.stack([pools.value, 1 - pools.value]) * pools.weight
+    counts = np.array([pools.value, 1 - pools.value]) * pools.weight
     counts[0, 0] -= doubt
     counts[1, -1] -= doubt
-    return counts.masked_fill(counts <= 1e-12 * pools.weight, 0)
+    return np.where(counts <= 1e-12 * pools.weight, 0, counts)
 
 
-def _effect_of_pools(rows: Rows, columns: list[Pools], doubt: float) -> FitStatistics:
-    """Every fitted row lies in a pool, so looking each one up, which costs as much as the fit, can be spared."""
-    cuts = torch.stack([pools.lowest.masked_fill(pools.value <= 0.5, math.inf).min() for pools in columns])
+def _effect(rows: Rows, columns: list[Pools], doubt: float) -> FitStatistics | None:
+    """Every fitted row lies in a pool, so looking each one up can be spared. That is worth it only on many rows."""
+    from scipy.special import xlogy
 
-    def signs(tile: Block) -> Tensor:
-        scores = column_scores(tile.scores, tile.sigmoid, tile.probs)
-        odds = 2 * (scores >= cast_like(cuts, scores)).float() - 1
-        return as_outputs(odds, is_masked(tile.scores), tile.sigmoid)
+    if is_one_vs_rest(rows.layout) or rows.n_scores < _MANY_SCORES:
+        return None
+    cuts = torch.from_numpy(np.array([pools.lowest[pools.value > 0.5].min(initial=np.inf) for pools in columns]))
 
-    likelihood = sum(
-        float(torch.xlogy(_counts(pools, doubt), torch.stack([pools.value, 1 - pools.value])).sum())
-        for pools in columns
-    )
-    return fit_statistics(rows, signs)._replace(nll_after=abs(likelihood) / rows.counts.weight)
+    def tile_sums(tile: Block) -> Tensor:
+        """The NLL before, and how many predictions change."""
+        questions = as_questions(tile)
+        odds = questions.scores
+        if tile.probs:
+            odds = column_scores(rows.spec.logits(tile.scores, tile.sigmoid), tile.sigmoid, False)
+        is_changed = (odds > 0) != (questions.scores >= cast_like(cuts, questions.labels))
+        if questions.weights is not None:
+            is_changed &= questions.weights > 0
+        nll = summed_losses(replace(questions, scores=odds)).sum()
+        return torch.stack([nll, to_float64(is_changed.count_nonzero())])
+
+    nll_before, n_changed = rows.sum(lambda block: summed(tile_sums, block.tiles())).tolist()
+    likelihood = sum(xlogy(_counts(pools, doubt), [pools.value, 1 - pools.value]).sum() for pools in columns)
+    weight = rows.counts.weight
+    return FitStatistics(nll_before / weight, abs(float(likelihood)) / weight, math.nan, math.nan, int(n_changed))

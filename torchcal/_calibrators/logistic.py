@@ -8,11 +8,11 @@ from torch import Tensor
 from torchcal._calibrators.intervals import between_log_odds, known_covariance, linear_ends
 from torchcal._calibrators.layer import Parameters, no_interval
 from torchcal._calibrators.one_against_rest import ColumnFit, OneAgainstRest
-from torchcal._core.log_odds import column_scores
 from torchcal._data.rows import Rows
 from torchcal._data.spec import Layout, Spec
 from torchcal._fitting.columns import is_one_vs_rest
 from torchcal._fitting.logistic import features, fit_logistic
+from torchcal._kernels.columns import column_scores
 
 
 class Logistic(OneAgainstRest):
@@ -31,12 +31,12 @@ class Logistic(OneAgainstRest):
     def _fit_columns(self, rows: Rows) -> ColumnFit:
         return self._fit_targets(rows, smooth=self._is_smoothed and not self._is_beta)
 
-    def _fit_few(self, rows: Rows) -> ColumnFit:
+    def _fit_few(self, rows: Rows, scale: float) -> ColumnFit:
         # A few labels all but separate, and then give slopes so steep that no blend could tame them.
-        return self._fit_targets(rows, smooth=True)
+        return self._fit_targets(rows, smooth=True, scale=scale)
 
-    def _fit_targets(self, rows: Rows, smooth: bool) -> ColumnFit:
-        fit = fit_logistic(rows, beta=self._is_beta, smooth=smooth)
+    def _fit_targets(self, rows: Rows, smooth: bool, scale: float = 1.0) -> ColumnFit:
+        fit = fit_logistic(rows, beta=self._is_beta, smooth=smooth, scale=scale)
         parameters = dict(zip(self._coefficient_names, map(_one_or_each, fit.coefficients.T), strict=True))
         parameters |= {name: fit.coefficients.new_ones(()) for name in ("_learnt", "_scale")}
         # Separable rows have no optimum, but a smoothed map does not promise one.

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from torchcal._calibrators.base import Calibrator
 from torchcal._calibrators.layer import Parameters
+from torchcal._core.block import Block
 from torchcal._core.issues import Issue, warn_of
-from torchcal._core.log_odds import as_outputs, column_scores
-from torchcal._core.precision import cast_like, is_free_to_read, is_masked, upcast
+from torchcal._core.log_odds import as_outputs
+from torchcal._core.precision import HOST, Flags, Floats, cast_like, constant, is_free_to_read, is_masked
 from torchcal._core.unstated import Unstated
 from torchcal._data.rows import Rows
 from torchcal._data.spec import Layout, Spec
@@ -20,14 +21,15 @@ from torchcal._fitting.fit_statistics import FitStatistics, fit_statistics
 from torchcal._fitting.solution import Solution
 from torchcal._fitting.temperature import fit_temperature
 from torchcal._fitting.trust import LogOdds, count_mistakes, trust_by_count, trust_by_gain
+from torchcal._kernels.columns import column_scores
 
 
 class ColumnFit(NamedTuple):
     parameters: dict[str, Tensor]
-    freedom: Tensor | float
+    freedom: Floats | float
     """How many numbers each column's map has fitted."""
     problem: Issue | None = None
-    unranked: Tensor | None = None
+    unranked: Flags | None = None
     """(C,) whether the map fails to rise with scores that do differ."""
     statistics: FitStatistics | None = None
     """If the fit knows it without applying the map."""
@@ -53,8 +55,8 @@ class OneAgainstRest(Calibrator):
     def _fit_columns(self, rows: Rows) -> ColumnFit:
         raise NotImplementedError
 
-    def _fit_few(self, rows: Rows) -> ColumnFit:
-        """The map that is blended with the temperature."""
+    def _fit_few(self, rows: Rows, scale: float) -> ColumnFit:
+        """The map that is blended with the temperature 1 / `scale`."""
         return self._fit_columns(rows)
 
     def _blended(self, parameters: Parameters, trust: Tensor, scale: float, layout: Layout) -> dict[str, Tensor]:
@@ -68,11 +70,12 @@ class OneAgainstRest(Calibrator):
         trust = parameters["_learnt"]
         if is_free_to_read(trust) and trust.min() == 1:
             return odds
-        if self._takes_probabilities:
-            rows = spec.logits(rows, layout.sigmoid)
-        logits = upcast(rows)
-        fallback = column_scores(logits * cast_like(parameters["_scale"], logits), layout.sigmoid, False)
+        fallback = self._odds_at_scale(rows, layout, parameters["_scale"], spec)
         return torch.lerp(fallback, odds, cast_like(trust, odds))
+
+    def _odds_at_scale(self, rows: Tensor, layout: Layout, scale: Tensor, spec: Spec) -> Tensor:
+        logits = spec.logits(rows, layout.sigmoid) if self._takes_probabilities else rows
+        return column_scores(logits, layout.sigmoid, False, scale)
 
     @property
     def _takes_probabilities(self) -> bool:
@@ -117,15 +120,18 @@ class OneAgainstRest(Calibrator):
         by_count = trust_by_count(rows, mistakes, self._enough_mistakes)
         if by_count.min() == 1:
             return self._fit_columns(rows)
-        fit = self._fit_few(rows)
         unstated = rows.spec.unstated  # A table's rows still hold their zeros.
-        scale = (
-            1 / unstated.temperature if isinstance(unstated, Unstated) else fit_temperature(rows, baseline=False).scale
-        )
-        temperature = self._blended(fit.parameters, torch.zeros_like(by_count), scale, rows.layout)
-        own, fallback = self._on_tiles(fit.parameters, rows), self._on_tiles(temperature, rows)
-        by_gain = trust_by_gain(rows, mistakes, own, fallback, fit.freedom)
-        trust = by_count + (1 - by_count) * by_gain
+        if isinstance(unstated, Unstated):
+            scale = 1 / unstated.temperature
+        else:
+            scale = fit_temperature(rows, baseline=False).scale
+        fit = self._fit_few(rows, scale)
+
+        def fallback(tile: Block) -> Tensor:
+            return self._odds_at_scale(tile.scores, rows.layout, constant(scale, torch.float64, HOST), rows.spec)
+
+        by_gain = trust_by_gain(rows, mistakes, self._on_tiles(fit.parameters, rows), fallback, fit.freedom)
+        trust = torch.from_numpy(by_count + (1 - by_count) * by_gain)
         return fit._replace(
             parameters=self._blended(fit.parameters, trust, scale, rows.layout),
             unranked=None if fit.unranked is None else fit.unranked & (by_count > 0),
@@ -134,7 +140,7 @@ class OneAgainstRest(Calibrator):
         )
 
 
-def _order_caveat(layout: Layout, unranked: Tensor | None) -> Issue | None:
+def _order_caveat(layout: Layout, unranked: Flags | None) -> Issue | None:
     if unranked is None or not unranked.any():
         return None
     return Issue(

@@ -262,7 +262,7 @@ def _estimated(rows: Rows, old: Tensor) -> tuple[Tensor, Issue | None, tuple[Iss
     layout = rows.layout
 
     def where(cells: Tensor) -> str:
-        return in_columns(layout, cells.any(1) if layout.sigmoid else cells[0])
+        return in_columns(layout, (cells.any(1) if layout.sigmoid else cells[0]).numpy())
 
     new, reached = estimate_prior(rows, old)
     found = expectation(rows, old, new)

@@ -10,7 +10,7 @@ from torchcal._calibrators.intervals import between_log_odds, known_covariance, 
 from torchcal._calibrators.layer import Parameters, no_interval
 from torchcal._calibrators.temperature import keep_winner
 from torchcal._core.errors import check_flag
-from torchcal._core.log_odds import FARTHEST, as_outputs, column_scores, log_sigmoid
+from torchcal._core.log_odds import FARTHEST, as_outputs, log_sigmoid
 from torchcal._core.pickles import public
 from torchcal._core.precision import cast_like, is_masked, without_autocast
 from torchcal._data.outputs import Output
@@ -21,6 +21,7 @@ from torchcal._fitting.solution import Solution
 from torchcal._fitting.spline import fit_spline
 from torchcal._fitting.spline_features import Features
 from torchcal._fitting.spline_objective import SplineForm, mixed_logs
+from torchcal._kernels.columns import column_scores
 
 
 @public("torchcal")

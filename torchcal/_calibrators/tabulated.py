@@ -7,13 +7,13 @@ from torchcal._calibrators.layer import Parameters
 from torchcal._calibrators.one_against_rest import OneAgainstRest
 from torchcal._core.errors import check_flag
 from torchcal._core.issues import argument
-from torchcal._core.log_odds import column_scores
 from torchcal._core.memory import require_memory
 from torchcal._core.precision import HOST, cast_like
 from torchcal._core.ranks import Ranks
 from torchcal._data.outputs import Output
 from torchcal._data.spec import Inputs, Layout, Spec, Task
 from torchcal._fitting.columns import bytes_to_keep
+from torchcal._kernels.columns import column_scores
 
 CERTAIN = 750.0
 """The log-odds of a frequency of 1. Finite, so that it is no mask, yet exactly 0 and 1 even in float64."""

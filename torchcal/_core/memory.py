@@ -11,6 +11,8 @@ import torch
 from torchcal._core.errors import RefusalError
 from torchcal._core.issues import argument
 
+ALWAYS_FREE = 2**22
+"""Bytes. Asking how much is free takes as long as a small fit."""
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -43,6 +45,8 @@ def default_budget(device: torch.device) -> int:
 
 def require_memory(what: str, needed: float, max_memory: int | None, device: torch.device, remedy: str) -> None:
     """Refuse work that holds more than the budget allows."""
+    if max_memory is None and needed <= ALWAYS_FREE:
+        return
     if needed > (allowed := default_budget(device) if max_memory is None else max_memory):
         raise RefusalError(
             "max_memory",

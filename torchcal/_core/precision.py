@@ -7,12 +7,17 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, is_grad_enabled
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+Flags = NDArray[np.bool_]
+Floats = NDArray[np.floating[Any]]
+"""On the host, NumPy is several times quicker than torch on a few values, and starts no threads for them."""
 HOST = torch.device("cpu")
 PLAIN_TYPES: set[type] = {Tensor}
 """The types that hold their values at their address. A subclass may hold them anywhere."""

@@ -10,7 +10,7 @@ from torchcal._core.block import Block, join
 from torchcal._core.buffer import BatchBuffer
 from torchcal._core.errors import NoRowsError
 from torchcal._core.linear_logits import CPU_PRODUCT, LinearRows
-from torchcal._core.memory import default_budget
+from torchcal._core.memory import ALWAYS_FREE, default_budget
 from torchcal._core.precision import work_dtype
 from torchcal._core.ranks import Ranks
 from torchcal._core.sums import Sums, added, on_host
@@ -21,8 +21,6 @@ from torchcal._data.reader import Checked, Reader
 from torchcal._data.rows import Mode, Rows, Summary
 from torchcal._data.sampling import Reservoir
 
-_ALWAYS_FREE = 2**22
-"""Asking how much is free takes as long as a small fit."""
 _UPSAMPLED_MEMORY = 2**26
 _LEAST_SAMPLE = 2**18
 _MOST_SAMPLE = 2**21
@@ -228,7 +226,7 @@ class Collector:
 
     def _has_room(self, checked: Checked) -> bool:
         needed = self.n_bytes + self._size(checked)
-        if self.budget is None and needed > _ALWAYS_FREE:
+        if self.budget is None and needed > ALWAYS_FREE:
             device = checked.block.scores.device
             self.budget = default_budget(device)
             if checked.from_file and device.type == "cpu" and self.summary is None and self._file_budget is not None:

@@ -7,8 +7,9 @@ on by each number of classes, since a neighbouring class can resemble the true o
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -16,16 +17,16 @@ from torch.nn.functional import pad
 from torchcal._core.block import Block
 from torchcal._core.design_effect import centred, effective_count, shows_dependence
 from torchcal._core.issues import Issue, argument, refusal
-from torchcal._core.log_odds import column_scores
-from torchcal._core.precision import HOST, to_float64, upcast
+from torchcal._core.precision import HOST, Floats, to_float64, upcast
 from torchcal._core.sums import Sums
 from torchcal._data.rows import Rows
 from torchcal._fitting.columns import in_columns, is_one_vs_rest
 from torchcal._fitting.fit_statistics import score_rows
 from torchcal._fitting.temperature import CLEARLY
+from torchcal._kernels.columns import column_scores
 
 _LOOKS = ((2**9, 2**12), (2**13, 2**16), (2**18, 2**19))
-"""The most rows and scores of each sample. The first costs about a millisecond, and settles it for a sound model."""
+"""The most rows and scores of each sample. The first costs next to nothing, and settles it for a sound model."""
 _LEAST_ROWS = 32
 _PROMISING = 1.0
 """Standard deviations above chance. Labels that are clearly worse than chance do not get there on a sample."""
@@ -49,9 +50,9 @@ class _Sample(NamedTuple):
     """On the host, with only the rows that count."""
 
     logits: Tensor
-    labels: Tensor
+    labels: Any
     """(n,) class indices if each class is set against the rest, and otherwise (n, C) targets."""
-    weights: Tensor
+    weights: Floats
     """(n, 1) or (n, C)."""
     groups: Tensor | None
     are_repeats: bool
@@ -105,7 +106,8 @@ def misaligned_labels(rows: Rows) -> Issue | None:
         sample = _sample_of(_look(rows, n_rows), rows)
         if sample is None:
             continue
-        verdict = _judge_classes(sample) if is_one_vs_rest(rows.layout) else _judge_questions(sample, rows)
+        with np.errstate(all="ignore"):  # A column may have no spread.
+            verdict = _judge_classes(sample) if is_one_vs_rest(rows.layout) else _judge_questions(sample, rows)
         if verdict.is_settled or n_rows >= n_held:
             return verdict.issue
     return None
@@ -132,39 +134,44 @@ def _sample_of(parts: Sums, rows: Rows) -> _Sample | None:
         return None
     layout, counts = rows.layout, rows.counts
     # Batches may differ in their number of classes, and in the form of their labels and weights.
-    logits = torch.cat(
-        [pad(upcast(part), (0, layout.n_classes - part.shape[1]), value=-math.inf) for part in parts["logits"]]
-    )
-    labels = torch.cat([_in_one_form(part, rows) for part in parts["labels"]])
-    width = layout.n_classes if layout.sigmoid else 1
-    weights = torch.cat([part.double().reshape(len(part), -1).expand(-1, width) for part in parts["weights"]])
+    logits = np.concatenate([_at_width(upcast(part), layout.n_classes).numpy() for part in parts["logits"]])
+    labels = np.concatenate([_in_one_form(part.numpy(), rows) for part in parts["labels"]])
+    ones = np.ones(layout.n_classes if layout.sigmoid else 1)
+    weights = np.concatenate([part.numpy().reshape(len(part), -1) * ones for part in parts["weights"]])
     counted = (weights > 0).any(1)
     if not counted.any():
         return None
-    groups = torch.cat(parts["groups"])[counted] if "groups" in parts else None
+    groups = torch.from_numpy(torch.cat(parts["groups"]).numpy()[counted]) if "groups" in parts else None
     are_repeats = counts.weighting == "frequency" and not counts.weighting_assumed and groups is None
-    return _Sample(logits[counted], labels[counted], weights[counted], groups, are_repeats)
+    if not counted.all():
+        logits, labels, weights = logits[counted], labels[counted], weights[counted]
+    return _Sample(torch.from_numpy(logits), labels, weights, groups, are_repeats)
 
 
-def _in_one_form(labels: Tensor, rows: Rows) -> Tensor:
+def _at_width(logits: Tensor, width: int) -> Tensor:
+    return logits if logits.shape[1] == width else pad(logits, (0, width - logits.shape[1]), value=-math.inf)
+
+
+def _in_one_form(labels: Any, rows: Rows) -> Any:
     if is_one_vs_rest(rows.layout):
         return labels.argmax(1) if labels.ndim == 2 else labels
     if rows.layout.sigmoid:
-        return labels.double()
-    return labels.double().reshape(len(labels), -1)[:, -1:]
+        return labels.astype(np.float64)
+    return labels.astype(np.float64).reshape(len(labels), -1)[:, -1:]
 
 
 def _judge_questions(sample: _Sample, rows: Rows) -> _Verdict:
-    scores, targets = column_scores(sample.logits, rows.layout.sigmoid, False), sample.labels
+    scores, targets = column_scores(sample.logits, rows.layout.sigmoid, False).numpy(), sample.labels
     if _lacks_outcomes(rows):  # These are taken for pairs, and the sides of every other one are swapped.
-        is_swapped = torch.arange(len(scores), device=HOST)[:, None] % 2 == 1
-        scores = torch.where(is_swapped, -scores, scores)
-        targets = torch.where(is_swapped, 1 - targets, targets)
+        is_swapped = np.arange(len(scores))[:, None] % 2 == 1
+        scores = np.where(is_swapped, -scores, scores)
+        targets = np.where(is_swapped, 1 - targets, targets)
     terms, variances = _rank_terms(targets, _centred_ranks(scores, sample.weights), sample)
-    overall = _deviations(terms.sum(1, keepdim=True), variances.sum(0, keepdim=True), sample)
-    is_flipped = _deviations(terms, variances, sample) < -_bar_among(len(variances))
+    overall = _overall(terms, variances, sample)
+    each = _deviations(terms, variances, sample) if len(variances) > 1 else np.array([overall])
+    is_flipped = each < -_bar_among(len(variances))
     if not is_flipped.any() and overall >= -CLEARLY:
-        return _Verdict(None, bool(overall > _PROMISING))
+        return _Verdict(None, overall > _PROMISING)
     where = in_columns(rows.layout, is_flipped) if is_flipped.any() else ""
     text = (
         f"The outputs are clearly worse than chance{where}: the higher the score, the rarer a positive. The labels "
@@ -180,32 +187,30 @@ def _judge_classes(sample: _Sample) -> _Verdict:
         return verdict
     # A heavy bias of one class changes what "the rest" is for all others, so the fault must also show without it.
     typical = sample.logits.log_softmax(1).nan_to_num(neginf=math.nan).nanmedian(0).values.nan_to_num(0)
-    frequencies = sample.labels.bincount(minlength=len(typical)) + 0.5
+    frequencies = torch.from_numpy(sample.labels).bincount(minlength=len(typical)) + 0.5
     return _judge_logits(sample.logits - typical + frequencies.log(), sample)
 
 
 def _judge_logits(logits: Tensor, sample: _Sample) -> _Verdict:
     n_classes = logits.shape[1]
-    ranks = _centred_ranks(column_scores(logits, False, False), sample.weights)
+    ranks = _centred_ranks(column_scores(logits, False, False).numpy(), sample.weights)
+    classes = np.arange(n_classes)
+    shifted_labels = (sample.labels[:, None] + classes) % n_classes
 
-    def terms_at(shift: int) -> tuple[Tensor, Tensor]:
-        """Of all classes together."""
-        targets = torch.zeros_like(ranks).scatter_(1, (sample.labels[:, None] + shift) % n_classes, 1)
-        terms, variances = _rank_terms(targets, ranks, sample)
-        return terms.sum(1, keepdim=True), variances.sum(0, keepdim=True)
+    def terms_at(shift: int) -> tuple[Floats, Floats]:
+        return _rank_terms((shifted_labels[:, shift, None] == classes).astype(np.float64), ranks, sample)
 
-    terms, variance = terms_at(0)
-    as_given = float(_deviations(terms, variance, sample))
+    terms, variances = terms_at(0)
+    as_given = _overall(terms, variances, sample)
 
-    shifted_labels = (sample.labels[:, None] + torch.arange(n_classes, device=HOST)) % n_classes
-    sums_by_shift = (ranks.gather(1, shifted_labels) * sample.weights).sum(0)
+    sums_by_shift = (np.take_along_axis(ranks, shifted_labels, 1) * sample.weights).sum(0)
     best, given_sum = int(sums_by_shift.argmax()), float(sums_by_shift[0])
     # The sums add up to about 0, so negated logits make every shift look somewhat good.
     seems_shifted = best != 0 and float(sums_by_shift[best]) > max(_BETTER * given_sum, -given_sum)
     gain = 0.0
     if seems_shifted:
-        best_terms, best_variance = terms_at(best)
-        gain = float(_deviations(best_terms - terms, best_variance + variance, sample))
+        best_terms, best_variances = terms_at(best)
+        gain = _overall(best_terms - terms, best_variances + variances, sample)
 
     if gain > _bar_among(n_classes):
         change = f"plus {best}" if 2 * best <= n_classes else f"minus {n_classes - best}"
@@ -218,45 +223,63 @@ def _judge_logits(logits: Tensor, sample: _Sample) -> _Verdict:
     return _Verdict(refusal("worse_than_chance", f"{fault} {remedy}"), True)
 
 
-def _centred_ranks(scores: Tensor, weights: Tensor) -> Tensor:
+def _centred_ranks(scores: Floats, weights: Floats) -> Floats:
     """Within each column. Tied scores share their mean rank."""
-    by_column = scores.T.contiguous()
-    in_order = by_column.sort().values
-    ranks = torch.searchsorted(in_order, by_column) + torch.searchsorted(in_order, by_column, right=True)
-    return _less_mean(ranks.T.double(), weights)
+    by_column = np.ascontiguousarray(scores.T)
+    # As places among all scores, so that one search for ties serves all columns.
+    order = (by_column.argsort(1) + len(scores) * np.arange(len(by_column))[:, None]).ravel()
+    in_order = by_column.ravel()[order]
+    is_border = np.concatenate([[True], in_order[1:] != in_order[:-1], [True]])
+    is_border[:: len(scores)] = True
+    borders = np.flatnonzero(is_border)
+    ranks = np.empty(scores.size)
+    ranks[order] = (borders[:-1] + borders[1:]).repeat(borders[1:] - borders[:-1])
+    return _less_mean(ranks.reshape(by_column.shape).T, weights)
 
 
-def _less_mean(values: Tensor, weights: Tensor) -> Tensor:
+def _less_mean(values: Floats, weights: Floats) -> Floats:
     # Measured from the first row, so that a column that never differs is exactly 0.
     values = values - values[:1]
-    return values - ((values * weights).sum(0) / weights.sum(0)).nan_to_num()
+    return values - _mean(values, weights)
 
 
-def _rank_terms(targets: Tensor, ranks: Tensor, sample: _Sample) -> tuple[Tensor, Tensor]:
+def _mean(values: Floats, weights: Floats) -> Floats:
+    mean: Floats = (values * weights).sum(0) / np.maximum(weights.sum(0), 1e-300)
+    return mean
+
+
+def _rank_terms(targets: Floats, ranks: Floats, sample: _Sample) -> tuple[Floats, Floats]:
     """The (n, C) terms of S, and the (C,) variance of their sum if the ranks have nothing to do with the labels."""
-    weights = sample.weights
-    residuals = _less_mean(targets, weights) * weights
-    rank_variance = ((ranks.square() * weights).sum(0) / weights.sum(0)).nan_to_num()
-    return residuals * ranks, _scatter(residuals, sample) * rank_variance
+    residuals = _less_mean(targets, sample.weights) * sample.weights
+    return residuals * ranks, _scatter(residuals, sample) * _mean(ranks * ranks, sample.weights)
 
 
-def _scatter(terms: Tensor, sample: _Sample) -> Tensor:
+def _scatter(terms: Floats, sample: _Sample) -> Floats:
     """The sum of the squares of weighted terms. A row that stands for w repeats adds w squares of 1 / w of it."""
-    repeats = sample.weights.amax(1, keepdim=True) if sample.are_repeats else 1
-    return (terms.square() / repeats).sum(0)
+    squares = terms * terms
+    if sample.are_repeats:
+        squares /= sample.weights.max(1, keepdims=True)
+    total: Floats = squares.sum(0)
+    return total
 
 
-def _deviations(terms: Tensor, variances: Tensor, sample: _Sample) -> Tensor:
+def _overall(terms: Floats, variances: Floats, sample: _Sample) -> float:
+    """The `_deviations` of all columns together."""
+    return float(_deviations(terms.sum(1, keepdims=True), variances.sum(keepdims=True), sample)[0])
+
+
+def _deviations(terms: Floats, variances: Floats, sample: _Sample) -> Floats:
     """Each column's sum, in standard deviations. A few rare rows, or a few groups, cannot make it large."""
     scatter = _scatter(terms, sample)
     # Untied ranks lie within sqrt(3) standard deviations. Past that, a few terms are so large that S is not normal.
-    variances = torch.maximum(variances, scatter / 3)
+    variances = np.maximum(variances, scatter / 3)
     if sample.groups is not None:
-        variances = variances * _group_effect(terms, scatter, sample.groups, sample.weights.sum(1))
-    return (terms.sum(0) / variances.sqrt()).nan_to_num()
+        parts = (terms, scatter, sample.weights.sum(1))
+        variances = variances * _group_effect(sample.groups, *map(torch.from_numpy, parts))
+    return np.where(variances > 0, terms.sum(0) / np.sqrt(variances), 0)
 
 
-def _group_effect(terms: Tensor, scatter: Tensor, groups: Tensor, weights: Tensor) -> float:
+def _group_effect(groups: Tensor, terms: Tensor, scatter: Tensor, weights: Tensor) -> float:
     groups = groups.unique(return_inverse=True)[1]
     group_weights = groups.bincount(weights)
     totals = terms.new_zeros(len(group_weights), terms.shape[1]).index_add_(0, groups, terms)

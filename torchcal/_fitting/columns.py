@@ -1,17 +1,23 @@
 """Any task as yes-or-no questions, a column each."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
 from torchcal._core.errors import first_few
-from torchcal._core.log_odds import FARTHEST, column_scores
-from torchcal._core.precision import to_float64
+from torchcal._core.log_odds import FARTHEST
+from torchcal._core.precision import Flags, Floats, to_float64, work_dtype
 from torchcal._data.rows import Rows
 from torchcal._data.spec import Layout
+from torchcal._kernels.columns import column_scores
+
+_MOST_KEPT = 2**22
+"""Scores."""
 
 
 class Columns(NamedTuple):
@@ -31,15 +37,44 @@ def n_columns(layout: Layout) -> int:
     return layout.n_classes if layout.sigmoid or is_one_vs_rest(layout) else 1
 
 
-def columns_of(block: Block) -> Columns:
-    """Scores as the map will see them, with float64 targets and weights."""
+def as_questions(block: Block) -> Block:
+    """The same rows as sigmoid ones, with scores as the map will see them. Where a mask settles it, the weight is 0."""
+    if block.sigmoid and not block.masked:
+        return block
     scores = column_scores(block.scores, block.sigmoid, block.probs)
-    targets, weights = to_float64(block.targets()[:, -scores.shape[1] :]), to_float64(block.all_weights())
-    weights = weights.reshape(len(block), -1).expand(scores.shape)
+    weights = None
+    if block.weights is not None:
+        weights = block.weights.reshape(len(block), -1).expand(scores.shape)
     if block.masked:
-        settled = scores.abs() >= FARTHEST / 2
-        scores, weights = scores.masked_fill(settled, 0), weights.masked_fill(settled.to(weights.device), 0)
-    return Columns(scores, targets, weights)
+        is_settled = scores.abs() >= FARTHEST / 2
+        scores = scores.masked_fill(is_settled, 0)
+        weights = block.all_weights().reshape(len(block), -1) * ~is_settled
+    return Block(scores, _targets_like(scores, block), weights, sigmoid=True, probs=block.probs, masked=False)
+
+
+def _targets_like(scores: Tensor, block: Block) -> Tensor:
+    if block.soft:
+        return block.labels[:, -scores.shape[1] :]
+    if scores.shape[1] == 1:
+        return block.labels[:, None].to(scores.dtype)
+    return torch.zeros_like(scores).scatter_(1, block.labels[:, None], 1)
+
+
+def with_questions_kept(rows: Rows) -> Rows:
+    """For many passes: rows that are held `as_questions`, if they are so few that the copy does not matter."""
+    if rows.mode != "resident" or rows.is_linear or rows.n_scores > _MOST_KEPT:
+        return rows
+    held = [as_questions(tile) for block in rows.blocks(is_pass=False) for tile in block.tiles()]
+    kept = replace(rows, held=held, changes=())
+    kept.counts = rows.counts
+    return kept
+
+
+def columns_of(block: Block) -> Columns:
+    """`as_questions`, with float64 targets and weights."""
+    questions = as_questions(block)
+    scores = questions.scores.to(work_dtype(questions.scores.dtype))
+    return Columns(scores, to_float64(questions.labels), to_float64(questions.all_weights()))
 
 
 def bytes_to_keep(layout: Layout, n_rows: int) -> int:
@@ -47,27 +82,33 @@ def bytes_to_keep(layout: Layout, n_rows: int) -> int:
     return n_rows * (20 * n_columns(layout) + 48)
 
 
-def each_column(rows: Rows) -> Iterator[Columns]:
-    """All of this rank's rows, a column at a time: each is (n,), on the host, with only the rows that count."""
-    parts = []
-    for block in rows.blocks():
-        for tile in block.small_tiles():
-            scores, targets, weights = columns_of(tile)
-            parts.append((scores.cpu(), targets.cpu().to(scores.dtype), weights.cpu()))
+def each_column(rows: Rows) -> Iterator[tuple[Floats, Floats, Floats | None]]:
+    """The (n,) scores, targets and any weights of all of this rank's rows that count, a column at a time."""
+    tiles = [as_questions(tile).on_host() for block in rows.blocks() for tile in block.tiles()]
+    is_weighted = any(tile.weights is not None for tile in tiles)
+    scores = [tile.scores.to(work_dtype(tile.scores.dtype)).numpy() for tile in tiles]
+    targets = [tile.labels.numpy() for tile in tiles]
+    weights = [tile.all_weights().numpy() for tile in tiles if is_weighted]
+
+    def column(parts: list[Floats], k: int) -> Floats:
+        return np.concatenate([part[:, k] for part in parts])
+
     for k in range(n_columns(rows.layout)):
-        column = Columns(*(torch.cat([values[:, k] for values in field]) for field in zip(*parts, strict=True)))
-        counted = column.weights > 0
-        yield column if counted.all() else Columns(*(values[counted] for values in column))
+        if not is_weighted:
+            yield column(scores, k), column(targets, k), None
+            continue
+        own = column(weights, k)
+        yield column(scores, k)[own > 0], column(targets, k)[own > 0], own[own > 0]
 
 
-def learnt_columns(layout: Layout, positives: Tensor, negatives: Tensor) -> Tensor:
+def learnt_columns(layout: Layout, positives: Floats, negatives: Floats) -> Flags:
     """The columns that get a map. A class never seen would be ruled out by one, so it keeps its own odds."""
     return (positives > 0) & (negatives > 0) if is_one_vs_rest(layout) else positives + negatives > 0
 
 
-def in_columns(layout: Layout, affected: Tensor) -> str:
+def in_columns(layout: Layout, affected: Flags) -> str:
     """Where something happened, as " in 2 of 10 classes (3, 7)"; nothing for a single column."""
     if len(affected) == 1:
         return ""
-    found = affected.nonzero()[:, 0].tolist()
+    found = np.flatnonzero(affected).tolist()
     return f" in {len(found)} of {len(affected)} {'labels' if layout.sigmoid else 'classes'} ({first_few(found)})"

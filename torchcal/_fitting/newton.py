@@ -5,12 +5,13 @@ The step is -H^-1 g, quartered until the loss falls. A problem is done once the 
 """
 
 import itertools
-import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
+
+from torchcal._core.precision import Flags, Floats
 
 _TOLERANCE = 1e-9
 _SETTLED_ODDS = 1e-3
@@ -19,98 +20,121 @@ _COLLINEAR = 1e-6
 _MOST_PASSES = {torch.float32: 16, torch.float64: 200}
 _ROUNDING = {torch.float32: 3e-7, torch.float64: 1e-13}
 """Of a loss whose terms were computed in each dtype."""
+_IDENTITY = {size: np.eye(size) for size in (2, 3)}
 
 
 class Quadratic(NamedTuple):
     """The loss of C problems near a point. Coefficients are F slopes, then an intercept."""
 
-    loss: Tensor
+    loss: Floats
     """(C,)"""
-    gradient: Tensor
+    gradient: Floats
     """(C, F + 1), in the coefficients of the features less `centre`."""
-    hessian: Tensor
+    hessian: Floats
     """(C, F + 1, F + 1), likewise."""
-    centre: Tensor
+    centre: Floats
     """(C, F)"""
 
-    def next_centre(self) -> Tensor:
+    def next_centre(self) -> Floats:
         """The features' mean under the curvature. Measured from it, no outlier or offset costs digits."""
-        return self.centre + (self.hessian[:, -1, :-1] / self.hessian[:, -1, -1:]).nan_to_num(0, 0, 0)
+        shift = self.hessian[:, -1, :-1] / self.hessian[:, -1, -1:]
+        return self.centre + np.where(np.isfinite(shift), shift, 0)
 
-    def covariance(self, scatter: Tensor | None = None) -> Tensor:
+    def covariance(self, scatter: Floats | None = None) -> Floats:
         """Of the features' own coefficients. `scatter` is the gradient's, where that is not the Hessian."""
+        identity = _IDENTITY[self.gradient.shape[1]]
         # A direction in which the scores never varied gets a vast variance, and not an error.
-        ridge = _COLLINEAR * self.hessian.diagonal(dim1=1, dim2=2) + _COLLINEAR**2
-        centred: Tensor = torch.linalg.inv_ex(self.hessian + ridge.diag_embed()).inverse
+        ridge = identity * (_COLLINEAR * self.hessian + _COLLINEAR**2)
+        centred = np.linalg.inv(self.hessian + ridge)
         if scatter is not None:
-            centred = centred @ (scatter + ridge.diag_embed()) @ centred
-        uncentring = torch.ones_like(ridge).diag_embed()
+            centred = centred @ (scatter + ridge) @ centred
+        uncentring = identity + np.zeros_like(ridge)
         uncentring[:, -1, :-1] = -self.centre
-        return uncentring @ centred @ uncentring.mT
+        covariance: Floats = uncentring @ centred @ uncentring.transpose(0, 2, 1)
+        return covariance
 
 
-QuadraticObjective = Callable[[Tensor, Tensor], Quadratic]
+QuadraticObjective = Callable[[Floats, Floats], Quadratic]
 """(coefficients, centre) -> Quadratic, in one pass over the data."""
 
 
 def minimise(
     objective: QuadraticObjective,
-    start: Tensor,
+    start: Floats,
     at_start: Quadratic,
-    free: Tensor,
-    ends: Tensor,
+    free: Flags,
+    ends: Floats,
     nonnegative: bool,
     dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Floats, Flags]:
     """The best coefficients, and for each problem whether they were reached.
 
     Only the (C, F + 1) `free` coefficients move. `ends` are the (C, 2, F + 1) features of the extreme scores.
     """
     point, here = start, at_start
-    done, length = ~free.any(1), torch.ones_like(here.loss)
+    length = np.ones(len(point))
     for _ in range(_MOST_PASSES[dtype]):
-        step, gain = _best_step(here, point, free & ~done[:, None], nonnegative)
-        # One far score can hold the curvature, and hide a large gain behind many small ones.
-        moved, odds = ((ends @ values[..., None]).abs() for values in (step, point))
-        arrived = ~done & (gain <= _TOLERANCE * here.loss) & (moved <= _SETTLED_ODDS * (1 + odds)).flatten(1).all(1)
-        point, done = _where(arrived, point + step, point), done | arrived
-        if done.all():
+        step, gain = _best_step(here, point, free, nonnegative)
+        is_near = gain <= _TOLERANCE * here.loss
+        if is_near.any():
+            # One far score can hold the curvature, and hide a large gain behind many small ones.
+            moved, odds = (np.abs(ends @ values[..., None]) for values in (step, point))
+            arrived = is_near & (moved <= _SETTLED_ODDS * (1 + odds)).all((1, 2))
+            point, step = _where(arrived, point + step, point), _where(arrived, 0 * step, step)
+            free = free & ~arrived[:, None]
+        if not free.any():
             break
-        trial = _where(done, point, point + length[:, None] * step)
+
+        trial = point + length[:, None] * step
         there = objective(trial, here.next_centre())
-        better = there.loss <= here.loss * (1 + _ROUNDING[dtype]) - 1e-4 * length * gain
-        point = _where(better, trial, point)
-        here = Quadratic(*(_where(better, new, old) for new, old in zip(there, here, strict=True)))
-        length = torch.where(better, (4 * length).clamp(max=1), length / 4)
-    return point, done
+        is_better = there.loss <= here.loss * (1 + _ROUNDING[dtype]) - 1e-4 * length * gain
+        if is_better.all():
+            point, here = trial, there
+        else:
+            point = _where(is_better, trial, point)
+            here = Quadratic(*(_where(is_better, new, old) for new, old in zip(there, here, strict=True)))
+        length = np.where(is_better, np.minimum(4 * length, 1), length / 4)
+    return point, free.sum(1) == 0
 
 
-def _where(chosen: Tensor, new: Tensor, old: Tensor) -> Tensor:
-    return torch.where(chosen.view(-1, *[1] * (new.ndim - 1)), new, old)
+def _where(chosen: Flags, new: Floats, old: Floats) -> Floats:
+    return np.where(chosen.reshape(-1, *[1] * (new.ndim - 1)), new, old)
 
 
-def _best_step(here: Quadratic, point: Tensor, free: Tensor, nonnegative: bool) -> tuple[Tensor, Tensor]:
-    """The step to the quadratic's least value, and the decrease. Bounds are met by trying every active set."""
-    n_slopes = point.shape[1] - 1
-    best, least = torch.zeros_like(point), torch.full_like(here.loss, math.inf)
-    for zeroed in itertools.product((False, True) if nonnegative else (False,), repeat=n_slopes):
-        held = free & free.new_tensor([*zeroed, False])
-        step = _solve(here, free & ~held, torch.where(held, -point, 0))
-        change = (step * (here.gradient + (here.hessian @ step[..., None])[..., 0] / 2)).sum(1)
+def _best_step(here: Quadratic, point: Floats, free: Flags, nonnegative: bool) -> tuple[Floats, Floats]:
+    """The step to the quadratic's least value, and the decrease."""
+    step = _solve(here.hessian, here.gradient, free)
+    change = (step * here.gradient).sum(1) / 2
+    # Sums that overflowed give no step.
+    if not np.isfinite(change).all() or (nonnegative and (point + step)[:, :-1].min() < 0):
+        step, change = _best_within_bounds(here, point, free, nonnegative)
+    step[:, -1] -= (step[:, :-1] * here.centre).sum(1)
+    return step, np.abs(change)
+
+
+def _best_within_bounds(here: Quadratic, point: Floats, free: Flags, nonnegative: bool) -> tuple[Floats, Floats]:
+    """Tries every set of slopes that could be held at 0."""
+
+    def times_hessian(step: Floats) -> Any:
+        return (here.hessian @ step[..., None])[..., 0]
+
+    best, least = np.zeros_like(point), np.full(len(point), np.inf)
+    for zeroed in itertools.product((False, True) if nonnegative else (False,), repeat=point.shape[1] - 1):
+        held = free & np.array([*zeroed, False])
+        forced = np.where(held, -point, 0)
+        step = forced + _solve(here.hessian, here.gradient + times_hessian(forced), free & ~held)
+        change = (step * (here.gradient + times_hessian(step) / 2)).sum(1)
         wins = change < least
         if nonnegative:
             wins &= ((point + step)[:, :-1] >= 0).all(1)
-        best, least = _where(wins, step, best), torch.where(wins, change, least)
-    best[:, -1] -= (best[:, :-1] * here.centre).sum(1)
-    return best, least.abs()
+        best, least = _where(wins, step, best), np.where(wins, change, least)
+    return best, least
 
 
-def _solve(here: Quadratic, free: Tensor, forced: Tensor) -> Tensor:
-    """Newton's step in the free coefficients, given the `forced` step of the others."""
-    pull = here.gradient + (here.hessian @ forced[..., None])[..., 0]
-    scale = torch.where(free, here.hessian.diagonal(dim1=1, dim2=2).clamp(min=1e-200).rsqrt(), 0)
+def _solve(hessian: Floats, gradient: Floats, free: Flags) -> Floats:
+    """Newton's step in the free coefficients."""
+    scale = free / np.sqrt(np.maximum(hessian.diagonal(0, 1, 2), 1e-200))
     # The ridge picks one solution where features are collinear, as on two distinct scores.
-    ridge = torch.diag_embed(torch.full_like(scale, 1e-11))
-    standardised = here.hessian * scale[:, :, None] * scale[:, None, :] + ridge
-    step: Tensor = torch.linalg.solve_ex(standardised, (scale * pull)[..., None]).result[..., 0]
-    return forced - scale * step
+    standardised = hessian * scale[:, :, None] * scale[:, None, :] + 1e-11 * _IDENTITY[gradient.shape[1]]
+    step: Floats = -scale * np.linalg.solve(standardised, (scale * gradient)[..., None])[..., 0]
+    return step

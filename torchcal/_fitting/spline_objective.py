@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import FEW_CLASSES, Block
-from torchcal._core.log_odds import FARTHEST, column_scores, log_sigmoid
+from torchcal._core.log_odds import FARTHEST, log_sigmoid
 from torchcal._core.precision import full_precision, moved, to_float64, upcast
 from torchcal._core.sums import summed
 from torchcal._data.rows import Rows
@@ -23,6 +23,7 @@ from torchcal._data.spec import Layout
 from torchcal._fitting.columns import is_one_vs_rest, n_columns
 from torchcal._fitting.spline_features import N_BUMPS, N_RAMPS, Features
 from torchcal._kernels.backends import backend_for
+from torchcal._kernels.columns import column_scores
 
 MOST_MIXED_CLASSES = 32
 _CACHED_SCORES = 2**19

@@ -11,16 +11,18 @@ the data sets of `benchmarks/few_labels.py`.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.log_odds import log_sigmoid
-from torchcal._core.precision import to_float64
+from torchcal._core.precision import Floats, to_float64
+from torchcal._core.sums import column_sums, summed
 from torchcal._data.rows import Rows
 from torchcal._fitting.chance import may_be_pairs
-from torchcal._fitting.columns import columns_of, learnt_columns, n_columns
+from torchcal._fitting.columns import as_questions, learnt_columns, n_columns
+from torchcal._kernels.sigmoid import summed_losses
 
 LogOdds = Callable[[Block], Tensor]
 """Gives a tile's (n, C) log-odds."""
@@ -33,16 +35,18 @@ _FIRST_LOOK = 2**12
 """Rows. They usually hold enough mistakes, which spares a pass over all."""
 
 
-def count_mistakes(rows: Rows, enough: float) -> Tensor:
+def count_mistakes(rows: Rows, enough: float) -> Floats:
     """(C,) the independent rows on the wrong side of even odds, in each column. Past `enough` it may be too few."""
 
     def tile_sums(tile: Block) -> Tensor:
-        scores, targets, weights = columns_of(tile)
-        says_yes = to_float64(scores > (0.5 if tile.probs else 0))
-        return ((says_yes - targets).abs() * weights).sum(0)
+        tile = as_questions(tile)
+        # Arithmetic is several times quicker than a comparison and its conversion.
+        says_yes = (tile.scores - 0.5 if tile.probs else tile.scores).sign().clamp_(min=0)
+        is_wrong = (says_yes - tile.labels).abs_()
+        return to_float64(column_sums(is_wrong if tile.weights is None else is_wrong * tile.weights))
 
-    def count(part: Rows) -> Tensor:
-        return part.sum(tile_sums, tiled=True, is_pass=False) / (rows.counts.row_weight * rows.counts.dependence)
+    def count(part: Rows) -> Floats:
+        return (part.sum(tile_sums, tiled=True, is_pass=False) / _one_row(rows)).numpy()
 
     if rows.n_scores > 4 * _FIRST_LOOK * rows.layout.n_classes and _rarer(rows).min() >= enough:
         seen = count(rows.sample(_FIRST_LOOK))
@@ -51,29 +55,34 @@ def count_mistakes(rows: Rows, enough: float) -> Tensor:
     return count(rows)
 
 
-def trust_by_count(rows: Rows, mistakes: Tensor, enough: float) -> Tensor:
+def trust_by_count(rows: Rows, mistakes: Floats, enough: float) -> Floats:
     """(C,) 0 up to half of `enough` mistakes and rows of the rarer outcome, and 1 from all of it."""
-    return (2 * torch.minimum(mistakes, _rarer(rows)) / enough - 1).clamp(0, 1)
+    trust: Floats = 2 * np.minimum(mistakes, _rarer(rows)) / enough - 1
+    return trust.clip(0, 1)
 
 
-def trust_by_gain(rows: Rows, mistakes: Tensor, own: LogOdds, fallback: LogOdds, freedom: Tensor | float) -> Tensor:
+def trust_by_gain(rows: Rows, mistakes: Floats, own: LogOdds, fallback: LogOdds, freedom: Floats | float) -> Floats:
     """(C,) from how much better than the `fallback` a map with so many degrees of `freedom` fits these rows."""
     if may_be_pairs(rows):
-        return torch.zeros_like(mistakes)
+        return np.zeros_like(mistakes)
 
     def tile_sums(tile: Block) -> Tensor:
-        _, targets, weights = columns_of(tile)
-        odds = to_float64(torch.stack([own(tile), fallback(tile)]))
-        likelihoods = targets * log_sigmoid(odds) + (1 - targets) * log_sigmoid(-odds)
-        return (likelihoods[0] - likelihoods[1]).masked_fill(weights == 0, 0).mul(weights).sum(0)
+        questions = as_questions(tile)
+        of_fallback, of_own = (summed_losses(replace(questions, scores=odds(tile))) for odds in (fallback, own))
+        return of_fallback - of_own
 
-    deviance = 2 * rows.sum(tile_sums, tiled=True) / (rows.counts.row_weight * rows.counts.dependence)
-    trust = (1 - _CAUTION * freedom / deviance.clamp(min=1e-9)).clamp(min=0)
+    deviance = 2 * rows.sum(lambda block: summed(tile_sums, block.tiles())).numpy() / _one_row(rows)
+    trust: Floats = np.maximum(1 - _CAUTION * freedom / np.maximum(deviance, 1e-9), 0)
     trust *= mistakes / (mistakes + _FEW_MISTAKES)  # With hardly a mistake, a map gains only by claiming certainty.
-    positives, negatives = rows.counts.by_class[:2, -len(trust) :]
+    positives, negatives = rows.counts.by_class.numpy()[:2, -len(trust) :]
     return trust * learnt_columns(rows.layout, positives, negatives)
 
 
-def _rarer(rows: Rows) -> Tensor:
-    counts = rows.counts
-    return counts.effective[:, -n_columns(rows.layout) :].amin(0) / counts.dependence
+def _one_row(rows: Rows) -> float:
+    """The weight of one independent row."""
+    return rows.counts.row_weight * rows.counts.dependence
+
+
+def _rarer(rows: Rows) -> Floats:
+    least: Floats = rows.counts.effective.numpy()[:, -n_columns(rows.layout) :].min(0)
+    return least / rows.counts.dependence

@@ -163,7 +163,7 @@ class Backend(Protocol):
         """(N_BIN_SUMS, K, n_bins) of each class against the rest, in bins of equal width. Of any block."""
 
     def true_probabilities(self, block: Block) -> tuple[Tensor, Tensor]:
-        """Each row's probability of its label, and the weighted sum of the squares of all probabilities."""
+        """Each row's float32 probability of its label, and the weighted sum of the squares of all probabilities."""
 
     def knot_masses(self, block: Block, starts: Tensor, knots: Tensor) -> Tensor:
         """The weight of each class's probabilities from each of its knots up to the next.
@@ -190,6 +190,12 @@ class Backend(Protocol):
 
     def spline_sums(self, block: Block, parameters: Tensor) -> Tensor | None:
         """As `native/spline.h` says."""
+
+    def against_rest(self, logits: Tensor, scale: Tensor | None) -> Tensor | None:
+        """`column_scores` of three or more classes."""
+
+    def interpolated_odds(self, scores: Tensor, tables: Tensor, certain: float) -> Tensor | None:
+        """`IsotonicCalibrator`'s map of (n, C) scores, from (C, 3, M) knots, frequencies and their complements."""
 
     def ready_map(self, form: MapForm) -> ReadyMap | None:
         """`divided` or `vector_mapped` for (n, K) logits, with all that the fit decides bound in."""
@@ -223,8 +229,8 @@ def backend(device: torch.device | str = "cpu") -> str:
     calibrator's `forward` reads it on its first call.
 
     Each gives the same bits on every run. Bins of soft labels, matrix products, the effects of segments and
-    float64 on a GPU always use torch. A Triton kernel compiles on its first use, and one that sums is then compared with torch.
-    If it fails or disagrees, torch takes over with one warning, or a forced Triton raises.
+    float64 on a GPU always use torch. A Triton kernel compiles on its first use, and one that sums is then compared
+    with torch. If it fails or disagrees, torch takes over with one warning, or a forced Triton raises.
 
     Returns:
         One of those three names.

@@ -24,6 +24,9 @@ def sigmoid_sums(
     block: Block, parameters: Tensor, beta: bool = False, shared: bool = False, slopes: Tensor | None = None
 ) -> Tensor:
     """(problems, 11) in float64. Each column has a problem of its own, unless all are `shared` by all columns."""
+    is_laid_out = block.scores.T.is_contiguous() and (block.width == 1 or not shared)
+    if is_laid_out and block.scores.is_cpu and block.weights is None:  # So no tile need bound a copy.
+        return backend_for(block).sigmoid_sums(block, parameters, beta, slopes)
 
     def tile_sums(tile: Block) -> Tensor:
         is_flipped = not shared or (tile.scores.stride(0) == 1 and slopes is None)
@@ -37,6 +40,12 @@ def sigmoid_sums(
         return backend_for(rows).sigmoid_sums(rows, moved(parameters, rows.scores.device), beta, slopes)
 
     return summed(tile_sums, block.tiles(shrink=0.25) if slopes is None else [block.without_padding()])
+
+
+def summed_losses(block: Block) -> Tensor:
+    """(K,) the NLL of each column of log-odds."""
+    unchanged = constant((1, 0, 1, 0, 0, 0, 0, 0), torch.float64, HOST)
+    return sigmoid_sums(block, unchanged.repeat(block.width, 1))[:, 0]
 
 
 def temperature_sums(block: Block, scales: tuple[float, ...], n_derived: int, slopes: Tensor | None = None) -> Tensor:

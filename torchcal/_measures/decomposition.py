@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.isotonic import Floats
 from torchcal._core.pickles import public
-from torchcal._core.precision import HOST
+from torchcal._core.precision import HOST, Floats
 from torchcal._core.sums import Sums, on_host, summed
 from torchcal._kernels.backends import backend_for
 from torchcal._measures.binned import BinSums

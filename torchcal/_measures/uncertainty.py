@@ -7,10 +7,9 @@ import torch
 
 from torchcal._core.bins import mass_edges
 from torchcal._core.block import Block
-from torchcal._core.isotonic import Floats
 from torchcal._core.issues import warn_of
 from torchcal._core.pickles import public
-from torchcal._core.precision import to_float64
+from torchcal._core.precision import Floats, to_float64
 from torchcal._core.sums import Sums, added, on_host, summed
 from torchcal._data.label_counts import LabelCounts, Weighting, label_sums
 from torchcal._data.rows import Known

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchcal._core.bins import N_BIN_SUMS
 from torchcal._core.block import Block
-from torchcal._core.precision import HOST, constant, is_free_to_read, work_dtype
+from torchcal._core.precision import HOST, constant, is_free_to_read, records_gradient, work_dtype
 from torchcal._kernels.backends import N_RESIDUAL_SUMS, N_SQUARES, ProbabilityDoubts, RowScores, sums_per_scale
 from torchcal._kernels.native import _compiled
 from torchcal._kernels.native.maps import divided as divided
@@ -32,6 +32,7 @@ from torchcal._kernels.torch_ops.backend import sum_by_bin as sum_by_bin
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
 _SOFTMAX_SUMS, _VECTOR_SUMS = range(2)
 _PROBABILITY_DOUBTS, _SPLINE_SUMS, _SIGMOID_SUMS, _RESIDUAL_SUMS, _CLASSWISE_SUMS, _KNOT_SUMS = range(4, 10)
+_AGAINST_REST, _INTERPOLATED_ODDS = range(10, 12)
 
 
 def can_read(scores: Tensor) -> bool:
@@ -105,14 +106,14 @@ def classwise_sums(block: Block, n_bins: int) -> Tensor:
 
 
 def true_probabilities(block: Block) -> tuple[Tensor, Tensor]:
-    if not _takes_classes(block):
+    if not _takes_knots(block):
         return torch_backend.true_probabilities(block)
-    out = torch.zeros(len(block), dtype=work_dtype(block.scores.dtype), device=HOST)
+    out = torch.zeros(len(block), dtype=torch.float32, device=HOST)
     return out, _call(_KNOT_SUMS, (1,), block.scores, block, out=out)[0]
 
 
 def knot_masses(block: Block, starts: Tensor, knots: Tensor) -> Tensor:
-    if not _takes_classes(block):
+    if not _takes_knots(block):
         return torch_backend.knot_masses(block, starts, knots)
     assert starts.shape == (block.width + 1,)
     assert starts[-1] == len(knots)
@@ -121,11 +122,39 @@ def knot_masses(block: Block, starts: Tensor, knots: Tensor) -> Tensor:
     )
 
 
+def against_rest(logits: Tensor, scale: Tensor | None) -> Tensor | None:
+    scale = constant(1.0, torch.float64, HOST) if scale is None else scale
+    if not (can_read(logits) and can_read(scale)) or records_gradient(logits, scale):
+        return None
+    return _by_column(_AGAINST_REST, logits.reshape(-1, logits.shape[-1]), scale.double()).view(logits.shape)
+
+
+def interpolated_odds(scores: Tensor, tables: Tensor, certain: float) -> Tensor | None:
+    if not (can_read(scores) and can_read(tables)) or records_gradient(scores, tables):
+        return None
+    assert tables.shape[:2] == (scores.shape[1], 3)
+    assert tables.shape[2] >= 2
+    tables = tables.to(work_dtype(scores.dtype)).contiguous()
+    return _by_column(_INTERPOLATED_ODDS, scores, constant(certain, torch.float64, HOST), tables)
+
+
+def _by_column(kernel: int, scores: Tensor, parameter: Tensor, tables: Tensor | None = None) -> Tensor:
+    out = torch.empty(scores.shape[::-1], dtype=work_dtype(scores.dtype), device=HOST)
+    n_knots = 0 if tables is None else tables.shape[2]
+    _call(kernel, (1,), scores, n_bins=n_knots, out=out, parameters=parameter, true_scores=tables)
+    return out.T
+
+
 def _takes_classes(block: Block) -> bool:
-    """Whether the four functions above do. They square weights in float32, and read a row at a time."""
+    """Whether the kernels of classes.h do. They square weights in float32, and read a row at a time."""
     if not can_read(block.scores) or block.soft or block.probs or block.scores.stride(1) != 1:
         return False
     return block.weights is None or 1e-9 < float(block.weights.max()) < 1e15
+
+
+def _takes_knots(block: Block) -> bool:
+    """Knots are float32, and so must be the probabilities that are compared with them."""
+    return _takes_classes(block) and block.scores.dtype != torch.float64
 
 
 def takes_squares(block: Block) -> bool:
@@ -153,8 +182,9 @@ def _call(
     out: Tensor | None = None,
     parameters: Tensor | None = None,
     center: bool = False,
+    true_scores: Tensor | None = None,
 ) -> Tensor:
-    labels = true_scores = weights = None
+    labels = weights = None
     real, are_probs = work_dtype(scores.dtype), block is not None and block.probs
     if block is not None and block.sigmoid:
         true_scores = _packed(block.labels.T.flatten(), real, scores.numel())

@@ -6,7 +6,8 @@
 #define N_SIGMOID_SUMS 11
 #define SIGMOID_RUN 16 /* vectors that are summed as reals */
 
-INLINE vf clamped(vf x) { return -larger(splat(-1e30f), -larger(splat(-1e30f), x)); }
+/* To FARTHEST, of _core/log_odds.py. NaN stays. */
+INLINE vf clamped(vf x) { return smaller(splat((real)1e30), larger(splat((real)-1e30), x)); }
 
 /* e^-x, for x >= 0. */
 INLINE vf decay(vf x) {

@@ -105,6 +105,14 @@ def spline_sums(block: Block, parameters: Tensor) -> None:
     return None
 
 
+def against_rest(logits: Tensor, scale: Tensor | None) -> None:
+    return None
+
+
+def interpolated_odds(scores: Tensor, tables: Tensor, certain: float) -> None:
+    return None
+
+
 def ready_map(form: MapForm) -> None:
     return None
 
