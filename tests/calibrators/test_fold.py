@@ -143,7 +143,7 @@ REFUSED = {
     "a hook": (lambda: _changed(lambda net: net.head.register_forward_hook(lambda *args: args[2] + 1)), "not a plain"),
     "its own forward": (lambda: _changed(lambda net: setattr(net, "head", _Doubling(4, 4))), "not a plain"),
     "a mask in the bias": (lambda: _changed(lambda net: net.head.bias.data[:1].fill_(torch.finfo().min)), "masks a"),
-    "no linear layer": (lambda: nn.Identity(), "or it has none"),
+    "no linear layer": (lambda: nn.Identity(), "runs no nn.Linear"),
 }
 
 

@@ -108,6 +108,35 @@ class WithMethods(nn.Module):
     def stream(self, x):
         yield self(x)
 
+    def nearest(self, x):
+        return torch.cdist(x, self.head.weight).argmin(1)
+
+    def similarity(self, x):
+        return torch.cosine_similarity(x[:, None], self.head.weight, dim=-1)
+
+    @torch.inference_mode()
+    def scores_of_lists(self, x):
+        return torch.einsum("nd,kd->nk", torch.tensor(x.tolist()), self.head.weight)
+
+    def lazily(self, x):
+        return map(self, x)
+
+    def twin(self, x):
+        return copy.deepcopy(self)
+
+    def to_label(self, index):
+        return self.names[index]
+
+    def grey(self, x):
+        return x @ torch.ones(6) / 6
+
+    def each_name(self):
+        yield from self.names
+
+    def set_bias(self, values):
+        self.head.bias.data.copy_(values)
+        return float(self.head.bias.detach().norm())
+
     def to_onnx(self, x):
         raise AssertionError("it must not be called")
 
@@ -117,6 +146,12 @@ def test_attributes_show_through_a_chain_and_harmless_methods_work():
     chain = PriorShift(TemperatureScaler(net, temperature=2), source_prior=[1 / 3] * 3, target_prior=[0.5, 0.3, 0.2])
     assert (chain.names, chain.head, chain.fused()) == (net.names, net.head, chain)
     assert torch.equal(chain.normalised(X), net.normalised(X))
+    assert (chain.to_label(1), tuple(chain.each_name()), chain.set_bias(torch.tensor([0, 3, 4]))) == (
+        "dog",
+        net.names,
+        5,
+    )
+    assert torch.equal(chain.grey(X), net.grey(X))
     for name in ("absent", "module", "temperature", "_private"):
         assert not hasattr(chain, name)
     assert not hasattr(TemperatureScaler(), "config")
@@ -125,10 +160,48 @@ def test_attributes_show_through_a_chain_and_harmless_methods_work():
         assert torch.equal(twin(X), chain(X))
 
 
-@pytest.mark.parametrize("name", ["predict", "get_logits", "quietly", "stream", "to_onnx"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "predict",
+        "get_logits",
+        "quietly",
+        "stream",
+        "nearest",
+        "similarity",
+        "scores_of_lists",
+        "lazily",
+        "twin",
+        "to_onnx",
+    ],
+)
 def test_no_method_gives_raw_results(name):
     with refused("uncalibrated_method", name):
-        getattr(TemperatureScaler(WithMethods(), temperature=2), name)(X)
+        list(getattr(TemperatureScaler(WithMethods(), temperature=2), name)(X))
+
+
+def test_a_quantised_net_gives_no_raw_results_either():
+    with refused("uncalibrated_method", "predict"):
+        TemperatureScaler(SERVED["quantised"](WithMethods()), temperature=2).predict(X)
+
+
+@pytest.mark.parametrize("form", ["exported", "compiled"])
+def test_a_calibrator_of_a_served_model_compiles_whole(form):
+    net = small_net()
+    scaler = TemperatureScaler(SERVED[form](net), temperature=2)
+    torch.testing.assert_close(torch.compile(scaler, fullgraph=True, backend="eager")(X), net(X) / 2)
+
+
+def test_a_compiled_model_folds_after_it_has_run_and_a_scripted_one_is_traced():
+    net = small_net()
+    scaler = TemperatureScaler(SERVED["compiled"](net), temperature=2)
+    with torch.no_grad():
+        scaler(X[:4])
+    torch.testing.assert_close(torchcal.fold_into_linear(scaler, X[:4])(X), net(X) / 2)
+    scaler = TemperatureScaler(SERVED["scripted"](net), temperature=2)
+    torch.testing.assert_close(fx.symbolic_trace(scaler)(X), net(X) / 2)
+    with pytest.raises(ValueError, match="scripted"):
+        torchcal.fold_into_linear(scaler, X[:4])
 
 
 def bert(**options):
@@ -151,6 +224,7 @@ def test_a_pipeline_serves_calibrated_scores_and_saves_no_raw_model(tmp_path):
     classify = transformers.pipeline("text-classification", model=net, tokenizer=tokenizer())
     expected = (model(**tokenizer()(texts, padding=True, return_tensors="pt")).logits / 3).softmax(1).amax(1)
     assert [row["score"] for row in classify(texts, batch_size=2)] == pytest.approx(expected.tolist(), abs=1e-6)
+    assert net.resize_token_embeddings(30).num_embeddings == 30
     for holder in (net, classify):
         with refused("uncalibrated_method", "hf.save_pretrained"):
             holder.save_pretrained(tmp_path)

@@ -138,3 +138,33 @@ def test_the_callback_follows_a_loss_that_upsamples_otherwise(way, returns_logit
 
     (logged,) = trainer(CalibrationCallback()).validate(Passing(step, net), loader(images, masks), verbose=False)
     assert logged["cal_temperature"] == pytest.approx(true_temperature(full, masks), rel=1e-5)
+
+
+LOSSES = {
+    "flat": lambda full, masks: F.cross_entropy(full.movedim(1, -1).flatten(0, 2), masks.flatten()),
+    "log_softmax": lambda full, masks: F.nll_loss(full.log_softmax(1), masks),
+}
+
+
+@pytest.mark.parametrize("logits_from", [None, "net"])
+@pytest.mark.parametrize("loss", LOSSES)
+def test_the_callback_follows_a_loss_that_changes_the_upsampled_logits(loss, logits_from):
+    net, images, way = nn.Conv2d(3, 4, 4, stride=4), 8 * torch.randn(10, 3, 16, 24), {"align_corners": True}
+    full = F.interpolate(net(images), (16, 24), mode="bilinear", **way).detach()
+    masks = masks_for(full)
+
+    def step(module, batch):
+        LOSSES[loss](F.interpolate(module(batch[0]), (16, 24), mode="bilinear", **way), batch[1])
+
+    run = trainer(CalibrationCallback(logits_from=logits_from))
+    (logged,) = run.validate(Passing(step, net), loader(images, masks), verbose=False)
+    assert logged["cal_temperature"] == pytest.approx(true_temperature(full, masks), rel=1e-5)
+
+
+def test_a_masked_class_stays_masked_when_it_is_upsampled():
+    logits = 6 * torch.randn(12, 3, 4, 4)
+    full = F.interpolate(logits[:, :2], (16, 16), mode="bilinear")
+    masks = masks_for(full)
+    logits[:, 2] = -torch.inf
+    scaler = torchcal.TemperatureScaler(penalty=0).fit(logits, masks)
+    assert scaler.temperature == pytest.approx(true_temperature(full, masks), rel=1e-5)

@@ -38,6 +38,7 @@ def job(root, logs):
 
     raw = torchcal.write_shards(net, loader, f"{root}/raw", ids="id", shard_size=4600, process_group=group)
     scaler = torchcal.TemperatureScaler().fit(f"{root}/raw", process_group=group)
+    (logs / "applying").touch()
     torchcal.apply_to_shards(scaler, raw, f"{root}/calibrated", process_group=group)
     if rank == 0:
         (logs / "half").write_text(json.dumps([scaler.temperature, scaler.result.n_samples]))

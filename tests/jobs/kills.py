@@ -1,7 +1,9 @@
 """Kills a job at random moments, starts it again each time, and holds what it left to the promises."""
 
+import collections
 import contextlib
 import json
+import math
 import multiprocessing
 import os
 import random
@@ -42,54 +44,71 @@ def is_running(process):
     return False
 
 
-def run(start, root, logs, s3, seconds=600):
-    """Gives the seconds that it worked for, and the rows that each rank's model saw."""
+def rows_seen(logs):
+    files = [logs / f"rows-{rank}" for rank in range(N_RANKS)]
+    return [set(file.read_text().split()) if file.exists() else set() for file in files]
+
+
+def run(start, root, logs, s3, n_rows=math.inf, seconds=600):
+    """Kill it once its models have seen so many rows, or else so long into applying. Gives how long it applied for.
+
+    Moments by the clock alone would mostly fall among the imports.
+    """
     logs.mkdir()
     processes = start(root, logs, s3)
-    while not (logs / "started").exists():
-        assert all(map(is_running, processes))
-        time.sleep(0.002)
+
+    def wait_until(is_due):
+        while not (is_due() or (logs / "result").exists()) and any(map(is_running, processes)):
+            time.sleep(0.002)
+
+    wait_until((logs / "started").exists)
     processes += [child for process in processes for child in process.children()]
+    wait_until(lambda: sum(map(len, rows_seen(logs))) >= n_rows or (logs / "applying").exists())
     began = time.monotonic()
-    while time.monotonic() - began < seconds and not (logs / "result").exists() and any(map(is_running, processes)):
-        time.sleep(0.002)
-    worked = time.monotonic() - began
+    wait_until(lambda: not (logs / "applying").exists() or time.monotonic() - began > seconds)
+    applied_for = time.monotonic() - began
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
     while any(map(is_running, processes)):
         time.sleep(0.002)
-    files = [logs / f"rows-{rank}" for rank in range(N_RANKS)]
-    return worked, [set(file.read_text().split()) if file.exists() else set() for file in files]
+    return applied_for
 
 
 def check_kills(start, root, scratch, n_kills, s3=None):
     """A job that ends before its kill is checked, and a new one begun, until there have been so many kills."""
     draws = random.Random(n_kills)
-    whole, _ = run(start, f"{root}", scratch / "whole", s3)
+    applied_for = run(start, f"{root}", scratch / "whole", s3)
     check_result(root, scratch / "whole")
 
-    n_runs = n_jobs = most_repeated = 0
-    while n_kills:
+    ends = collections.Counter()
+    n_jobs = most_repeated = 0
+    while ends["writing"] + ends["applying"] < n_kills:
         n_jobs += 1
         folder = f"{root}/job-{n_jobs}"
         if "://" not in folder:
             os.mkdir(folder)
         seen = [set() for _ in range(N_RANKS)]
-        is_done = False
-        while not is_done:
-            n_runs += 1
-            logs = scratch / f"run-{n_runs}"
-            _, now = run(start, folder, logs, s3, draws.uniform(0, 0.7 * whole) if n_kills else 600)
-            is_done = (logs / "result").exists()
-            assert is_done or n_kills
-            n_kills -= not is_done
-            for before, own in zip(seen, now, strict=True):
+        while ends["done"] < n_jobs:
+            logs = scratch / f"run-{ends.total()}"
+            moment = (draws.uniform(100, N_ROWS / 2), draws.uniform(0, 1.2 * applied_for))
+            is_killed = ends["writing"] + ends["applying"] < n_kills
+            run(start, folder, logs, s3, *(moment if is_killed else ()))
+            assert is_killed or (logs / "result").exists()
+            ends[phase_of(logs)] += 1
+            for before, own in zip(seen, rows_seen(logs), strict=True):
                 most_repeated = max(most_repeated, len(before & own))
                 before |= own
         check_result(folder, logs)
+    assert ends["writing"] > 0
     assert most_repeated <= ROWS_IN_A_SHARD
-    print(f"{n_runs} runs of {n_jobs} jobs; a rank repeated at most {most_repeated} rows")
+    print(f"Runs ended {dict(ends)}; a rank repeated at most {most_repeated} rows")
+
+
+def phase_of(logs):
+    if (logs / "result").exists():
+        return "done"
+    return "applying" if (logs / "applying").exists() else "writing"
 
 
 def check_result(root, logs):

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -211,7 +212,9 @@ def _traced_layer(model: nn.Module, example: Any, which: Output) -> tuple[str, T
 
     handles = [layer.register_forward_hook(record) for layer in names]
     try:
-        logits = logits_on(model, example, which)
+        # Compiled code runs no hook that was added since. Asking for the stance imports the compiler, which is slow.
+        with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext():
+            logits = logits_on(model, example, which)
     finally:
         for handle in handles:
             handle.remove()
@@ -227,9 +230,14 @@ def _traced_layer(model: nn.Module, example: Any, which: Output) -> tuple[str, T
             if sum(called == name for called, _, _ in calls) > 1:
                 raise ValueError(f"The layer {name!r} runs more than once in a forward pass. {_KEEP_WRAPPER}")
             return name, logits
+    if not calls:
+        raise ValueError(
+            "The model runs no nn.Linear or convolution of its own. If it was exported, scripted or quantised, fold "
+            f"the calibrator into the original, and convert that. {_KEEP_WRAPPER}"
+        )
     raise ValueError(
         "The model's output is not the untouched output of an nn.Linear or a convolution: something follows it, "
-        f"such as an activation, a scale, a mask or a transpose, or it has none. {_KEEP_WRAPPER}"
+        f"such as an activation, a scale, a mask or a transpose. {_KEEP_WRAPPER}"
     )
 
 

@@ -1,7 +1,7 @@
 """A calibrator under `torch.fx`. The net is traced, and the map is one node, since it must see shapes and dtypes."""
 
 import inspect
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx, nn
@@ -39,6 +39,9 @@ def _n_inputs(net: nn.Module | None) -> int:
     """Those that have no default, or else the first."""
     if net is None:
         return 1
+    if isinstance(net, torch.jit.ScriptModule):
+        arguments = cast(Any, net.forward).schema.arguments[1:]
+        return max(1, sum(not part.has_default_value() for part in arguments))
     parameters = inspect.signature(net.forward).parameters.values()
     positional = [part for part in parameters if part.kind in (part.POSITIONAL_ONLY, part.POSITIONAL_OR_KEYWORD)]
     return max(1, sum(part.default is part.empty for part in positional))

@@ -2,20 +2,19 @@
 
 import functools
 import inspect
+import itertools
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchcal._calibrators.net_watch import NetWatch
 from torchcal._core.errors import RefusalError
 from torchcal._data.outputs import logits_of, with_logits
 
-_SHIPS_THE_NET = re.compile(r"(save|export|push|upload|to|merge_and)_\w+|export|unload")
-_RUNS_A_LAYER = re.compile(r"(^|_)[a-z]*(mm|mv|matmul|linear|conv\w*|embedding|attention|lstm|gru|rnn)(_|$)")
-"""Among the names of torch's operations."""
+_SHIPS_THE_NET = re.compile(r"(save|export|push|upload|write|dump|merge_and)(_\w+)?|to_(onnx|torchscript)|unload")
 
 
 def attribute_of_net(chain: Sequence[Any], name: str) -> Any:
@@ -60,39 +59,46 @@ def _generated(chain: Sequence[Any], generate: Callable[[], Any]) -> Any:
 
 
 def _unless_it_runs_the_net(chain: Sequence[Any], name: str, method: Any, call: Callable[[], Any]) -> Any:
+    net = chain[0].model
     if _SHIPS_THE_NET.fullmatch(name):
-        raise RefusalError(
-            "uncalibrated_method",
-            f"{name} would give the model without its calibrator. Call it on torchcal.fold_into_linear(calibrator, "
-            "example); or use torchcal.hf.save_pretrained, calibrator.save or torch.export. For the raw model, call "
-            f"calibrator.model.{name}.",
-        )
-    runs_later = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
-    if any(check(inspect.unwrap(method)) for check in runs_later):
+        raise _without_the_map(name)
+    if any(check(inspect.unwrap(method)) for check in (inspect.iscoroutinefunction, inspect.isasyncgenfunction)):
         raise _bypass(chain, name)
+    watch = NetWatch(net)
 
-    watch = _LayerWatch()  # type: ignore[no-untyped-call]
-    try:
-        with watch:
-            result = call()
-    except Exception:
-        if not watch.saw_a_layer:  # TorchScript, among others, puts an error of its own around ours.
-            raise
-    if watch.saw_a_layer:
-        raise _bypass(chain, name)
-    return chain[-1] if result is chain[0].model else result
+    def watched(step: Callable[[], Any]) -> Any:
+        try:
+            with watch:
+                result = step()
+        except Exception:
+            if not watch.saw_it_run:  # TorchScript, among others, puts an error of its own around ours.
+                raise
+        if watch.saw_it_run:
+            raise _bypass(chain, name)
+        return result
+
+    result = watched(call)
+    if result is net:
+        return chain[-1]
+    if isinstance(result, type(net)) and result not in net.modules():
+        raise _without_the_map(name)
+    if isinstance(result, Iterator):  # It does its work only as it is read.
+        return _each_watched(result, watched)
+    return result
 
 
-class _LayerWatch(TorchDispatchMode):
-    """Stops this thread at its first matrix product or convolution, however the call came to it."""
+def _each_watched(items: Iterator[Any], watched: Callable[[Callable[[], Any]], Any]) -> Iterator[Any]:
+    while found := watched(lambda: list(itertools.islice(items, 1))):
+        yield from found
 
-    saw_a_layer = False
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _RUNS_A_LAYER.search(func.overloadpacket.__name__):
-            self.saw_a_layer = True
-            raise RuntimeError("The model was about to run without its calibrator.")
-        return func(*args, **kwargs or {})
+def _without_the_map(name: str) -> RefusalError:
+    return RefusalError(
+        "uncalibrated_method",
+        f"{name} would give the model without its calibrator. Call it on torchcal.fold_into_linear(calibrator, "
+        "example); or use torchcal.hf.save_pretrained, calibrator.save or torch.export. For the raw model, call "
+        f"calibrator.model.{name}.",
+    )
 
 
 def _bypass(chain: Sequence[Any], name: str) -> RefusalError:

@@ -16,6 +16,8 @@ from torchcal._storage.calibrator_file import write_calibrator
 
 INNER = "inner."
 """What a file puts before the names of a wrapped calibrator's tensors."""
+_OF_OTHER_WRAPPERS = ("module", "get_compiler_config")
+"""`getattr(net, "module", net)` takes a wrapper off, and must not take this one. torch.compile sets the other."""
 
 
 class Wrapper(FittedMap):
@@ -34,8 +36,7 @@ class Wrapper(FittedMap):
             return super().__getattr__(name)
         except AttributeError:
             net = self._modules.get("model")
-            # `getattr(net, "module", net)` is how people take a wrapper off, and must not take this one.
-            if net is None or name.startswith("_") or name == "module":
+            if net is None or name.startswith("_") or name in _OF_OTHER_WRAPPERS:
                 raise
         return attribute_of_net(self._chain(), name)
 

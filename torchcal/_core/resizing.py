@@ -1,11 +1,15 @@
 """Logits at a lower resolution than their masks, as SegFormer's are, and how a loss brings them to that size."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
+
+from torchcal._core.log_odds import FARTHEST
+from torchcal._core.precision import upcast
 
 _LINEAR = {3: "linear", 4: "bilinear", 5: "trilinear"}
 """By the number of axes."""
@@ -38,10 +42,11 @@ def upsampled_rows(logits: Tensor, size: Sequence[int], rows: slice) -> Tensor:
     places = ((places + 0.5) * (n_low / size[0]) - 0.5).clamp(min=0)
     before = places.long()
     after = (before + 1).clamp(max=n_low - 1)
-    dtype = torch.promote_types(logits.dtype, torch.float32)
-    share = (places - before).to(dtype).view(-1, *[1] * (logits.ndim - 3))
-    band = torch.lerp(logits.index_select(2, before).to(dtype), logits.index_select(2, after).to(dtype), share)
-    return interpolate(band, (len(places), *size[1:]), mode=_LINEAR[logits.ndim], align_corners=False)
+    # Between two masks of -inf there would be a NaN. So they are finite meanwhile, and spread to all that they touch.
+    first, second = (upcast(logits.index_select(2, near)).clamp_(min=-FARTHEST) for near in (before, after))
+    band = first.lerp_(second, (places - before).to(first.dtype).view(-1, *[1] * (logits.ndim - 3)))
+    resized = interpolate(band, (len(places), *size[1:]), mode=_LINEAR[logits.ndim], align_corners=False)
+    return torch.threshold_(resized, -FARTHEST * 1e-10, -math.inf)
 
 
 def is_resized(resized: Tensor, original: Tensor, tolerance: float = 1e-6) -> bool:

@@ -154,7 +154,8 @@ def in_eval_mode(model: nn.Module | None) -> Iterator[None]:
 def run_in_eval_mode(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call a model as it is served. One that is in eval mode runs as its user has set it, as for MC dropout."""
     is_borrowed = not torch.compiler.is_compiling() and id(model) in _borrowed
-    if not (getattr(model, "training", False) or is_borrowed):
+    is_exported = isinstance(model, torch.fx.GraphModule) and hasattr(model, "range_constraints")
+    if is_exported or not (getattr(model, "training", False) or is_borrowed):
         return model(*args, **kwargs)
     with in_eval_mode(model):
         return model(*args, **kwargs)

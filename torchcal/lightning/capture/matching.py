@@ -58,7 +58,21 @@ def is_upsampled(call: LossCall, output: Tensor) -> bool:
         return False
     if call.sigmoid and logits.ndim == output.ndim - 1:  # The one channel was squeezed out.
         logits = logits[:, None]
-    return is_resized(logits, output, 4 * max(torch.finfo(part.dtype).eps for part in (logits, output)) + 1e-5)
+    tolerance = 4 * max(torch.finfo(part.dtype).eps for part in (logits, output)) + 1e-5
+    if logits.ndim <= 2 and (logits := _as_images(logits, output)).ndim <= 2:
+        return False
+    if call.sigmoid or logits.shape[1] != output.shape[1]:
+        return is_resized(logits, output, tolerance)
+    # Beside the first class, which log_softmax does not change.
+    full, low = (part[:1].float() - part[:1, :1].float() for part in (logits, output))
+    return is_resized(full, low, 4 * tolerance)
+
+
+def _as_images(rows: Tensor, output: Tensor) -> Tensor:
+    """Flat rows as images of the output's proportions, if they can be; and otherwise as they are."""
+    factor = (rows.numel() / output.numel()) ** (1 / (output.ndim - 2))
+    shape = (len(output), *(round(factor * side) for side in output.shape[2:]), output.shape[1])
+    return rows.reshape(shape).movedim(-1, 1) if math.prod(shape) == rows.numel() else rows
 
 
 def is_copy(values: Tensor, logits: Tensor) -> bool:
