@@ -23,7 +23,9 @@ THRESHOLDS = [
     ("_report.repairs", "CLOSE_LOOK", 512),
     ("_report.sums", "_PILOT_ROWS", 32),
     # Polling, and checks that are put off.
-    ("_data.reader", "_POLLS", (1, 2, 4)),
+    ("_data.reader", "POLLS", (1, 2, 4)),
+    ("_data.runs", "POLLS", (1, 2, 4)),
+    ("_data.runs", "_MOST_SCORES", 512),
     ("_data.reader", "_MOST_PENDING", 5),
     ("_data.source", "_WORTH_DEFERRING", 16),
     ("_data.rules", "_SMALL_BATCH", 32),
@@ -49,6 +51,7 @@ THRESHOLDS = [
     ("lightning.capture.module_outputs", "_SMALL", 64),
     # Overflow.
     ("_data.collector", "ALWAYS_FREE", 256),
+    ("_fitting.spline_bins", "_MANY_ROWS", 64),
     ("_fitting.columns", "_MOST_KEPT", 256),
     ("_calibrators.isotonic", "_MANY_SCORES", 64),
     ("_data.read", "_FILE_CACHE", 2048),

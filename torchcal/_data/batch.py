@@ -43,6 +43,8 @@ class Batch:
     """In place of the spec's, where we made the labels out of names or NaNs."""
     holds_probs: bool = False
     """The outputs came under the key "probs"."""
+    parts: list[tuple[str, int]] | None = None
+    """If it was joined from several: the name of each, and its number of samples."""
 
 
 def block_size(device: torch.device, max_memory: int | None = None) -> int:

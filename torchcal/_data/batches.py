@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from torchcal._core.errors import RefusalError
 from torchcal._core.linear_logits import LinearLogits
-from torchcal._data.batch import Batch
+from torchcal._data.batch import Batch, Memory
 from torchcal._data.causal_lm import FlatTokens, causal_lm_step, refuse_unshifted
 from torchcal._data.class_names import Naming
 from torchcal._data.heads import HeadlessModel
@@ -53,14 +53,14 @@ class Unpacker:
         self._needs_labels = needs_labels
         self._ignored_by_loss = label_that_loss_ignores(model) if needs_labels else None
 
-    def unpack(self, raw: Any, name: str) -> Batch:
+    def unpack(self, raw: Any, name: str, memory: Memory = "volatile") -> Batch:
         """`name` is what messages call this batch."""
         if self._model is not None:
             raw = batch_on(raw, device_of(self._model))
         parts = self._parts_of(raw)
         if parts.labels is None and self._needs_labels:
             raise _missing_labels(raw, name)
-        return self._as_batch(parts, name)
+        return self._as_batch(parts, name, memory)
 
     def _parts_of(self, raw: Any) -> _Parts:
         if self._step is not None:
@@ -101,14 +101,15 @@ class Unpacker:
         refuse_unshifted(inputs, labels, logits, _SHIFT_HINT)
         return _Parts(logits, labels)
 
-    def _as_batch(self, parts: _Parts, name: str) -> Batch:
+    def _as_batch(self, parts: _Parts, name: str, memory: Memory) -> Batch:
         """Pick the head that `output` names, read class names and masks, and convert to tensors."""
-        outputs = named_logits(parts.outputs, self._output)
-        if outputs is None:
-            outputs = parts.outputs
-        paired = self._naming.paired(outputs, labels_for(parts.labels, self._output), parts.weights)
-        labels = self._naming.indices(paired.labels)
-        outputs, labels, weights = masks_as_weights(paired.scores, labels, paired.weights)
+        outputs, labels, weights = parts[:3]
+        are_tensors = type(outputs) is type(labels) is Tensor and (weights is None or type(weights) is Tensor)
+        if self._naming.has_names or not are_tensors:  # Tensors have no heads, no index and no masks.
+            head = named_logits(outputs, self._output)
+            paired = self._naming.paired(outputs if head is None else head, labels_for(labels, self._output), weights)
+            labels = self._naming.indices(paired.labels)
+            outputs, labels, weights = masks_as_weights(paired.scores, labels, paired.weights)
         if labels is not None:
             labels = with_ignored(to_tensor("labels", labels), self._ignored_by_loss, self._naming.ignore_index)
         return Batch(
@@ -116,6 +117,7 @@ class Unpacker:
             labels,
             None if weights is None else to_tensor("weights", weights),
             name,
+            memory,
             lengths=parts.lengths,
             holds_probs=parts.holds_probs,
         )
@@ -162,10 +164,8 @@ def _run_step(step: Step, model: nn.Module | None, raw: Any) -> _Parts:
 
 def _stored_parts(raw: Any) -> _Parts:
     """Of a batch that holds the outputs already."""
-    if isinstance(raw, Mapping):
-        return _stored_parts_of_dict(raw)
     if not isinstance(raw, tuple | list):
-        return _Parts(raw)
+        return _stored_parts_of_dict(raw) if isinstance(raw, Mapping) else _Parts(raw)
     if not 1 <= len(raw) <= 3 or isinstance(raw[0], int | float):
         raise ValueError(
             f"With no model, a batch must be (logits, labels) or (logits, labels, weights), but is {form_of(raw)}. "

@@ -34,6 +34,10 @@ class Naming:
         self.saw_names = False
         """Some labels were names, so those that are ignored are now `IGNORED`."""
 
+    @property
+    def has_names(self) -> bool:
+        return self._names is not None
+
     def paired(self, scores: Any, labels: Any, weights: Any) -> Paired:
         """With the rows and the columns of all three in one order."""
         labels = in_order_of(scores, labels, "labels")

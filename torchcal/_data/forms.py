@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchcal._core.linear_logits import LinearLogits
 from torchcal._core.sharded import is_sharded
 from torchcal._data.arguments import Arguments, aligned_arguments, runs_user_code
-from torchcal._data.batch import Batch
+from torchcal._data.batch import Batch, Memory
 from torchcal._data.batches import Unpacker
 from torchcal._data.class_names import Naming
 from torchcal._data.pages import column_array, pages_of, stored_shards
@@ -36,6 +36,8 @@ class DataForm:
     """The size of its files of arrays, which tells before they are read that they will not fit."""
     is_slow_to_read = False
     """Its files are remote or must be decoded, so the system's cache does not make a second pass cheap."""
+    has_own_batches = False
+    """They are the user's, each with a name, and so may be small and many."""
 
     def batches(self, reader: Reader) -> Iterator[Batch]:
         """One pass. The reader settles the layout, which says where stored arrays may be cut."""
@@ -140,6 +142,7 @@ def input_batches(arguments: Arguments, batch_size: int) -> Iterator[tuple[Any, 
 class BatchList(DataForm):
     """A list or tuple of batches that hold outputs."""
 
+    has_own_batches = True
     is_stored = True
     can_restart = True
 
@@ -148,13 +151,13 @@ class BatchList(DataForm):
         self._unpacker = unpacker
 
     def batches(self, reader: Reader) -> Iterator[Batch]:
-        for batch in _unpacked(self._batches, self._unpacker):
-            yield replace(batch, memory="borrowed")
+        return _unpacked(self._batches, self._unpacker, "borrowed")
 
 
 class RepeatableLoader(DataForm):
     """A DataLoader of outputs, which is made to give the same rows on every pass."""
 
+    has_own_batches = True
     can_restart = True
 
     def __init__(self, loader: Any, unpacker: Unpacker) -> None:
@@ -172,6 +175,8 @@ class RepeatableLoader(DataForm):
 
 class BatchStream(DataForm):
     """Batches that are read only once: those of a generator, or any that go through a model or a step."""
+
+    has_own_batches = True
 
     def __init__(self, batches: Iterable[Any], unpacker: Unpacker) -> None:
         self._batches = batches
@@ -242,9 +247,9 @@ def _unpacker(reading: Reading, naming: Naming) -> Unpacker:
     return Unpacker(reading.model, reading.step, reading.output, naming, needs_labels=reading.needs_labels)
 
 
-def _unpacked(raw_batches: Iterable[Any], unpacker: Unpacker) -> Iterator[Batch]:
+def _unpacked(raw_batches: Iterable[Any], unpacker: Unpacker, memory: Memory = "volatile") -> Iterator[Batch]:
     for number, raw in enumerate(raw_batches):
-        yield unpacker.unpack(raw, f"batch {number}")
+        yield unpacker.unpack(raw, f"batch {number}", memory)
 
 
 def _read_whole(role: str, values: Any) -> Tensor | None:

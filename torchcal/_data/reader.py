@@ -24,7 +24,7 @@ from torchcal._data.signs import ProbabilitySigns
 from torchcal._data.spec import Layout, Shape, Spec, find_layout
 from torchcal._kernels.backends import N_ROW_RULES
 
-_POLLS = (1, 16, 256)
+POLLS = (1, 16, 256)
 """After so many batches of a stream, all rows so far are checked."""
 _MOST_PENDING = 4096
 """The findings of so many blocks may wait on a GPU before the host reads them."""
@@ -207,7 +207,7 @@ class Reader:
         due = []
         for rows in self._flattened(batch):
             due += self._due_with(rows)
-        is_polled = poll and self.n_batches in _POLLS
+        is_polled = poll and self.n_batches in POLLS
         if is_polled:
             due += self._drained()
         found = self._checked(due)
@@ -271,6 +271,8 @@ class Reader:
         # Only a batch whose shapes were accepted is counted.
         self.n_batches += 1
         self.dtype = batch.outputs.dtype
+        if batch.parts is not None:
+            return [self._numbered_run(batch, batch.parts, pieces[0])]
         if batch.name and batch.name != self._name:
             self.begin(batch.name)
         return self._numbered(batch, pieces)
@@ -301,6 +303,15 @@ class Reader:
             start += length
         self._rows_before += start
         return found
+
+    def _numbered_run(self, batch: Batch, parts: list[tuple[str, int]], rows: FlatRows) -> _Unchecked:
+        """Each batch that was joined keeps its own place."""
+        rows_per_sample = len(rows[0]) // len(batch.outputs)
+        places = [_Place(self.n_batches + index, name, 0) for index, (name, _) in enumerate(parts)]
+        lengths = [count * rows_per_sample for _, count in parts]
+        self.n_batches = places[-1].batch
+        columns = self._next_columns(batch, [rows])
+        return _Unchecked(*rows, columns, places, lengths, self._ignore_index_of(batch), batch.memory, batch.from_file)
 
     def _ignore_index_of(self, batch: Batch) -> int | None:
         if batch.labels is None:  # Their placeholders must not be taken for a request to ignore a row.
@@ -424,7 +435,7 @@ def _joined(parts: list[_Unchecked]) -> _Unchecked:
             labels=torch.cat([part.labels for part in parts]),
             weights=torch.cat(weights) if weights else None,
             columns=joined_columns([part.columns for part in parts]),
-            places=[part.places[0] for part in parts],
-            lengths=[part.lengths[0] for part in parts],
+            places=[place for part in parts for place in part.places],
+            lengths=[length for part in parts for length in part.lengths],
             memory="ours",
         )

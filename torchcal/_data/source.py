@@ -24,6 +24,7 @@ from torchcal._data.progress import Progress
 from torchcal._data.reader import Checked, Reader
 from torchcal._data.reading import Reading
 from torchcal._data.replay import checksums_of, require_same_checksums
+from torchcal._data.runs import in_runs
 from torchcal._data.spec import Spec
 from torchcal._data.stored import as_stored, groups_in
 from torchcal._data.transfer import on_device, unsharded
@@ -85,9 +86,11 @@ class BatchSource:
             max_memory=self.max_memory,
         )
 
-    def batches(self, reader: Reader) -> Iterator[Batch]:
+    def batches(self, reader: Reader, joins: bool = False) -> Iterator[Batch]:
         """One pass, as plain tensors on the device that does the work. Their values are not checked yet."""
         batches = self._form.batches(reader)
+        if joins and self._form.has_own_batches:
+            batches = in_runs(batches, self.max_memory)
         batches = map(self._unsharded, batches)
         batches = map(self._with_ignored_labels, batches)
         if self._device is not None:
@@ -134,7 +137,7 @@ class BatchSource:
     def _checked_blocks(self, reader: Reader) -> Iterator[Checked]:
         # All passes share one grouping, and each numbers the rows from 0.
         reader.grouping.n_rows = reader.grouping.n_samples = 0
-        for batch in self.batches(reader):
+        for batch in self.batches(reader, joins=True):
             if self.is_replica:  # It still goes through the batches, since gathering a DTensor takes all ranks.
                 continue
             for tile in at_mask_size(batch, reader):

@@ -15,6 +15,7 @@ from torchcal._fitting.affine import can_show_more, caveats_beyond, less_offsets
 from torchcal._fitting.affine_objective import unexplained_absences
 from torchcal._fitting.columns import is_one_vs_rest
 from torchcal._fitting.solution import Solution
+from torchcal._fitting.spline_bins import binned_if_many
 from torchcal._fitting.spline_coefficients import Coefficients
 from torchcal._fitting.spline_objective import SplineForm, SplineObjective
 from torchcal._fitting.spline_posterior import Posterior, posterior_of
@@ -124,7 +125,8 @@ def _fit_from(start: _Start, rows: Rows, coefficients: Coefficients, base: Tempe
 def _fit_once(start: _Start, rows: Rows, coefficients: Coefficients) -> _Fitted:
     form, n_rows = coefficients.form, _n_independent(rows)
     smoothing = 0.0 if form.keep_order else _SMOOTHING / (n_rows + 1)
-    optimum = solve(Likelihood(SplineObjective(rows, form, *start), coefficients, smoothing))
+    objective = SplineObjective(binned_if_many(rows, *start), form, *start)
+    optimum = solve(Likelihood(objective, coefficients, smoothing))
     posterior = posterior_of(optimum, coefficients) if form.n_columns == 1 else None
     return _Fitted(start, optimum.at.x, optimum.at.smoothed_nll / n_rows, smoothing, optimum.problem, posterior)
 

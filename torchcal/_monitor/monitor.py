@@ -34,7 +34,7 @@ from torchcal._data.spec import Inputs, Layout, Spec, Task
 from torchcal._measures.one_outcome import check_verdict, present_classes
 from torchcal._monitor import bets
 from torchcal._monitor.cohort import Cohort
-from torchcal._monitor.recent_rows import RecentRows
+from torchcal._monitor.recent_rows import RecentRows, Window
 from torchcal._released import monitors as released
 from torchcal._storage.array_files import naming_damage
 from torchcal._storage.arrays import to_tensor
@@ -206,9 +206,9 @@ class Monitor:
         It is fitted on the rows since the change, or with no alarm since the last reset: the latest 4,000 or so.
         It is a `VectorScaler`, and so a temperature unless those rows show more.
         """
-        if self._recent.is_empty:
+        if not self._recent.pieces:
             raise NotFittedError("There are no rows to fit a repair on: call update first, and repair before reset.")
-        return self._recent.fitted(self.status.since or 0, self._spec)
+        return self._recent.whole().fitted(self.status.since or 0, self._spec)
 
     def reset(self) -> None:
         """Forget the evidence and the rows, as after a repair. The counts go on, so that alpha holds across resets."""
@@ -217,7 +217,7 @@ class Monitor:
         self._alarm = False
         self._cause = ("", 0)
         """The change, and the row at which it began."""
-        self._recent = RecentRows()
+        self._recent = Window()
         self._least_seen = 1.0
         """The lowest inclusion probability."""
         self._largest_group = 1
@@ -245,7 +245,7 @@ class Monitor:
         }
 
     def _tensors(self) -> dict[str, Tensor]:
-        return {"wealth": self._wealth, **vars(self._recent)}
+        return {"wealth": self._wealth, **vars(self._recent.whole())}
 
     def _restore(self, description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self._spec = Spec.described(description)
@@ -254,7 +254,7 @@ class Monitor:
         if self._spec.layout is not None:
             self._shares = bets.log_shares(self._spec.layout)
         self._wealth = tensors["wealth"]
-        self._recent = RecentRows(**without(tensors, ["wealth"]))
+        self._recent = Window().extended(RecentRows(**without(tensors, ["wealth"])), self._n_rows)
 
     def __getstate__(self) -> dict[str, Any]:
         attributes = without(vars(self), ["_spec", "_wealth", "_recent", *(f"_{name}" for name in _STORED)])
@@ -302,7 +302,7 @@ class Monitor:
 
     def _check_alarm(self, n_unlabelled: int, n_rows: int) -> None:
         """Refuse a new alarm that may be about the labels, and not the model."""
-        check_verdict(self._seen_classes or (), lambda: self._recent.has_mistakes(self._spec))
+        check_verdict(self._seen_classes or (), lambda: self._recent.whole().has_mistakes(self._spec))
         # Leaving out a share of the rows, however they are chosen, wins a repair about that many nats a row at most.
         if n_unlabelled > self.tolerance * n_rows and self._richest_bet() >= _N_TEMPERATURE_BETS:
             raise RefusalError(
@@ -312,7 +312,7 @@ class Monitor:
                 f"labels are missing whatever the outcome, pass {argument('inclusion')}, each row's chance of one.",
             )
 
-    def _remember(self, rows: Rows, recent: RecentRows, cohort: Cohort, least: float | None) -> None:
+    def _remember(self, rows: Rows, recent: Window, cohort: Cohort, least: float | None) -> None:
         """All but the bets."""
         if self._spec.layout is None:
             self._spec = replace(self._spec, layout=rows.layout, inputs=rows.spec.inputs)

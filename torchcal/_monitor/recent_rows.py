@@ -1,7 +1,8 @@
 """What a monitor keeps to fit a repair on: its latest rows, or for many classes the summary of a temperature."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from torchcal._core.precision import HOST, upcast
 from torchcal._core.unstated import DEPTH_OF_ZERO
 from torchcal._core.zero_floor import Floor
 from torchcal._data.rows import Rows
-from torchcal._data.signs import are_probabilities
+from torchcal._data.signs import are_probabilities, starts_like_probabilities
 from torchcal._data.spec import Spec
 from torchcal._fitting.grid import GRID_SIZE, grid_summary
 from torchcal._fitting.temperature import fit_summary
@@ -24,6 +25,7 @@ from torchcal._fitting.unstated import at_one_rate, learn_unstated
 from torchcal._monitor.bets import MOST_CLASSES
 
 _ROWS = 4000
+_PIECE_ROWS = 64
 _TELLING_ROWS = 256
 """No model that is worth monitoring gives so many logits in a row within (0, 1)."""
 
@@ -69,18 +71,6 @@ class RecentRows:
     def is_empty(self) -> bool:
         return len(self.starts) == 0
 
-    def refuse_probabilities(self, spec: Spec) -> None:
-        """For updates that are too small to show it, each by itself."""
-        assert spec.layout is not None
-        if not spec.doubts_logits or spec.layout.n_classes > MOST_CLASSES:
-            return
-        if are_probabilities(self.scores[-_TELLING_ROWS:], spec.layout.sigmoid):
-            raise RefusalError(
-                "probabilities",
-                "All of the latest outputs could be probabilities, and read as logits those raise false alarms. Begin "
-                f"a monitor with {argument('inputs', 'probs')} if they are, or {argument('inputs', 'logits')} if not.",
-            )
-
     def has_mistakes(self, spec: Spec) -> bool:
         """Whether some label is not the predicted one. Summaries cannot tell."""
         assert spec.layout is not None
@@ -90,16 +80,6 @@ class RecentRows:
             return bool((self.scores.argmax(1) != self.labels).any())
         threshold = 0.5 if spec.inputs == "probs" else 0.0
         return bool(((self.scores > threshold) != self.labels).any())
-
-    def extended(self, new: "RecentRows", n_rows: int) -> "RecentRows":
-        """Updates are dropped whole, since their rows may be sorted by label."""
-        older = int(torch.searchsorted(self.starts, n_rows - _ROWS, right=True))
-        if self.is_empty or (not new.is_empty and new.starts[0] <= n_rows - _ROWS):
-            return new
-        if new.is_empty:
-            return self
-        kept = self._from(float(self.starts[max(older - 1, 0)]))
-        return RecentRows(*(torch.cat(pair) for pair in zip(vars(kept).values(), vars(new).values(), strict=True)))
 
     def fitted(self, since: int, spec: Spec) -> Calibrator:
         assert spec.layout is not None
@@ -129,6 +109,51 @@ class RecentRows:
     def _from(self, start: float) -> "RecentRows":
         first = int(torch.searchsorted(self.starts, start))
         return RecentRows(*(values[first:] for values in vars(self).values()))
+
+
+class Window(NamedTuple):
+    """The latest `RecentRows` in pieces, so that an update copies only the last few."""
+
+    pieces: tuple[RecentRows, ...] = ()
+    n_rows: int = 0
+    """The labelled rows so far."""
+
+    def extended(self, new: RecentRows, n_rows: int) -> "Window":
+        pieces = list(self.pieces)
+        if pieces and not new.is_empty and len(pieces[-1].starts) < _PIECE_ROWS:
+            pieces[-1] = _joined([pieces[-1], new])
+        elif not new.is_empty:
+            pieces.append(new)
+        while pieces[1:] and pieces[1].starts[0] <= n_rows - _ROWS:
+            del pieces[0]
+        return Window(tuple(pieces), n_rows)
+
+    def whole(self) -> RecentRows:
+        """Updates are dropped whole, since their rows may be sorted by label."""
+        if not self.pieces:
+            return RecentRows()
+        rows = _joined(self.pieces)
+        n_older = int(torch.searchsorted(rows.starts, self.n_rows - _ROWS, right=True))
+        return rows._from(float(rows.starts[max(n_older - 1, 0)]))
+
+    def refuse_probabilities(self, spec: Spec) -> None:
+        """For updates that are too small to show it, each by itself."""
+        assert spec.layout is not None
+        if not spec.doubts_logits or not self.pieces or spec.layout.n_classes > MOST_CLASSES:
+            return
+        latest = self.pieces[-1 - _TELLING_ROWS // _PIECE_ROWS :]
+        if not starts_like_probabilities(latest[-1].scores[-1:]):
+            return
+        if are_probabilities(torch.cat([piece.scores for piece in latest])[-_TELLING_ROWS:], spec.layout.sigmoid):
+            raise RefusalError(
+                "probabilities",
+                "All of the latest outputs could be probabilities, and read as logits those raise false alarms. Begin "
+                f"a monitor with {argument('inputs', 'probs')} if they are, or {argument('inputs', 'logits')} if not.",
+            )
+
+
+def _joined(pieces: Sequence[RecentRows]) -> RecentRows:
+    return RecentRows(*(torch.cat(parts) for parts in zip(*(vars(piece).values() for piece in pieces), strict=True)))
 
 
 def _counts_of(rows: Rows) -> Tensor:
