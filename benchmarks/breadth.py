@@ -52,7 +52,6 @@ MEASURES = (
     (functional.roc_auc, peers.roc_auc, BINARY),
     (decisions.risk_coverage, peers.risk_coverage, MULTICLASS),
     (torchcal.report, peers.report, EITHER),
-    (torchcal.compare, peers.compare, EITHER),
 )
 
 
@@ -175,6 +174,8 @@ def races(folder):
     for shape, interface in itertools.product(MULTICLASS, arrays):
         yield Race("PriorShift fit", shape, interface, partial(on_rows, fit_prior, peers.prior_shift, interface, shape))
         yield Race("decide", shape, interface, partial(on_rows, decide, peers.decide, interface, shape))
+    for shape, interface in itertools.product(EITHER, arrays[:2]):  # Reading is a tiny part of it.
+        yield Race("compare", shape, interface, partial(on_rows, torchcal.compare, peers.compare, interface, shape))
     for use, shape in itertools.product(("fit", "predict"), EITHER):
         yield Race(f"CalibratedClassifier {use}", shape, "the estimator", partial(estimators, use, shape))
     for command, shape in itertools.product(("fit", "report", "apply"), EITHER):
@@ -189,6 +190,7 @@ def seconds(call):
 
 def main(device="cpu", pattern=""):
     warnings.simplefilter("ignore")
+    peers.keep_to_one_blas_thread()
     torchcal.compare(*tensors(MULTICLASS[0]))  # Pays for imports.
     with tempfile.TemporaryDirectory() as folder:
         chosen = [race for race in races(Path(folder)) if re.search(pattern, race.name)]

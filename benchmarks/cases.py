@@ -53,6 +53,17 @@ def report(n, k, device):
     return lambda: torchcal.report(logits, labels).reliability
 
 
+def comparison(n, k, device):
+    logits, labels = data(n, k, device, class_bias=0.5)
+    scores = logits.diff()[:, 0] if k == 2 else logits
+
+    def chosen_nll():
+        found = torchcal.compare(scores, labels)
+        return found.rows[found.method].nll
+
+    return chosen_nll
+
+
 def fitted_layer(name, k, device):
     if name == "TemperatureScaler":
         return torchcal.TemperatureScaler(temperature=2.1).to(device)
@@ -96,6 +107,11 @@ CASES = {
     ),
     "Platt, 1,000,000": partial(binary_fit, "PlattScaler", (10**6,)),
     "beta, 1,000,000": partial(binary_fit, "BetaCalibrator", (10**6,)),
+    "spline, 1,000,000": partial(binary_fit, "SplineScaler", (10**6,)),
+    "Platt, 25,000 x 1,000": partial(fit, "PlattScaler", 25_000, 1000, class_bias=0.5),
+    "compare, 1,000,000": partial(comparison, 10**6, 2),
+    "compare, 10,000 x 100": partial(comparison, 10_000, 100),
+    "compare, 2,000 x 1,000": partial(comparison, 2000, 1000),
     "vector, 25,000 x 1,000": partial(fit, "VectorScaler", 25_000, 1000, class_bias=0.5),
     "matrix, 5,000 x 100": partial(fit, "MatrixScaler", 5000, 100, class_bias=0.5),
     "matrix, 25,000 x 1,000": partial(fit, "MatrixScaler", 25_000, 1000, class_bias=0.5),

@@ -13,8 +13,14 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, SplineTransformer
+from threadpoolctl import threadpool_limits
 from torch.nn.functional import cross_entropy
 from torchmetrics.functional.classification import binary_calibration_error, multiclass_calibration_error
+
+
+def keep_to_one_blas_thread():
+    """NumPy's idle threads and torch's would spin against each other, which slows both sides several times."""
+    threadpool_limits(1, "blas")
 
 
 def probabilities(scores):

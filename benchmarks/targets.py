@@ -68,6 +68,7 @@ def monitor_updates():
 
 def main(device="cpu", parts=(forms_of_logits, small_fits, large_binary_fits, monitor_updates)):
     warnings.simplefilter("ignore")
+    peers.keep_to_one_blas_thread()
     torch.manual_seed(0)
     print_header("call", "time", "baseline", "its time", "ratio", "target")
     for part in parts:

@@ -40,6 +40,7 @@ THRESHOLDS = [
     ("_data.batch", "HOST_BLOCK", 256),
     ("_data.batch", "DEVICE_BLOCK", 512),
     ("_data.rows", "_TINY_BLOCKS", 64),
+    ("_calibrators.layer", "_TILE_SCORES", 64),
     ("_core.block", "_CPU_TILE", 256),
     ("_core.block", "_ACCELERATOR_TILE", 512),
     ("_kernels.torch_ops.bins", "_ONE_HOT_ELEMENTS", 1024),

@@ -11,11 +11,12 @@ from torchcal._core.bins import Binning, bin_indices, check_bins, check_cells, m
 from torchcal._core.block import Block
 from torchcal._core.log_odds import FARTHEST
 from torchcal._core.pickles import public
+from torchcal._core.precision import work_dtype
 from torchcal._data.outputs import Output
 from torchcal._data.rows import Rows
 from torchcal._data.spec import Inputs, Task
-from torchcal._fitting.columns import columns_of, each_column, learnt_columns, n_columns
-from torchcal._kernels.bins import sum_by_bin
+from torchcal._fitting.columns import as_questions, each_column, learnt_columns, n_columns
+from torchcal._kernels.bins import binned_sums
 
 
 @public("torchcal")
@@ -73,20 +74,21 @@ class HistogramCalibrator(Tabulated):
     def _sorting_name(self) -> str | None:
         return 'HistogramCalibrator(binning="mass")' if self.binning == "mass" else None
 
-    def _bins(self, scores: Tensor, edges: Tensor) -> Tensor:
+    def _binned_values(self, scores: Tensor) -> Tensor:
         # Equal masses need only the order, which a sigmoid would lose among large log-odds.
-        squashed = self.binning == "width" and not self._takes_probabilities
-        return bin_indices(scores.sigmoid() if squashed else scores, edges)
+        return scores.sigmoid() if self.binning == "width" and not self._takes_probabilities else scores
 
     def _fit_columns(self, rows: Rows) -> ColumnFit:
         check_cells(self.n_bins, n_columns(rows.layout))
         edges = width_edges(self.n_bins) if self.binning == "width" else self._mass_edges(rows)
 
         def tile_sums(tile: Block) -> Tensor:
-            scores, targets, weights = columns_of(tile)
-            return sum_by_bin(self._bins(scores, edges), torch.stack([targets, 1 - targets]) * weights, self.n_bins)
+            tile = as_questions(tile)
+            scores = self._binned_values(tile.scores.to(work_dtype(tile.scores.dtype)))
+            return binned_sums(scores, tile.labels, tile.all_weights(), edges)
 
-        positives, negatives = rows.sum(tile_sums, tiled=True)
+        weights, _, positives, *_ = rows.sum(tile_sums, tiled=True)
+        negatives = (weights - positives).clamp(min=0)
         learnt = learnt_columns(rows.layout, positives.sum(1).numpy(), negatives.sum(1).numpy())
         made_up, centres = (positives + negatives == 0) | self.smooth, self._centres(edges)
         made_up = made_up.double() * rows.counts.row_weight
@@ -128,5 +130,5 @@ class HistogramCalibrator(Tabulated):
         return ((edges[:, :-1] + edges[:, 1:]) / 2).clamp(margin, 1 - margin)
 
     def _look_up(self, scores: Tensor, parameters: Parameters) -> Tensor:
-        bins = self._bins(scores.detach(), parameters["_edges"])
+        bins = bin_indices(self._binned_values(scores.detach()), parameters["_edges"])
         return pick(parameters["_odds"], bins, scores)

@@ -20,7 +20,7 @@ from torchcal._core.block import Block
 from torchcal._core.errors import RefusalError, check_share
 from torchcal._core.issues import argument
 from torchcal._core.linear_logits import LinearLogits
-from torchcal._core.precision import finite_masks, is_free_to_read, is_plain, upcast, work_dtype
+from torchcal._core.precision import finite_masks, is_free_to_read, is_plain, records_gradient, upcast, work_dtype
 from torchcal._core.unstated import Unstated, is_unstated
 from torchcal._data.alignment import in_class_order, is_a_named_row, with_columns
 from torchcal._data.batch import check_floating
@@ -38,6 +38,8 @@ from torchcal._storage.shard import LABEL_KEYS
 Parameters = Mapping[str, Tensor]
 
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # From torch 2.7.
+
+_TILE_SCORES = 2**17
 
 _NO_INPUTS = (
     "The calibrator was called with no inputs, as by a Hugging Face Trainer, which drops the columns that forward does "
@@ -216,11 +218,25 @@ class Layer(Wrapper):
         values = self._fitted_values()
         layout, axis = self._locate(outputs)
         parameters = self._parameters_for(outputs, values, layout)
+        if self._needs_tiles(outputs, layout, values):
+            tiles = outputs.reshape(len(outputs), -1).split(max(1, _TILE_SCORES // layout.n_classes))
+            return torch.cat([self._mapped(tile, layout, parameters) for tile in tiles]).view(outputs.shape)
         if axis is None:
             return self._mapped(outputs[..., None], layout, parameters)[..., 0]
         if axis == outputs.ndim - 1:
             return self._mapped(outputs, layout, parameters)
         return self._mapped(outputs.movedim(axis, -1), layout, parameters).movedim(-1, axis)
+
+    def _is_costly(self, layout: Layout) -> bool:
+        """Whether `_map` makes many copies of the outputs."""
+        return False
+
+    def _needs_tiles(self, outputs: Tensor, layout: Layout, values: Parameters) -> bool:
+        """On a CPU, fresh memory for each of those copies would cost more than the arithmetic."""
+        if not (self._is_costly(layout) and is_free_to_read(outputs)) or outputs.numel() <= 2 * _TILE_SCORES:
+            return False
+        is_flat = outputs.ndim <= 2 and outputs.numel() == len(outputs) * layout.n_classes
+        return is_flat and not records_gradient(outputs, *values.values())
 
     def _prepare(self, values: Parameters, layout: Layout) -> Parameters:
         """What `_map` takes: all that follows from the fitted values alone."""

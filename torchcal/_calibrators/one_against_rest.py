@@ -81,6 +81,9 @@ class OneAgainstRest(Calibrator):
     def _takes_probabilities(self) -> bool:
         return self._spec.inputs == "probs" and not self._fits_on_logits
 
+    def _is_costly(self, layout: Layout) -> bool:
+        return not layout.sigmoid
+
     def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
         converts = self._spec.inputs == "probs" and self._fits_on_logits
         rows = self._spec.logits(outputs, layout.sigmoid) if converts else outputs

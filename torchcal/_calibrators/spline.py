@@ -70,6 +70,9 @@ class SplineScaler(Calibrator):
     def _solve(self, rows: Rows) -> Solution:
         return fit_spline(rows, self.keep_order)
 
+    def _is_costly(self, layout: Layout) -> bool:
+        return True
+
     def _map(self, outputs: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
         mapped = self._map_logits(self._spec.logits(outputs, layout.sigmoid), layout, parameters)
         return keep_winner(outputs.detach(), mapped) if self.keep_order and not layout.sigmoid else mapped

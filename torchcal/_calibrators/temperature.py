@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -189,6 +190,9 @@ def keep_winner(outputs: Tensor, scaled: Tensor) -> Tensor:
     """Rounding can merge a runner-up with the top class; such a one is put back just below it."""
     values = scaled.detach()
     top = values.amax(-1, keepdim=True)
-    merged = (values == top) & (outputs < outputs.amax(-1, keepdim=True))
+    is_top = values == top
+    if is_free_to_read(values) and np.count_nonzero(is_top.numpy()) == top.numel() and not top.isnan().any():
+        return scaled
+    merged = is_top & (outputs < outputs.amax(-1, keepdim=True))
     info = torch.finfo(scaled.dtype)
     return torch.where(merged, scaled - (top.abs() * info.eps + info.tiny), scaled)

@@ -64,7 +64,8 @@ def with_questions_kept(rows: Rows) -> Rows:
     """For many passes: rows that are held `as_questions`, if they are so few that the copy does not matter."""
     if rows.mode != "resident" or rows.is_linear or rows.n_scores > _MOST_KEPT:
         return rows
-    held = [as_questions(tile) for block in rows.blocks(is_pass=False) for tile in block.tiles()]
+    tiles = (as_questions(tile) for block in rows.blocks(is_pass=False) for tile in block.tiles(1 / 8))
+    held = [replace(tile, scores=tile.scores.T.contiguous().T, labels=tile.labels.T.contiguous().T) for tile in tiles]
     kept = replace(rows, held=held, changes=())
     kept.counts = rows.counts
     return kept

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchcal._core.block import Block
 from torchcal._core.log_odds import FARTHEST
-from torchcal._core.precision import to_float64, upcast
+from torchcal._core.precision import is_free_to_read, to_float64, upcast
 from torchcal._data.rows import Rows
 from torchcal._kernels.backends import correctness
 
@@ -36,9 +36,14 @@ def score_rows(block: Block, logits: Tensor) -> RowResults:
         yes, prediction = block.labels, logits > 0
         nll = logits.clamp(min=0) - yes * logits + logits.abs().neg_().exp_().log1p_()
         return RowResults(nll, torch.where(prediction, yes, 1 - yes), prediction)
-    log_probs, prediction = logits.log_softmax(1), logits.argmax(1)
+    log_probs, prediction = logits.log_softmax(1), _top_classes(logits)
     true = (log_probs * block.labels).sum(1) if block.soft else log_probs.gather(1, block.labels[:, None])[:, 0]
     return RowResults(-true, correctness(block, prediction), prediction)
+
+
+def _top_classes(logits: Tensor) -> Tensor:
+    """On a CPU, NumPy finds them ten times as fast."""
+    return torch.from_numpy(logits.detach().numpy().argmax(1)) if is_free_to_read(logits) else logits.argmax(1)
 
 
 def fit_statistics(rows: Rows, calibrate: Callable[[Block], Tensor]) -> FitStatistics:

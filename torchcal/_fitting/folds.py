@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +22,9 @@ def assign_folds(block: Block, n_folds: int, seed: int, groups: Tensor | None = 
         rarity = counts.argsort(stable=True).argsort()[codes]
         strata = rarity.new_zeros(int(groups.max()) + 1).scatter_reduce_(0, groups, rarity, "amin", include_self=False)
     shuffled = torch.randperm(len(strata), generator=torch.Generator().manual_seed(seed), device=HOST)
-    order = shuffled[strata[shuffled].argsort(stable=True)]
+    # NumPy sorts the narrowest integers by counting.
+    keys = (strata[shuffled] + 1).numpy().astype(np.min_scalar_type(int(strata.max()) + 1))
+    order = shuffled[torch.from_numpy(keys.argsort(kind="stable"))]
     folds = torch.empty_like(order).scatter_(0, order, torch.arange(len(strata), device=HOST) % n_folds)
     return folds if groups is None else folds[groups]
 

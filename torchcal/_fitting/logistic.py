@@ -155,7 +155,7 @@ def _optimum(rows: Rows, problem: _Problem, start: Floats, dtype: torch.dtype) -
     objective = partial(_quadratic, rows, problem.targets, dtype)
     at_start = objective(start, problem.centre)
     # Scores on another scale than log-odds leave the identity with no curvature to go by.
-    is_poor = problem.free.all(1) & ~(at_start.loss < problem.constant_loss)
+    is_poor = problem.free.all(1) & ~(at_start.loss < 2 * problem.constant_loss)
     if is_poor.any():
         start = np.where(is_poor[:, None], problem.constant, start)
         at_start = objective(start, problem.centre)

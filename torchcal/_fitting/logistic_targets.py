@@ -77,7 +77,7 @@ def targets_of(rows: Rows, survey: Survey, smoothed: Flags) -> Targets:
 
 
 def survey_of(rows: Rows) -> Survey:
-    sums = rows.sum(lambda block: summed(_survey_sums, block.tiles()))
+    sums = rows.sum(lambda block: summed(_survey_sums, block.tiles(2)))
     positives, negatives, total = sums["totals"].numpy()
     extremes = torch.stack(sums["extremes"]).double().numpy()
     lowest, highest = extremes[:, :2].min(0), extremes[:, 2:].max(0)

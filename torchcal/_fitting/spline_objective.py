@@ -291,10 +291,10 @@ class SplineObjective:
     def __init__(self, rows: Rows, shape: SplineForm, scale: float, offset: Tensor) -> None:
         self.rows = rows
         self.shape = shape
-        self.is_large = rows.n_scores > _CURVATURE_SCORES
+        self.is_large = rows.n_scores > _CACHED_SCORES
         self._scale = scale
         self._offset = offset
-        self._keeps_tiles = rows.n_scores <= _CACHED_SCORES
+        self._keeps_tiles = not self.is_large
         self._kept: dict[int, list[_Tile]] = {}
         """The tiles of each block, by its place in a pass."""
 
@@ -314,11 +314,11 @@ class SplineObjective:
         by_weight = sums[2 + len(curve) :].view(weight.shape)
         return float(sums[0]), float(sums[1]), by_curve, by_weight
 
-    def curvature(self, curve: Tensor, weight: Tensor) -> Curvature:
-        """A large set's is that of evenly spaced rows, scaled up to the weight of all."""
+    def curvature(self, curve: Tensor, weight: Tensor, is_rough: bool = False) -> Curvature:
+        """A large set's is that of evenly spaced rows, scaled up to the weight of all. A rough one takes fewer."""
         rows = self.rows
         if self.is_large:
-            rows = rows.sample(_CURVATURE_SCORES // rows.layout.n_classes)
+            rows = rows.sample((_CURVATURE_SCORES // 16 if is_rough else _CURVATURE_SCORES) // rows.layout.n_classes)
         tile_sums = _TileSums(_Tile.curvature_sums, curve, weight)
         places = itertools.count()
         sums = rows.sum(lambda block: summed(tile_sums, self._tiles(block, next(places))))

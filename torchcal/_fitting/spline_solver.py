@@ -99,7 +99,8 @@ def solve(likelihood: Likelihood) -> Optimum:
     for round_number in range(_ROUNDS):
         curve, weight, jacobian = coefficients.unpack(x)
         if round_number < 2 or not objective.is_large:  # On many rows it has settled by then, and is costly.
-            shared, cross, own = (part / likelihood.unit for part in objective.curvature(curve, weight))
+            found = objective.curvature(curve, weight, is_rough=round_number == 0)  # The first sets no ridge.
+            shared, cross, own = (part / likelihood.unit for part in found)
         curvature = Curvature(jacobian.T @ shared @ jacobian, cross @ jacobian, own)
         if round_number > 0:
             ridges = _likelier_ridges(ridges, likelihood(x), curvature, coefficients)

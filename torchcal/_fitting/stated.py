@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchcal._core.block import Block
-from torchcal._core.precision import is_free_to_read, to_float64, upcast, work_dtype
+from torchcal._core.precision import is_free_to_read, is_masked, to_float64, upcast, work_dtype
 from torchcal._core.sums import summed
 from torchcal._core.unstated import DEPTH_OF_ZERO, depths_of, is_unstated, with_sentinels
 from torchcal._data.rows import Rows
@@ -176,6 +176,9 @@ def widest_depth(rows: Rows) -> tuple[float, bool]:
 
 
 def _survey(block: Block) -> Tensor:
+    if block.sigmoid and block.weights is None:
+        lowest, top = block.scores.aminmax()
+        return torch.stack([torch.maximum(top, -lowest).float(), is_masked(lowest)])[None]
     if block.sigmoid:  # An ignored label's output may still serve a matrix.
         lowest = block.scores.amin()
         depths = block.scores.abs()
@@ -185,7 +188,7 @@ def _survey(block: Block) -> Tensor:
         lowest = lowest if block.weights is None else lowest.masked_fill(block.weights == 0, 0)
     if block.weights is not None:
         depths = depths.masked_fill(block.weights == 0, 0)
-    return torch.stack([depths.max().float(), (lowest <= torch.finfo(lowest.dtype).min).any()])[None]
+    return torch.stack([depths.max().float(), is_masked(lowest).any()])[None]
 
 
 def _extremes(scores: Tensor) -> tuple[Tensor, Tensor]:

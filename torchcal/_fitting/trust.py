@@ -71,7 +71,7 @@ def trust_by_gain(rows: Rows, mistakes: Floats, own: LogOdds, fallback: LogOdds,
         of_fallback, of_own = (summed_losses(replace(questions, scores=odds(tile))) for odds in (fallback, own))
         return of_fallback - of_own
 
-    deviance = 2 * rows.sum(lambda block: summed(tile_sums, block.tiles())).numpy() / _one_row(rows)
+    deviance = 2 * rows.sum(lambda block: summed(tile_sums, block.tiles(2))).numpy() / _one_row(rows)
     trust: Floats = np.maximum(1 - _CAUTION * freedom / np.maximum(deviance, 1e-9), 0)
     trust *= mistakes / (mistakes + _FEW_MISTAKES)  # With hardly a mistake, a map gains only by claiming certainty.
     positives, negatives = rows.counts.by_class.numpy()[:2, -len(trust) :]

@@ -191,6 +191,9 @@ class Backend(Protocol):
     def spline_sums(self, block: Block, parameters: Tensor) -> Tensor | None:
         """As `native/spline.h` says."""
 
+    def forecast_sums(self, probability: Tensor, outcome: Tensor, weight: Tensor, edges: Tensor) -> Tensor | None:
+        """`binned_sums`, of `_kernels/bins.py`."""
+
     def against_rest(self, logits: Tensor, scale: Tensor | None) -> Tensor | None:
         """`column_scores` of three or more classes."""
 

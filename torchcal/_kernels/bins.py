@@ -14,4 +14,9 @@ def sum_by_bin(indices: Tensor, terms: Tensor, n_bins: int) -> Tensor:
 
 def binned_sums(probability: Tensor, outcome: Tensor, weight: Tensor, edges: Tensor) -> Tensor:
     """(N_BIN_SUMS, C, n_bins) totals of the `bin_terms` of (n, C) forecasts."""
-    return sum_by_bin(bin_indices(probability, edges), bin_terms(probability, outcome, weight), edges.shape[1] - 1)
+    n_bins = edges.shape[1] - 1
+    check_cells(n_bins, probability.shape[1])
+    sums = backend_on(probability.device).forecast_sums(probability, outcome, weight, edges)
+    if sums is not None:
+        return sums
+    return sum_by_bin(bin_indices(probability, edges), bin_terms(probability, outcome, weight), n_bins)

@@ -19,6 +19,25 @@ _LEAST_LOSS = 100
 """In nats likewise. With less, the rows hold too few mistakes to show that a simpler method is enough."""
 _NEGLIGIBLE = 0.004
 """As a share of the NLL."""
+_CLEARLY_BEHIND = 3
+"""Standard errors. A method that is as good as the best on all folds is so far behind on one in 1% of cases."""
+_BASELINES = ("none", "temperature")
+"""Readers measure the others by these, and they cost next to nothing."""
+
+
+def clear_losers(losses: Mapping[str, Tensor], mean_and_error: MeanAndError) -> dict[str, str]:
+    """The methods that the folds so far rule out, each with the figures."""
+    lowest = min(losses, key=lambda name: float(losses[name].sum()))
+    preferred = [*list(losses)[: list(losses).index(lowest)], _DEFAULT]
+    # Near twins differ by the luck of one fold's fits, which must not rule out the one that would win a tie.
+    slack = _NEGLIGIBLE / 4 * mean_and_error(losses[lowest])[0]
+    losers = {}
+    for name in losses.keys() - {lowest, *_BASELINES}:
+        excess, error = mean_and_error(losses[name] - losses[lowest])
+        if excess > max(_CLEARLY_BEHIND * error, slack if name in preferred else slack / 100):
+            n_rows = len(losses[name])
+            losers[name] = f"on {n_rows:,} held-out rows its NLL was {excess:.4f} (s.e. {error:.4f}) above {lowest}'s"
+    return losers
 
 
 def choose(losses: Mapping[str, Tensor], mean_and_error: MeanAndError, n_rows: float) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """Chooses a calibrator by cross-validation."""
 
-from collections.abc import Callable, Sequence
+import statistics
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,7 +18,6 @@ from torchcal._core.memory import parse_bytes, require_memory
 from torchcal._core.pickles import public
 from torchcal._core.precision import HOST
 from torchcal._data.label_counts import Weighting
-from torchcal._data.progress import Progress
 from torchcal._data.read import read_rows
 from torchcal._data.reading import Reading
 from torchcal._data.rows import Rows
@@ -26,9 +26,9 @@ from torchcal._fitting.chance import misaligned_labels
 from torchcal._fitting.columns import is_one_vs_rest
 from torchcal._fitting.readings import issues_for_a_curve
 from torchcal._fitting.score_tests import measure_dependence
-from torchcal._report.choice import choose
+from torchcal._report.choice import choose, clear_losers
 from torchcal._report.comparison import Comparison, Row
-from torchcal._report.cross_validation import FoldedRows, Trial, cross_validate, deal_into_folds
+from torchcal._report.cross_validation import FoldedRows, Trial, deal_into_folds
 
 METHODS = ("none", *registry.FITTED_ON_LABELS)
 """From the simplest."""
@@ -36,6 +36,8 @@ METHODS = ("none", *registry.FITTED_ON_LABELS)
 _MOST_MATRIX_WORK = 2e9
 _BYTES_PER_SCORE = 24
 _FEW_POSITIVES = 20
+_WORTH_DROPPING, _ENOUGH_UNITS = 2**18, 500
+"""Scores, and independent rows. With fewer, the whole table costs little or one fold tells little."""
 
 
 @public("torchcal")
@@ -80,7 +82,8 @@ def compare(
         A method is skipped if it refuses the rows of some fold. Unless `methods` names it, so is one that equals
         another on this task, or is a histogram or isotonic fit on under 20 rows of the rarer outcome, or is too costly
         for N rows of K scores: beta, spline and isotonic above N K = 2e7, Platt above 5e7, vector and histogram above
-        2e8, and the matrix above N K^2 = 2e9. Outlying rows are left out, with a warning. Weights that are whole
+        2e8, and the matrix above N K^2 = 2e9. From N K = 262,144 on, so is one that has fallen three standard
+        errors behind after some fold, unless it is "none" or "temperature". Weights that are whole
         numbers need `weighting`, and with "frequency" a row's repeats are dealt into several folds.
 
     Returns:
@@ -116,10 +119,10 @@ def compare(
         if data.groups is not None:
             measure_dependence(rows)  # Rows of one group count for less, in what is skipped and in what is chosen.
         build = partial(_build, rows.layout, rows.spec.inputs, n_bins, smooth)
-        if methods is None:
-            trials, skipped = _try_suitable_methods(build, data, n_bins, rows)
-        else:
-            trials, skipped = _try_named_methods(names, build, data, n_bins, rows.progress)
+        unsuitable = _unsuitable_methods(rows, data) if methods is None else {}
+        trials = {name: Trial(partial(build, name), data, n_bins) for name in names if name not in unsuitable}
+        left_out = unsuitable | _run_folds(trials, data, rows, were_named=methods is not None)
+        trials = {name: trial for name, trial in trials.items() if name not in left_out}
 
     table = _table_of(trials, data)
     losses = {name: trial.losses for name, trial in trials.items()}
@@ -128,15 +131,15 @@ def compare(
 
     best = build(method)
     if method != "none":
-        data.fit_on_all(best, progress)
+        data.fit(best, data.whole, progress)
     best._spec = _spec_of_original_outputs(best, spec, rows)
     return Comparison(
         method=method,
         best=best,
         rows=table,
-        skipped=skipped,
+        skipped={name: left_out[name] for name in names if name in left_out},
         n_samples=rows.counts.n_samples,
-        n_folds=data.n_folds,
+        n_folds=len(data.folds),
         n_units=data.units.number,
         weighting=data.units.weighting,
         notes=data.units.notes(),
@@ -175,47 +178,42 @@ def _build(layout: Layout, inputs: Inputs, n_bins: int, smooth: bool, name: str)
     return registry.build(name, n_bins=n_bins, smooth=smooth, task=layout.task, inputs=inputs, ignore_index=None)
 
 
-def _try_suitable_methods(
-    build: Callable[[str], Calibrator], data: FoldedRows, n_bins: int, rows: Rows
-) -> tuple[dict[str, Trial], dict[str, str]]:
-    """The trials, and why each other method has none. No method was asked for, so any may be left out."""
+def _unsuitable_methods(rows: Rows, data: FoldedRows) -> dict[str, str]:
+    """Each with the reason."""
     n_rarer = _rarer_count(rows, data)
-    trials: dict[str, Trial] = {}
-    skipped: dict[str, str] = {}
-    for name in METHODS:
-        if reason := _reason_to_skip(name, rows.layout, len(data.block), n_rarer):
-            skipped[name] = reason
-            continue
-        try:
-            trials[name] = cross_validate(partial(build, name), name, data, n_bins, rows.progress)
-        except ValueError as error:
-            if name == METHODS[-1] and not trials:  # There is nothing to choose from.
-                raise
-            skipped[name] = str(error)
-    return trials, skipped
+    reasons = {name: _reason_to_skip(name, rows.layout, len(data.weights), n_rarer) for name in METHODS}
+    return {name: reason for name, reason in reasons.items() if reason}
 
 
-def _try_named_methods(
-    names: list[str], build: Callable[[str], Calibrator], data: FoldedRows, n_bins: int, bar: Progress
-) -> tuple[dict[str, Trial], dict[str, str]]:
-    """A method that refuses the rows is skipped. Any other error means that it should not have been asked for."""
-    trials: dict[str, Trial] = {}
-    skipped: dict[str, str] = {}
-    for name in names:
-        try:
-            trials[name] = cross_validate(partial(build, name), name, data, n_bins, bar)
-        except RefusalError as error:
-            if name == names[-1] and not trials:  # There is nothing to choose from.
-                raise
-            skipped[name] = str(error)
-    return trials, skipped
+def _run_folds(trials: dict[str, Trial], data: FoldedRows, rows: Rows, were_named: bool) -> dict[str, str]:
+    """Take all methods through one fold after another, and say why any fell out.
+
+    A method that was asked for does so only if it refuses the rows. Any other error means that it should not have been.
+    """
+    left_out: dict[str, str] = {}
+    excused = RefusalError if were_named else ValueError
+    drops_losers = not were_named and rows.n_scores >= _WORTH_DROPPING and data.units.number >= _ENOUGH_UNITS
+    for fold, held_out in enumerate(data.folds):
+        seen = data.all_but(fold)
+        for name in [name for name in trials if name not in left_out]:
+            try:
+                trials[name].add_fold(seen, held_out.block)
+            except excused as error:
+                left_out[name] = str(error)
+                if len(left_out) == len(trials):  # There is nothing to choose from.
+                    raise
+            rows.progress.advance(len(held_out.block) + len(seen.block), name)
+        if drops_losers and fold + 1 < len(data.folds):
+            losses = {name: trial.losses for name, trial in trials.items() if name not in left_out}
+            left_out |= clear_losers(losses, data.mean_and_error)
+    return left_out
 
 
 def _rarer_count(rows: Rows, data: FoldedRows) -> float:
     """How many independent rows have the rarer outcome."""
     counts = rows.counts
     by_outcome = counts.by_class[:2]
-    if not data.weights_are_repeats:
+    if data.repeats is None:
         by_outcome = by_outcome / counts.outcome_weights
     effective = by_outcome / counts.dependence
     if is_one_vs_rest(rows.layout):
@@ -254,10 +252,10 @@ def _table_of(trials: dict[str, Trial], data: FoldedRows) -> dict[str, Row]:
             nll_error=nll_error,
             excess=excess,
             excess_error=excess_error,
-            brier=trial.brier,
-            ece=trial.ece,
-            accuracy_change=trial.accuracy - accuracy_before,
-            fit_seconds=trial.fit_seconds,
+            brier=trial.brier(),
+            ece=trial.ece(),
+            accuracy_change=trial.accuracy() - accuracy_before,
+            fit_seconds=statistics.fmean(trial.fit_seconds),
             converged=trial.converged,
         )
     return table

@@ -1,4 +1,4 @@
-"""Deals rows into folds, and scores a calibrator on the rows that were held out of its fits."""
+"""Deals rows into folds, and scores a calibrator on the rows that were held out of its fits, a fold at a time."""
 
 import time
 from collections.abc import Callable
@@ -8,80 +8,122 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchcal import functional
 from torchcal._calibrators.base import Calibrator
-from torchcal._core.block import Block
+from torchcal._core.bins import width_edges
+from torchcal._core.block import Block, join
 from torchcal._core.design_effect import effective_count
 from torchcal._core.errors import RefusalError
 from torchcal._core.issues import argument, quietly
-from torchcal._core.precision import to_float64, work_dtype
+from torchcal._core.precision import HOST, moved, to_float64
+from torchcal._core.sums import Sums, added
 from torchcal._data.label_counts import Weighting
-from torchcal._data.progress import Progress
 from torchcal._data.rows import Rows
+from torchcal._data.spec import Layout
 from torchcal._fitting.fit_statistics import score_rows
 from torchcal._fitting.folds import assign_folds, mean_and_error, split_repeats
 from torchcal._measures.bin_noise import Units, units_of
+from torchcal._measures.binned import BinSums, bin_sums, error_of
+from torchcal._measures.forecasts import forecasts, kind_for
+from torchcal._measures.scores import brier_sum
+
+
+class Part(NamedTuple):
+    """Some rows, with what a fit and a standard error need of them."""
+
+    block: Block
+    groups: Tensor | None
+    """(n,) codes from 0, on the host."""
+
+    def at(self, rows: Tensor) -> "Part":
+        block = self.block[moved(rows, self.block.scores.device)]
+        return Part(block, None if self.groups is None else self.groups[rows])
 
 
 class FoldedRows(NamedTuple):
-    """All rows, each with its fold."""
+    """All rows, dealt into folds."""
 
-    block: Block
-    folds: Tensor
-    """(n,) on the host."""
-    groups: Tensor | None
-    """(n,) codes from 0, on the host."""
+    whole: Part
+    """In the order in which they came."""
+    folds: list[Part]
+    """Fewer than were asked for, if there are fewer groups."""
+    layout: Layout
     weighting: Weighting | None
-    weights_are_repeats: bool
-    """A row of weight w is w independent rows, which may lie in several folds."""
     units: Units
+    weights: Tensor
+    """(n,) of each row, on the host. These three are in the order of the folds."""
+    groups: Tensor | None
+    repeats: Tensor | None
+    """If a row of weight w is w independent rows, which may lie in several folds."""
 
-    @property
-    def n_folds(self) -> int:
-        """Fewer than were asked for, if there are fewer groups."""
-        return int(self.folds.max()) + 1
-
-    def fit_on(self, is_chosen: Tensor, calibrator: Calibrator) -> Calibrator:
-        groups = None if self.groups is None else self.groups[is_chosen.cpu()]
-        return self._fit(calibrator, self.block[is_chosen], groups, progress=False)
-
-    def fit_on_all(self, calibrator: Calibrator, progress: bool | None) -> Calibrator:
-        return self._fit(calibrator, self.block, self.groups, progress)
-
-    def _fit(self, calibrator: Calibrator, block: Block, groups: Tensor | None, progress: bool | None) -> Calibrator:
+    def fit(self, calibrator: Calibrator, part: Part, progress: bool | None = False) -> Calibrator:
+        block = part.block
         return calibrator.fit(
             block.scores,
             block.labels,
             weights=block.weights,
             weighting=self.weighting,
-            groups=groups,
+            groups=part.groups,
             progress=progress,
         )
 
+    def all_but(self, fold: int) -> Part:
+        others = self.folds[:fold] + self.folds[fold + 1 :]
+        groups = [part.groups for part in others if part.groups is not None]
+        return Part(join([part.block for part in others]), torch.cat(groups) if groups else None)
+
     def mean_and_error(self, totals: Tensor) -> tuple[float, float]:
-        """The mean of a score and its standard error, from each row's weighted total."""
-        weights = _row_weights(self.block)
+        """The mean of a score and its standard error, from the weighted total of each row of the first folds."""
+        weights = self.weights[: len(totals)]
         if self.groups is not None:
-            return mean_and_error(self.groups.bincount(totals), self.groups.bincount(weights))
-        if self.weights_are_repeats:
-            repeats = to_float64(self.block.all_weights()).reshape(len(totals), -1).amax(1).cpu()
-            return mean_and_error(totals, weights, repeats)
-        return mean_and_error(totals, weights)
+            groups = self.groups[: len(totals)]
+            return mean_and_error(groups.bincount(totals), groups.bincount(weights))
+        return mean_and_error(totals, weights, None if self.repeats is None else self.repeats[: len(totals)])
 
     def uncalibrated_accuracy(self) -> float:
-        return _accuracy(self.block, score_rows(self.block, self.block.as_logits().scores).correct)
+        block = self.whole.block
+        return float(_row_totals(block, score_rows(block, block.as_logits().scores).correct).sum() / self.weights.sum())
 
 
-class Trial(NamedTuple):
-    """How one method did on held-out rows."""
+class Trial:
+    """How one method did on held-out rows. `build` makes a fresh calibrator; one that has its values is not fitted."""
 
-    losses: Tensor
-    """(n,) each row's weighted NLL."""
-    accuracy: float
-    brier: float
-    ece: float
-    fit_seconds: float
-    converged: bool
+    def __init__(self, build: Callable[[], Calibrator], data: FoldedRows, n_bins: int) -> None:
+        self._build = build
+        self._data = data
+        self._n_bins = n_bins
+        self._sums: Sums = {}
+        self.losses = torch.empty(0, dtype=torch.float64, device=HOST)
+        """Each row's weighted NLL, in the folds so far."""
+        self.fit_seconds: list[float] = []
+        self.converged = True
+
+    def add_fold(self, seen: Part, held_out: Block) -> None:
+        calibrator = self._build()
+        start = time.perf_counter()
+        if not calibrator.is_fitted:
+            with quietly():  # This fit is thrown away. What matters is warned of by the fit on all rows.
+                self.converged &= self._data.fit(calibrator, seen).result.converged
+        self.fit_seconds.append(time.perf_counter() - start)
+
+        block = replace(held_out.with_logits(calibrator.calibrate(held_out.scores)), masked=True)
+        scored = score_rows(block, block.scores)
+        self.losses = torch.cat([self.losses, _row_totals(block, scored.nll)])
+        parts = forecasts(block, kind_for(self._data.layout, None))
+        sums = {
+            "correct": _row_totals(block, scored.correct).sum(),
+            "brier": brier_sum(block, self._data.layout),
+            "bins": bin_sums(parts, width_edges(self._n_bins, block.scores.device)),
+        }
+        self._sums = added(self._sums, sums)
+
+    def accuracy(self) -> float:
+        return float(self._sums["correct"] / self._data.weights.sum())
+
+    def brier(self) -> float:
+        return float(self._sums["brier"].cpu() / self._data.weights.sum())
+
+    def ece(self) -> float:
+        return float(error_of(BinSums(*self._sums["bins"])))
 
 
 def deal_into_folds(rows: Rows, declared: Weighting | None, n_folds: int, seed: int) -> FoldedRows:
@@ -108,41 +150,16 @@ def deal_into_folds(rows: Rows, declared: Weighting | None, n_folds: int, seed: 
     folds = assign_folds(block, n_folds, seed, groups)
     if weights_are_repeats:
         block, folds = split_repeats(block, folds, n_folds)
-    return FoldedRows(block, folds, groups, weighting, weights_are_repeats, units)
 
-
-def cross_validate(build: Callable[[], Calibrator], name: str, data: FoldedRows, n_bins: int, bar: Progress) -> Trial:
-    """`build` makes a fresh calibrator for each fold. That of the method "none" is used without a fit."""
-    block = data.block
-    held_out = torch.empty(block.scores.shape, dtype=work_dtype(block.scores.dtype), device=block.scores.device)
-    seconds = []
-    converged = True
-    # The folds' fits are thrown away. What matters is warned of by the fit on all rows.
-    with quietly():
-        for fold in range(data.n_folds):
-            is_tested = (data.folds == fold).to(held_out.device)
-            calibrator = build()
-            start = time.perf_counter()
-            if name != "none":
-                converged &= data.fit_on(~is_tested, calibrator).result.converged
-            seconds.append(time.perf_counter() - start)
-            held_out[is_tested] = calibrator.calibrate(block.scores[is_tested])
-            bar.advance(len(block), name)
-
-        task = calibrator._spec.task
-        options: functional.Options = {"task": task, "ignore_index": None, "weights": block.weights, "progress": False}
-        brier = functional.brier_score(held_out, block.labels, **options)
-        ece = functional.calibration_error(held_out, block.labels, n_bins=n_bins, **options)
-
-    scored = score_rows(block, held_out)
-    return Trial(
-        losses=_row_totals(block, scored.nll),
-        accuracy=_accuracy(block, scored.correct),
-        brier=float(brier),
-        ece=float(ece),
-        fit_seconds=sum(seconds) / len(seconds),
-        converged=converged,
-    )
+    whole = Part(replace(block, columns={}), groups)
+    parts = [whole.at((folds == fold).nonzero()[:, 0]) for fold in folds.bincount().nonzero()[:, 0].tolist()]
+    weights = torch.cat([_row_weights(part.block) for part in parts])
+    repeats = None
+    if weights_are_repeats:
+        repeats = torch.cat([_each_row(part.block, part.block.all_weights()).amax(1).cpu() for part in parts])
+    if groups is not None:
+        groups = torch.cat([part.groups for part in parts if part.groups is not None])
+    return FoldedRows(whole, parts, rows.layout, weighting, units, weights, groups, repeats)
 
 
 def _units_of_groups(groups: Tensor, weights: Tensor, weighting: Weighting | None) -> Units:
@@ -158,12 +175,14 @@ def _units_of_groups(groups: Tensor, weights: Tensor, weighting: Weighting | Non
 
 def _row_totals(block: Block, values: Tensor) -> Tensor:
     """(n,) the weighted sum of each row's values, of which a multilabel row has several."""
-    return (to_float64(values) * to_float64(block.all_weights())).reshape(len(block), -1).sum(1).cpu()
+    if block.weights is not None:
+        values = to_float64(values) * to_float64(block.weights)
+    return _each_row(block, values).sum(1).cpu()
 
 
 def _row_weights(block: Block) -> Tensor:
-    return to_float64(block.all_weights()).reshape(len(block), -1).sum(1).cpu()
+    return _each_row(block, block.all_weights()).sum(1).cpu()
 
 
-def _accuracy(block: Block, correct: Tensor) -> float:
-    return float(_row_totals(block, correct).sum() / _row_weights(block).sum())
+def _each_row(block: Block, values: Tensor) -> Tensor:
+    return to_float64(values).reshape(len(block), -1)

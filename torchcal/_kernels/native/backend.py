@@ -32,7 +32,7 @@ from torchcal._kernels.torch_ops.backend import sum_by_bin as sum_by_bin
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
 _SOFTMAX_SUMS, _VECTOR_SUMS = range(2)
 _PROBABILITY_DOUBTS, _SPLINE_SUMS, _SIGMOID_SUMS, _RESIDUAL_SUMS, _CLASSWISE_SUMS, _KNOT_SUMS = range(4, 10)
-_AGAINST_REST, _INTERPOLATED_ODDS = range(10, 12)
+_AGAINST_REST, _INTERPOLATED_ODDS, _FORECAST_SUMS = range(10, 13)
 
 
 def can_read(scores: Tensor) -> bool:
@@ -64,6 +64,11 @@ def softmax_sums(
 
 
 def vector_sums(block: Block, weight: Tensor, bias: Tensor, center: bool) -> Tensor:
+    if can_read(block.scores) and block.sigmoid and not (block.masked or center) and block.scores.T.is_contiguous():
+        parameters = torch.zeros(block.width, 8, dtype=torch.float64, device=HOST)
+        parameters[:, 0], parameters[:, 1], parameters[:, 2] = 1, bias, weight
+        losses, *gradients = sigmoid_sums(block, parameters, beta=False).T[:3]
+        return torch.cat([losses.sum(0, keepdim=True), *gradients])
     if not can_read(block.scores) or block.soft or block.sigmoid:
         return torch_backend.vector_sums(block, weight, bias, center)
     parameters = torch.stack([weight, bias]).to(HOST, torch.float64).view(2 * block.width)
@@ -120,6 +125,21 @@ def knot_masses(block: Block, starts: Tensor, knots: Tensor) -> Tensor:
     return _call(
         _KNOT_SUMS, (len(knots),), block.scores, block, parameters=torch.cat([starts.double(), knots.double()])
     )
+
+
+def forecast_sums(probability: Tensor, outcome: Tensor, weight: Tensor, edges: Tensor) -> Tensor | None:
+    dtype, shape = probability.dtype, probability.shape
+    if not can_read(probability) or dtype != work_dtype(dtype) or outcome.itemsize > dtype.itemsize or len(edges) > 1:
+        return None
+    if records_gradient(probability, outcome, weight) or 0 in shape:
+        return None
+    weight = weight.expand(shape)
+    is_shared = not any(stride for stride, size in zip(weight.stride(), shape, strict=True) if size > 1)
+    by_column = probability.T.contiguous().T
+    block = Block(by_column, outcome.expand(shape), None if is_shared else weight, True, False, False)
+    n_bins, rounded = edges.shape[1] - 1, edges.to(HOST, dtype).double().contiguous()
+    sums = _call(_FORECAST_SUMS, (shape[1], n_bins, N_BIN_SUMS), by_column, block, n_bins=n_bins, parameters=rounded)
+    return (sums * weight[0, 0] if is_shared else sums).permute(2, 0, 1).contiguous()
 
 
 def against_rest(logits: Tensor, scale: Tensor | None) -> Tensor | None:

@@ -13,7 +13,7 @@
 #include "columns.h"
 
 static size_t scratch_bytes(const Job *job, int kernel) {
-    if (kernel == SIGMOID_SUMS || kernel == INTERPOLATED_ODDS) return 0;
+    if (kernel == SIGMOID_SUMS || kernel == INTERPOLATED_ODDS || kernel == FORECAST_SUMS) return 0;
     if (kernel == AGAINST_REST) return (2 * job->k + W) * sizeof(vf);
     if (kernel >= SPLINE_SUMS) return SPLINE_BUFFERS * (job->k / W + 1) * sizeof(vf);
     size_t buffers = (kernel == VECTOR_SUMS ? 6 : kernel == VECTOR_MAP ? 2 : 1) * buffer_length(job) + W;
@@ -22,5 +22,5 @@ static size_t scratch_bytes(const Job *job, int kernel) {
 
 const Kernels KERNELS = {
     {softmax_sums, vector_sums, BY_PRECISION(divide, NULL), BY_PRECISION(vector_map, NULL), probability_doubts, spline_sums,
-     sigmoid_sums, residual_sums, classwise_sums, knot_sums, against_rest, interpolated_odds},
+     sigmoid_sums, residual_sums, classwise_sums, knot_sums, against_rest, interpolated_odds, forecast_sums},
     scratch_bytes};

@@ -75,3 +75,22 @@ static void sigmoid_sums(const Job *job, int64_t first, int64_t last, void *scra
         else sum_problem(job, problem, start + first, start + last, p, 0, sums);
     }
 }
+
+/* k x n_bins x N_BIN_SUMS of stated probabilities, whose outcomes are the targets. The parameters are the edges. */
+static void forecast_sums(const Job *job, int64_t first, int64_t last, void *scratch, double *sums) {
+    const real *stated = (const real *)job->scores, *outcomes = job->true_scores;
+    (void)scratch;
+    for (int64_t column = 0; column < job->k; column++)
+        for (int64_t start = column * job->n + first, end = start + last - first; start < end; start += MOST_LANES) {
+            /* Several searches go in step, so that none waits for its own last comparison. */
+            const int64_t count = lesser(end - start, MOST_LANES);
+            int64_t bins[MOST_LANES] = {0};
+            for (int64_t left = job->n_bins; left > 1; left -= left / 2)
+                for (int64_t i = 0; i < count; i++) bins[i] += left / 2 & -(int64_t)(job->parameters[bins[i] + left / 2] < stated[start + i]);
+            for (int64_t i = 0; i < count; i++) {
+                const double w = weight_of(job, start + i), p = stated[start + i], y = outcomes[start + i];
+                const double terms[N_BIN_SUMS] = {1, p, y, p * p, y * y, (p - y) * (p - y)};
+                UNROLLED for (int j = 0; j < N_BIN_SUMS; j++) sums[(column * job->n_bins + bins[i]) * N_BIN_SUMS + j] += w * terms[j];
+            }
+        }
+}

@@ -19,6 +19,7 @@ from torchcal._core.sums import summed
 from torchcal._kernels.backends import CheckedRows, RawSums, RowScores
 from torchcal._kernels.torch_ops import backend as torch_backend
 from torchcal._kernels.torch_ops.backend import against_rest as against_rest
+from torchcal._kernels.torch_ops.backend import forecast_sums as forecast_sums
 from torchcal._kernels.torch_ops.backend import interpolated_odds as interpolated_odds
 from torchcal._kernels.torch_ops.backend import knot_masses as knot_masses
 from torchcal._kernels.torch_ops.backend import probability_doubts as probability_doubts
