@@ -171,7 +171,7 @@ def _collector_for(
 
 
 def _collect(source: BatchSource, reader: Reader, collector: Collector, progress: Progress, admit: Admit) -> None:
-    for checked in source.read(reader, progress):
+    for checked in source.read(reader, progress, keeps_rows=True):
         if collector.device is None:
             admit(reader.spec.layout, source.max_memory, source.reading.ranks, 0)
         collector.add(checked)

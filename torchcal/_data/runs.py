@@ -40,16 +40,18 @@ class _Run:
         return Batch(arrays[0], arrays[1], weights, memory="ours", holds_probs=self._holds_probs, parts=self._parts)
 
 
-def in_runs(batches: Iterator[Batch], max_memory: int | None) -> Iterator[Batch]:
+def in_runs(batches: Iterator[Batch], max_memory: int | None, are_kept: bool) -> Iterator[Batch]:
     """The first batch of each form comes by itself, so that its shapes are those that settle the layout or are refused.
 
-    A run ends where a stream is polled, so that a long job still fails early.
+    A run ends where a stream is polled, so that a long job still fails early. Batches that `are_kept` and may be
+    reused must be copied anyway, so larger ones of those are joined too.
     """
     most_scores = min(_MOST_SCORES, max_memory // 32) if max_memory else _MOST_SCORES
     largest = block_size(HOST, max_memory) // 2
     run, last_form = None, None
     for n_before, batch in enumerate(batches):
-        form = _form_of(batch, largest)
+        must_be_copied = are_kept and batch.memory == "volatile" and max_memory is None
+        form = _form_of(batch, most_scores // 4 if must_be_copied else largest)
         is_like_last = form is not None and form == last_form
         last_form = form
         count = batch.outputs.shape[0] if is_like_last else 0

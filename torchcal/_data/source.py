@@ -86,22 +86,22 @@ class BatchSource:
             max_memory=self.max_memory,
         )
 
-    def batches(self, reader: Reader, joins: bool = False) -> Iterator[Batch]:
+    def batches(self, reader: Reader) -> Iterator[Batch]:
         """One pass, as plain tensors on the device that does the work. Their values are not checked yet."""
-        batches = self._form.batches(reader)
-        if joins and self._form.has_own_batches:
-            batches = in_runs(batches, self.max_memory)
+        return self._plain(self._form.batches(reader))
+
+    def _plain(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         batches = map(self._unsharded, batches)
         batches = map(self._with_ignored_labels, batches)
         if self._device is not None:
             batches = on_device(batches, self._device)
         return batches
 
-    def read(self, reader: Reader, progress: Progress | None = None) -> Iterator[Checked]:
+    def read(self, reader: Reader, progress: Progress | None = None, keeps_rows: bool = False) -> Iterator[Checked]:
         """The blocks up to the first that is known to be bad. Call `finish` afterwards."""
         checksums = None
         is_loader = isinstance(self._form, RepeatableLoader)
-        for checked in self._checked_blocks(reader):
+        for checked in self._checked_blocks(reader, keeps_rows):
             if is_loader:
                 checksums = added(checksums, checksums_of(checked.block))
             yield checked
@@ -134,10 +134,13 @@ class BatchSource:
         for _ in self.blocks(self.spec):
             pass
 
-    def _checked_blocks(self, reader: Reader) -> Iterator[Checked]:
+    def _checked_blocks(self, reader: Reader, keeps_rows: bool) -> Iterator[Checked]:
         # All passes share one grouping, and each numbers the rows from 0.
         reader.grouping.n_rows = reader.grouping.n_samples = 0
-        for batch in self.batches(reader, joins=True):
+        batches = self._form.batches(reader)
+        if self._form.has_own_batches:
+            batches = in_runs(batches, self.max_memory, keeps_rows)
+        for batch in self._plain(batches):
             if self.is_replica:  # It still goes through the batches, since gathering a DTensor takes all ranks.
                 continue
             for tile in at_mask_size(batch, reader):
