@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LOWEST ?= .venv-lowest
 DEVICE ?= cpu
 WORKERS ?= 2
 PYTEST = $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
@@ -9,7 +10,7 @@ NATIVE := $(wildcard torchcal/_kernels/native/*.[ch])
 # Byte-compiling every dependency takes longer than installing it, so modules are compiled as they are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test studies lint docs bench dist gpu-check
+.PHONY: demo quick test lowest studies lint docs bench dist gpu-check
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py
@@ -19,6 +20,14 @@ quick: $(VENV)/.dev
 
 test: $(VENV)/.dev
 	$(PYTEST)
+
+# The quick tests, with each declared lower bound as the version. torch's is a CUDA build of several GB.
+lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet uv
+	grep -oE '"[a-z0-9-]+>=[0-9.]+"' pyproject.toml | tr -d '"' | grep -v setuptools | sed 's/>=/==/' | sort -ut= -k1,1 > $(LOWEST)/bounds.txt
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) -c $(LOWEST)/bounds.txt -e ".[dev]"
+	$(LOWEST)/bin/python -m pytest -n $(WORKERS) --dist worksteal -m "not slow and not study"
 
 studies: $(VENV)/.dev
 	$(PYTEST) -m study -rfEP tests/studies

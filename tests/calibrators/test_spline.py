@@ -188,3 +188,24 @@ def test_platt_does_not_harm_a_small_forest():
             F.brier_score(calibrated, y[700:], inputs="probs") - F.brier_score(probs[200:], y[700:], inputs="probs")
         )
     assert np.mean(changes) <= 0
+
+
+@pytest.mark.parametrize("form", ["binary", "two columns", "weighted multilabel", "far scores", "keep_order"])
+def test_many_yes_or_no_rows_are_fitted_in_bins_as_they_would_be_one_by_one(form, monkeypatch):
+    odds, labels = simulated_binary(*((20_000, 2) if form == "weighted multilabel" else (20_000,)))
+    scores = odds + odds.sin() + 1
+    settings, options = {"keep_order": form == "keep_order"}, {}
+    if form == "two columns":
+        scores = torch.stack([torch.ones_like(scores), scores], 1)
+    if form == "weighted multilabel":
+        settings, options = {"task": "multilabel"}, {"weights": torch.rand(scores.shape)}
+    if form == "far scores":
+        scores = scores * (1 + scores.square() / 50)
+
+    binned = SplineScaler(**settings).fit(scores, labels, **options)
+    monkeypatch.setattr("torchcal._fitting.spline_bins._MANY_ROWS", math.inf)
+    plain = SplineScaler(**settings).fit(scores, labels, **options)
+    assert binned.result.passes < plain.result.passes
+    torch.testing.assert_close(binned.predict_proba(scores), plain.predict_proba(scores), rtol=0, atol=1e-3)
+    served = F.nll(binned(scores), labels, task=settings.get("task"), **options)
+    assert binned.result.nll_after == pytest.approx(float(served), abs=2e-6)

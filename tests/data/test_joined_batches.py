@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torchcal
 from tests.lightning_support import as_batches, quiet_lightning, validated
-from tests.support import simulated
+from tests.support import reference_temperature, simulated
 from torchcal import functional
 
 
@@ -66,3 +66,32 @@ def test_the_callback_logs_the_nll_of_probabilities_as_stated_and_as_served(max_
         for probs in (stated.double(), callback.calibrator.predict_proba(stated.double()))
     ]
     assert [callback.history[0][name] for name in ("nll_before", "nll_after")] == pytest.approx(expected, abs=1e-5)
+
+
+def reusing_memory(parts, size):
+    """As a loader that fills one buffer again for each batch."""
+    buffers = [torch.empty_like(part[:size]) for part in parts]
+    for batch in zip(*(part.split(size) for part in parts), strict=True):
+        yield tuple(buffer[: len(own)].copy_(own) for buffer, own in zip(buffers, batch, strict=True))
+
+
+@pytest.mark.parametrize("size", [1, 7, 400])
+@pytest.mark.parametrize("layout", ["by row", "by class"])
+def test_a_run_of_batches_holds_each_as_it_came(size, layout):
+    logits, labels = simulated(1203, 5)
+    weights = torch.arange(1203) % 3
+    stored = logits if layout == "by row" else logits.T.contiguous().T
+    scaler = torchcal.TemperatureScaler(penalty=0).fit(
+        reusing_memory((stored, labels, weights), size), weighting="frequency"
+    )
+    repeated = (part.repeat_interleave(weights, 0) for part in (logits, labels))
+    assert scaler.temperature == pytest.approx(reference_temperature(*repeated), rel=1e-6)
+
+
+@pytest.mark.parametrize("bad_batch", [1, 15, 16, 100, 299])
+@pytest.mark.parametrize("form", [list, iter])
+def test_a_bad_score_in_a_run_of_masks_is_named_by_its_own_batch(bad_batch, form):
+    batches = [(3 * torch.randn(2 + number % 3, 4), torch.ones(2 + number % 3, 4)) for number in range(300)]
+    batches[bad_batch][0][1, 2] = torch.nan
+    with pytest.raises(ValueError, match=f"1 row breaks that. The first is row 6 of batch {bad_batch},"):
+        torchcal.TemperatureScaler(task="binary").fit(form(batches))

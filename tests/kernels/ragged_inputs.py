@@ -6,15 +6,17 @@ Each input ends where its allocation does, so a sanitizer sees any read past it.
 import importlib.util
 import itertools
 import sys
+from dataclasses import replace
 
 import torch
 
 from torchcal._core.block import Block
+from torchcal._core.precision import work_dtype
 from torchcal._fitting.spline_objective import SplineForm, _Tile
 from torchcal._kernels.torch_ops import backend as reference
 
 ROWS, CLASSES = (1, 7, 17), (2, 3, 15, 17, 48, 49, 67, 1031)
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def layouts(n, k):
@@ -24,7 +26,7 @@ def layouts(n, k):
 
 def results(backend, block):
     wave = torch.arange(block.width).cos()
-    four, one = torch.empty(4, 2, len(block)), torch.empty(1, 2, len(block))
+    four, one = (torch.empty(count, 2, len(block), dtype=work_dtype(block.scores.dtype)) for count in (4, 1))
     return [
         backend.softmax_sums(block, (0.25, 0.5, 0.7, 1.0), 4, 3, four)[:, :10],
         backend.softmax_sums(block, (0.5, 1.0), 1, 0, one).flatten()[:8],
@@ -45,9 +47,10 @@ def maps(backend, z):
 
 def spline(backend, block):
     if block.width >= 48:
+        real = work_dtype(block.scores.dtype)
         wave, shape = torch.arange(block.width).cos(), SplineForm(False, False, block.width)
         curve, weight = 1 - torch.arange(11) / 7, torch.stack([wave, wave / 9], 1)
-        expected = _Tile(block, shape, 3.0, wave, None).gradient_sums(curve, weight, 0.01)
+        expected = _Tile(block, shape, 3.0, wave, None).gradient_sums(curve.to(real), weight.to(real), 0.01)
         found = backend.spline_sums(block, torch.cat([torch.tensor([3.0, 0.01]), curve, wave, *weight.T]))
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=5e-3)
 
@@ -74,8 +77,27 @@ def sigmoid(backend, block):
         found, expected = (each.sigmoid_sums(rows, parameters[: rows.width], beta) for each in (backend, reference))
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=5e-3)
     column, slopes = Block(scores[:, :1], rows.labels[:, :1], None, True, False, False), torch.empty(3, 2, len(rows))
+    slopes = slopes.to(work_dtype(scores.dtype))
     found = backend.sigmoid_sums(column, parameters, False, slopes)
     torch.testing.assert_close(slopes.double().sum(2), found[:, [1, 3]], rtol=1e-4, atol=5e-3)
+
+
+def by_column(backend, block):
+    """Their values are tested elsewhere, on plain layouts. Here the layout must make no difference."""
+    tables = torch.rand(block.width, 3, 5).sort().values
+    edges = torch.linspace(0, 1, 4).double()[None]
+
+    def found(scores):
+        stated = replace(block, scores=scores, probs=True)
+        return [
+            backend.against_rest(scores, None),
+            backend.interpolated_odds(scores, tables, 750.0),
+            backend.forecast_sums(scores, scores, torch.ones(1), edges),
+            backend.probability_doubts(scores, 0.02),
+            backend.softmax_sums(stated, (0.5,), 0, 0)[0, 0],
+        ]
+
+    torch.testing.assert_close(found(block.scores), found(block.scores.contiguous()), rtol=1e-4, atol=1e-4)
 
 
 def main(library):
@@ -95,7 +117,7 @@ def main(library):
                 processor.INSTRUCTION_SETS = available[: last + 1]
                 torch.testing.assert_close(results(backend, block), expected, rtol=1e-4, atol=5e-3)
                 maps(backend, block.scores)
-                for check in (spline, by_class, sigmoid):
+                for check in (spline, by_class, sigmoid, by_column):
                     check(backend, block)
                 count += len(expected)
     print(count)

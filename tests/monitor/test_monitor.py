@@ -235,3 +235,16 @@ def test_a_job_remembers_its_columns_and_keeps_a_repair_that_is_in_use(tmp_path)
     first = (tmp_path / "repair").read_bytes()
     assert "after both" in run("monitor", day(tmp_path, 1, temperature=3), *job, "--reset")[2]
     assert ((tmp_path / "repair").read_bytes(), torchcal.load(tmp_path / "repair.2").is_fitted) == (first, True)
+
+
+def test_many_small_updates_keep_the_latest_rows_across_a_save(tmp_path):
+    logits, labels = simulated(6000, 4, temperature=1)
+    monitor = Monitor()
+    for number, batch in enumerate(zip(logits.split(25), labels.split(25), strict=True)):
+        monitor.update(*batch)
+        if number == 190:
+            monitor.save(tmp_path / "monitor")
+            monitor = Monitor.load(tmp_path / "monitor")
+    expected = torchcal.VectorScaler().fit(logits[-4000:].double(), labels[-4000:])
+    assert monitor.repair().result.n_samples == 4000
+    torch.testing.assert_close(monitor.repair()(logits), expected(logits), rtol=1e-4, atol=1e-4)

@@ -28,7 +28,7 @@ def test_the_simplest_sufficient_method_is_picked(temperature, expected):
 @pytest.mark.slow
 def test_cifar100_gets_a_good_method():
     found = compare(*shared_outputs("cifar100_resnet20"))
-    assert not found.skipped
+    assert all("above" in reason for reason in found.skipped.values())
     assert found.rows[found.method].nll <= 1.125
 
 
@@ -210,3 +210,13 @@ def test_best_keeps_the_names_of_the_columns():
     best = compare(table, np.array(names)[labels], classes=names, methods=CHEAP).best
     assert best.classes == names
     assert_close(best.predict_proba(table[names[::-1]]), best.predict_proba(logits))
+
+
+def test_a_large_comparison_drops_clear_losers_and_chooses_as_the_whole_table_does():
+    scores, labels = simulated_binary(2**18)
+    raced = compare(scores + 1, labels, n_folds=3)
+    whole = compare(scores + 1, labels, n_folds=3, methods=["none", "temperature", "platt", "spline", "histogram"])
+    assert raced.method == whole.method == "platt"
+    assert "above" in raced.skipped["histogram"]
+    assert whole.rows["histogram"].excess > 10 * whole.rows["histogram"].excess_error
+    assert all(raced.rows[name].nll == whole.rows[name].nll for name in ("none", "temperature", "platt", "spline"))

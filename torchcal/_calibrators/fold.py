@@ -60,6 +60,7 @@ def fold_into_linear(calibrator: Calibrator, example: Any = None, *, model: nn.M
         A module of the model's own class, which needs no torchcal. It is in eval mode, as the calibrator serves.
 
     Examples:
+        >>> from torchcal import TemperatureScaler
         >>> net = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
         >>> folded = fold_into_linear(TemperatureScaler(net, temperature=2.0))
         >>> torch.equal(folded[2].weight, net[2].weight / 2)
