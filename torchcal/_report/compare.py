@@ -82,9 +82,11 @@ def compare(
         A method is skipped if it refuses the rows of some fold. Unless `methods` names it, so is one that equals
         another on this task, or is a histogram or isotonic fit on under 20 rows of the rarer outcome, or is too costly
         for N rows of K scores: beta, spline and isotonic above N K = 2e7, Platt above 5e7, vector and histogram above
-        2e8, and the matrix above N K^2 = 2e9. From N K = 262,144 on, so is one that has fallen three standard
-        errors behind after some fold, unless it is "none" or "temperature". Weights that are whole
-        numbers need `weighting`, and with "frequency" a row's repeats are dealt into several folds.
+        2e8, and the matrix above N K^2 = 2e9. From N K = 262,144 on, so is one that has fallen three standard errors
+        behind after some fold, unless it is "none" or "temperature".
+
+    Weights:
+        Whole numbers need `weighting`. With "frequency", a row's repeats are dealt into several folds.
 
     Returns:
         A `Comparison`, which prints as a table. Its `best` is the chosen method, fitted on all rows.
