@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 import pytest
 
 from tests.interpreter import use_interpreter
+from tests.old_versions import skip_what_needs_newer_packages
 
 
 def pytest_configure(config):
@@ -41,6 +42,7 @@ def pytest_unconfigure():
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     mark_most_of_each_sweep_slow(items)
+    skip_what_needs_newer_packages(items)
     yield  # Here pytest selects by marker.
     if hasattr(config, "workerinput"):
         start_slow_tests_first(items, config.workerinput["workercount"])

@@ -36,7 +36,7 @@ from tests.stand_in_device import (
     unwrapped,
     wait,
 )
-from torchcal._core.precision import PLAIN_TYPES
+from torchcal._core import precision
 
 __all__ = ["Meter", "install", "metered", "state"]
 
@@ -200,9 +200,9 @@ def stand_in_for_nccl():
 
 def pass_for_plain_tensors():
     """torchcal keeps its fastest paths from subclasses and dispatch modes, but must take them here."""
-    PLAIN_TYPES.add(OnGpu)
+    precision.PLAIN_TYPES.add(OnGpu)
     n_modes = torch._C._len_torch_dispatch_stack
-    torch._C._len_torch_dispatch_stack = lambda: max(0, n_modes() - 1)
+    precision._len_torch_dispatch_stack = lambda: max(0, n_modes() - 1)
 
 
 def stand_in_for_torch_cuda():

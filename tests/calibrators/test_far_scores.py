@@ -15,7 +15,7 @@ from tests.support import (
     simulated_binary,
     warned,
 )
-from torchcal import BetaCalibrator, PlattScaler, SplineScaler, TemperatureScaler, VectorScaler
+from torchcal import BetaCalibrator, IsotonicCalibrator, PlattScaler, SplineScaler, TemperatureScaler, VectorScaler
 
 SMOOTH_MAPS = [TemperatureScaler, PlattScaler, BetaCalibrator, VectorScaler, SplineScaler]
 
@@ -91,3 +91,20 @@ def test_a_solver_that_stops_early_gives_no_result(cls, limit, value, monkeypatc
     with refused("unfinished"):
         calibrator.fit(*simulated(1000, 3, temperature=3, bias=1))
     assert not calibrator.is_fitted
+
+
+@pytest.mark.parametrize("n_rows", [600, 40_000])
+@pytest.mark.parametrize("cls", [PlattScaler, BetaCalibrator])
+def test_a_score_near_the_end_of_float32_leaves_the_reported_nll_right(cls, n_rows):
+    scores, labels = simulated_binary(n_rows)
+    scores[labels.argmin()] = -1e30
+    scaler = cls().fit(scores, labels)
+    served = torch.nn.functional.binary_cross_entropy_with_logits(scaler(scores.double()), labels.double())
+    assert scaler.result.nll_after == pytest.approx(float(served), rel=1e-4)
+
+
+@pytest.mark.parametrize("cls", [PlattScaler, IsotonicCalibrator, SplineScaler])
+def test_scores_that_are_all_vast_are_refused(cls):
+    scores, labels = simulated_binary(600)
+    with refused("overflow", "Scale them down"):
+        cls().fit(scores.double() * 1e40, labels)

@@ -235,3 +235,9 @@ def test_shards_in_a_subfolder_are_refused_and_other_files_are_not(deeper, tmp_p
     torch.save({"logits": LOGITS, "labels": LABELS}, tmp_path / deeper)
     with refused("stray_file", "subfolder"):
         F.nll(tmp_path)
+
+
+def test_an_empty_batch_of_names_adds_nothing():
+    scores, names = torch.tensor([[2.0, -1.0], [0.0, 3.0]]), np.array(["cat", "dog"])
+    found = torchcal.functional.nll([(scores, names), (scores[:0], names[:0])], classes=["cat", "dog"])
+    assert float(found) == pytest.approx(float(torch.nn.functional.cross_entropy(scores, torch.tensor([0, 1]))))

@@ -129,3 +129,10 @@ def test_kernels_and_tiles_give_what_autograd_is_given(cls, task):
         found = calibrator(rows)
         assert found.is_contiguous()
         torch.testing.assert_close(found, calibrator(rows.clone().requires_grad_()).detach(), rtol=1e-3, atol=1e-3)
+
+
+@on_each_set
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_the_order_of_the_classes_splits_no_tie(backend, dtype):
+    logits, order = simulated(500, 9)[0].round().to(dtype), torch.randperm(9)
+    assert torch.equal(backend.against_rest(logits, None)[:, order], backend.against_rest(logits[:, order], None))

@@ -23,7 +23,7 @@ from torchcal import NotFittedError, functional, metrics
 from torchcal.decisions import PredictionSets
 from torchcal.hf import CalibrationMetrics
 
-RELEASES = ("b17beb9", "030e8e3")
+RELEASES = ("b17beb9", "030e8e3", "0.4.0")
 PUBLIC_MODULES = ("decisions", "functional", "hf", "metrics", "plot", "results", "sklearn")
 each_release = pytest.mark.parametrize("release", RELEASES)
 
@@ -161,6 +161,19 @@ def test_a_pickled_segment_scaler_is_fitted_as_a_new_one_is(case):
         stored = case["object"].fit(scores, labels, by=by)
         new = torchcal.SegmentScaler(**case["arguments"]).fit(scores, labels, by=by)
     assert_close(stored.predict_proba(scores, by=by), new.predict_proba(scores, by=by))
+
+
+@cases("additions")
+def test_a_calibrator_keeps_its_chain_names_stand_ins_and_intervals(case, tmp_path):
+    path = written(tmp_path / "released.safetensors", case["file"])
+    for found in (case["object"], repickled(case["object"]), torchcal.load(path, case["net"])):
+        assert_close(found.predict_proba(case["inputs"]), case["probs"])
+        assert found.classes == case["classes"]
+        if "interval" in case:
+            assert_close(found.predict_interval(case["inputs"]), case["interval"])
+    if case["net"] is not None:
+        with refused("other_model"):
+            torchcal.load(path, torch.nn.Linear(3, 3))
 
 
 def test_a_calibrator_keeps_its_notes_and_the_version_that_fitted_it(tmp_path):
@@ -467,6 +480,15 @@ def test_shards(case, monkeypatch):
 @each_release
 def test_a_folder_of_shards(release):
     assert_close(functional.nll(folder_of(release) / "shards"), functional.nll(*rows("logits")))
+
+
+@cases("folders")
+def test_a_folder_with_ids_hidden_states_or_parquet(case, tmp_path):
+    for name, content in case["files"].items():
+        written(tmp_path / name, content)
+    assert_close(functional.nll(tmp_path), functional.nll(case["logits"], case["labels"]))
+    if case["ids"] is not None:
+        assert [name for batch in torchcal.Shards(tmp_path).batches() for name in batch["ids"]] == case["ids"]
 
 
 def test_a_folder_of_calibrated_probabilities(tmp_path):

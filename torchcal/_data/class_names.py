@@ -94,7 +94,10 @@ class ClassNames:
         """Numbers beside names that are all text are indices already, and the names only label the results."""
         if self.names is None or not all(isinstance(name, str) for name in self.names):
             return False
-        return isinstance(labels, Tensor) or np.asarray(np.asarray(labels).tolist()).dtype.kind in "biuf"
+        if isinstance(labels, Tensor):
+            return True
+        values = np.asarray(np.asarray(labels).tolist())
+        return values.size > 0 and values.dtype.kind in "biuf"
 
     def indices(self, labels: Any) -> Tensor:
         """With `IGNORED` for ignore_index."""

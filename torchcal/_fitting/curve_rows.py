@@ -10,9 +10,12 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from torch import Tensor
+
 from torchcal._core.block import Block
+from torchcal._core.errors import RefusalError
 from torchcal._core.log_odds import FARTHEST
-from torchcal._core.precision import upcast
+from torchcal._core.precision import to_float64, upcast
 from torchcal._core.unstated import DEPTH_OF_ZERO, Unstated, is_unstated
 from torchcal._data.rows import Rows
 from torchcal._fitting.stated import A_HANDFUL, as_sentinels, depth_of_unstated, stated, widest_depth
@@ -20,6 +23,7 @@ from torchcal._fitting.temperature import TemperatureFit, fit_temperature
 from torchcal._fitting.unstated import learn_unstated, rows_filled
 
 _LEAST_MASK_DEPTH, _HEADROOM = 500.0, 4
+_TELLING_ROWS = 256
 
 
 class ReadyRows(NamedTuple):
@@ -35,6 +39,8 @@ def ready_for_a_curve(rows: Rows) -> ReadyRows:
     if are_probs:
         rows.convert(as_sentinels)
     widest, has_masks = widest_depth(rows)
+    if widest >= FARTHEST / _HEADROOM:
+        _require_usual_size(rows)
     if not has_masks:  # A GPU's blocks are assumed to have some, which makes them slower to read.
         rows = rows.map(lambda block: replace(block, masked=False), same_counts=True)
     depth = depth_of_unstated(rows, widest)
@@ -64,6 +70,20 @@ def ready_for_a_table(rows: Rows) -> ReadyRows:
     own = rows.map(lambda block: block, same_counts=True)
     own.spec = replace(rows.spec, unstated=unstated)
     return ReadyRows(own, unstated)
+
+
+def _require_usual_size(rows: Rows) -> None:
+    """Maps take what lies at `FARTHEST` for infinite. That suits a mask or a stray score, but not the real ones."""
+
+    def sizes(tile: Block) -> Tensor:
+        """Of each row's top logit, or of each yes-or-no logit."""
+        logits = upcast(tile.scores if tile.sigmoid else tile.scores.amax(1))
+        return to_float64(logits.abs()[(tile.all_weights() > 0) & (logits > -math.inf)])
+
+    found = rows.sample(_TELLING_ROWS).gather(sizes)
+    if len(found) and found.quantile(0.1, interpolation="lower") > FARTHEST / 1e4:
+        text = f"The scores are too large to be fitted: half of them exceed {found.median():.1e}. Scale them down."
+        raise RefusalError("overflow", text)
 
 
 def _stated_fit(rows: Rows, depth: float) -> TemperatureFit:

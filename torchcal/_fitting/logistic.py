@@ -68,7 +68,7 @@ class _Problem(NamedTuple):
     targets: Targets
     beta: bool
     centre: Floats
-    """(C, F) the features of the mean score."""
+    """(C, F) the features of a usual score."""
     ends: Floats
     """(C, 2, F + 1) those of the extreme scores."""
     free: Flags
@@ -114,7 +114,7 @@ def _fit(rows: Rows, beta: bool, smooth: bool, scale: float) -> LogisticFit:
 def _problem_of(layout: Layout, survey: Survey, targets: Targets, beta: bool, scale: float) -> _Problem:
     learnt = learnt_columns(layout, survey.positives, survey.negatives)[:, None]
     extremes = np.where(learnt, np.array([survey.lowest.min(0), survey.highest.max(0)]).T, 0)
-    scores = torch.from_numpy(np.column_stack([extremes, survey.mean]))
+    scores = torch.from_numpy(np.column_stack([extremes, survey.middle]))
     table = torch.stack([*features(scores, beta), torch.ones_like(scores)], 2).numpy()
     ends, centre = table[:, :2], table[:, 2, :-1]
 

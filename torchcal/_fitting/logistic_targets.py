@@ -43,6 +43,12 @@ class Survey(NamedTuple):
         differ: Flags = self.highest.max(0) > self.lowest.min(0)
         return self.has_both_outcomes & differ
 
+    @property
+    def middle(self) -> Floats:
+        """The mean, held to the stretch in which the outcomes meet. One far score would drag it off all others."""
+        low, high = np.sort([self.lowest.max(0), self.highest.min(0)], 0)
+        return np.where(self.has_both_outcomes, np.minimum(np.maximum(self.mean, low), high), self.mean)
+
     def is_separable(self, may_fall: bool) -> Flags:
         """Whether a threshold tells the outcomes apart, so that a map gains for ever by growing steeper."""
         apart: Flags = self.lowest[0] >= self.highest[1]

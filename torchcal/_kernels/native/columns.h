@@ -6,6 +6,16 @@ INLINE void store(const Job *job, int64_t column, int64_t row, int64_t count, vf
     else memcpy(out, &values, count * sizeof(real));
 }
 
+/* Of positive terms. What each addition rounds away is kept, so that the same terms in another order stay tied. */
+INLINE vf careful_sum(const vf *terms, int64_t count) {
+    vf total = splat(0), lost = total;
+    for (int64_t i = 0; i < count; i++) {
+        const vf next = total + terms[i];
+        lost += smaller(total, terms[i]) - (next - larger(total, terms[i])), total = next;
+    }
+    return total + lost;
+}
+
 /* Each class's log-odds against the rest, as in _kernels/columns.py. The parameter is a scale for the logits. */
 static void against_rest(const Job *job, int64_t first, int64_t last, void *scratch, double *sums) {
     const int64_t k = job->k;
@@ -14,7 +24,7 @@ static void against_rest(const Job *job, int64_t first, int64_t last, void *scra
     (void)sums;
     for (int64_t row = first; row < last; row += W) {
         const int64_t count = lesser(last - row, W);
-        vf top = splat(-INFINITY), second = top, rest = splat(0);
+        vf top = splat(-INFINITY), second = top;
         load_stored_rows(job, row, count, LANES < (whole)count, z);
         for (int64_t i = 0; i < k; i++) {
             z[i] = clamped(z[i] * scale);
@@ -27,8 +37,8 @@ static void against_rest(const Job *job, int64_t first, int64_t last, void *scra
             has_met_top |= is_top, terms[i] = choose(is_top, splat(-INFINITY), z[i]);
         }
         Ahead ahead = {(uintptr_t)job->scores + (row + W) * job->row_stride * element_bytes(job), W * element_bytes(job)};
-        for (int64_t i = 0; i < k; i += W, ahead.at += W * ahead.step) /* Short runs, so that no small term is lost. */
-            rest += exponentiate(terms + i, lesser(k - i, W), second, LOG2_E, ahead, terms + i);
+        exponentiate(terms, k, second, LOG2_E, ahead, terms);
+        const vf rest = careful_sum(terms, k);
         const vf ratio = decay(top - second), odds_of_top = top - second - logarithm(rest);
         for (int64_t i = 0; i < k; i++) {
             const vf odds = z[i] - top - logarithm(1 + (rest - terms[i]) * ratio);
