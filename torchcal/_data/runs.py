@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcal._core.precision import HOST
+from torchcal._core.precision import HOST, is_free_to_read
 from torchcal._data.batch import Batch, block_size
 from torchcal._data.reader import POLLS
 
@@ -76,7 +76,7 @@ def in_runs(batches: Iterator[Batch], max_memory: int | None, are_kept: bool) ->
 def _form_of(batch: Batch, largest: int) -> list[object] | None:
     """What batches must share to be joined; None if this one cannot be."""
     outputs = batch.outputs
-    if type(outputs) is not Tensor or batch.labels is None or batch.lengths is not None:
+    if not is_free_to_read(outputs) or batch.labels is None or batch.lengths is not None:
         return None
     if not (0 < outputs.ndim <= 2 and 0 < outputs.numel() <= largest):
         return None
