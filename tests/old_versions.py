@@ -26,11 +26,13 @@ NEEDS = {
         "test_soft_labels_count_as_the_rows_that_they_mix",
         "test_a_weak_model_gets_its_temperature_above_the_grid",
         "test_the_best_checkpoint_is_kept_with_its_own_temperature",
+        "test_a_trainers_own_metrics_are_logged_beside_ours",
         "test_the_first_releases_checkpoint_still_opens",
         "test_stored_states_go_on_opening",
         "test_a_callback_and_the_model_that_it_calibrated",
         "test_a_doubtful_repair_is_not_printed",
     ),
+    ("lightning", "2.6", "its own command line with today's jsonargparse"): ("test_lightning_cli",),
     ("transformers", "5", "a tokenizer with no files"): ("test_a_pipeline_serves_calibrated_scores",),
     ("pyarrow", "24", "writing a UUID from pandas"): ("test_conversions_keep_every_column",),
     ("scikit-learn", "1.9", "its own pickles, and its newer arguments"): (
