@@ -12,9 +12,8 @@ from torch import Tensor, empty_like, float32, float64, get_num_threads
 from torchcal._core.precision import PLAIN_TYPES, records_gradient
 from torchcal._kernels.backends import MapForm, ReadyMap
 from torchcal._kernels.native import _compiled
+from torchcal._kernels.native.call import Kernel
 from torchcal._kernels.native.processor import fastest_set
-
-_DIVIDE, _VECTOR_MAP = 2, 3  # As in job.h.
 
 
 def ready_map(form: MapForm) -> ReadyMap | None:
@@ -71,9 +70,9 @@ def _kernel_for(form: MapForm) -> Callable[..., bool] | None:
         if not (is_at_hand and values.numel() == max(form.width, 1) and values.is_contiguous()):
             return None
     if "divisor" in form.values:
-        kind, addresses = _DIVIDE, (form.values["divisor"].data_ptr(), 0)
+        kind, addresses = Kernel.DIVIDE, (form.values["divisor"].data_ptr(), 0)
     else:
-        kind, addresses = _VECTOR_MAP, (form.values["weight"].data_ptr(), form.values["bias"].data_ptr())
+        kind, addresses = Kernel.VECTOR_MAP, (form.values["weight"].data_ptr(), form.values["bias"].data_ptr())
     settings = (kind, fastest_set(), form.center, form.doubts_logits)
     return functools.partial(_compiled.map, *settings, *addresses, form.depth)
 
