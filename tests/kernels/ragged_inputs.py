@@ -51,8 +51,11 @@ def spline(backend, block):
         wave, shape = torch.arange(block.width).cos(), SplineForm(False, False, block.width)
         curve, weight = 1 - torch.arange(11) / 7, torch.stack([wave, wave / 9], 1)
         expected = _Tile(block, shape, 3.0, wave, None).gradient_sums(curve.to(real), weight.to(real), 0.01)
-        found = backend.spline_sums(block, torch.cat([torch.tensor([3.0, 0.01]), curve, wave, *weight.T]))
-        torch.testing.assert_close(found, expected, rtol=1e-4, atol=5e-3)
+        parameters = torch.cat([torch.tensor([3.0, 0.01]), curve, wave, *weight.T])
+        torch.testing.assert_close(backend.spline_sums(block, parameters), expected, rtol=1e-4, atol=5e-3)
+        mapped = backend.spline_mapped(block.scores, parameters).double()
+        nll = block.weighted_sum(-mapped.gather(1, block.labels[:, None])[:, 0])
+        torch.testing.assert_close(nll, expected[1], rtol=1e-4, atol=5e-3)
 
 
 def by_class(backend, block):

@@ -136,3 +136,35 @@ def test_kernels_and_tiles_give_what_autograd_is_given(cls, task):
 def test_the_order_of_the_classes_splits_no_tie(backend, dtype):
     logits, order = simulated(500, 9)[0].round().to(dtype), torch.randperm(9)
     assert torch.equal(backend.against_rest(logits, None)[:, order], backend.against_rest(logits[:, order], None))
+
+
+@pytest.fixture(scope="module", params=[33, 48, 130])
+def wide_spline(request):
+    logits, labels = simulated(3000, request.param)
+    return SplineScaler().fit(logits + torch.randn(request.param), labels), logits[:38].clone()
+
+
+def by_torch(scaler, logits):
+    """A gradient keeps the kernel out."""
+    return scaler(logits.clone().requires_grad_()).detach()
+
+
+@on_each_set
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_a_spline_maps_many_classes_as_torch_does(backend, wide_spline, dtype):
+    scaler, logits = wide_spline
+    logits = logits.to(dtype, copy=True)
+    logits[0, 1], logits[1], logits[2, :2] = 300, 0, -1e4
+    expected = by_torch(scaler, logits.double())
+    for given in (logits, logits.T.contiguous().T):
+        np.testing.assert_allclose(scaler(given), expected, atol=30 * TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("value", [-math.inf, torch.finfo(torch.float32).min, math.inf, math.nan])
+def test_a_spline_keeps_a_mask_or_a_nan(wide_spline, value):
+    scaler, logits = wide_spline
+    logits = logits.clone()
+    logits[5, 7] = value
+    found = scaler(logits)
+    assert not found[5, 7].isfinite()
+    torch.testing.assert_close(found, by_torch(scaler, logits), equal_nan=True)

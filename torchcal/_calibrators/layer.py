@@ -219,8 +219,7 @@ class Layer(Wrapper):
         layout, axis = self._locate(outputs)
         parameters = self._parameters_for(outputs, values, layout)
         if self._needs_tiles(outputs, layout, values):
-            tiles = outputs.reshape(len(outputs), -1).split(max(1, _TILE_SCORES // layout.n_classes))
-            return torch.cat([self._mapped(tile, layout, parameters) for tile in tiles]).view(outputs.shape)
+            return self._mapped_in_tiles(outputs.reshape(len(outputs), -1), layout, parameters).view(outputs.shape)
         if axis is None:
             return self._mapped(outputs[..., None], layout, parameters)[..., 0]
         if axis == outputs.ndim - 1:
@@ -237,6 +236,17 @@ class Layer(Wrapper):
             return False
         is_flat = outputs.ndim <= 2 and outputs.numel() == len(outputs) * layout.n_classes
         return is_flat and not records_gradient(outputs, *values.values())
+
+    def _mapped_in_tiles(self, rows: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
+        """Each tile's result is copied at once, so that the next can use its memory."""
+        step = max(1, _TILE_SCORES // layout.n_classes)
+        out = None
+        for start in range(0, len(rows), step):
+            mapped = self._mapped(rows[start : start + step], layout, parameters)
+            out = mapped.new_empty(rows.shape) if out is None else out
+            out[start : start + step] = mapped
+        assert out is not None
+        return out
 
     def _prepare(self, values: Parameters, layout: Layout) -> Parameters:
         """What `_map` takes: all that follows from the fitted values alone."""

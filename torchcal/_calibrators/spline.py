@@ -20,7 +20,8 @@ from torchcal._fitting.columns import n_columns
 from torchcal._fitting.solution import Solution
 from torchcal._fitting.spline import fit_spline
 from torchcal._fitting.spline_features import Features
-from torchcal._fitting.spline_objective import SplineForm, mixed_logs
+from torchcal._fitting.spline_objective import SplineForm, kernel_parameters, mixed_logs
+from torchcal._kernels.backends import mapping_backend
 from torchcal._kernels.columns import column_scores
 
 
@@ -92,7 +93,11 @@ class SplineScaler(Calibrator):
         return between_log_odds(outputs, self._probabilities(calibrated), self._spec, axis, ends_of)
 
     def _map_logits(self, logits: Tensor, layout: Layout, parameters: Parameters) -> Tensor:
-        shape, mask = SplineForm.of(layout, self.keep_order), is_masked(logits)
+        shape = SplineForm.of(layout, self.keep_order)
+        if shape.has_kernel and (in_one_step := _by_kernel(logits, parameters)) is not None:
+            return in_one_step
+
+        mask = is_masked(logits)
         scale, offset, smoothing, curve, weight = (
             cast_like(parameters[name], logits) for name in self._parameter_names
         )
@@ -118,3 +123,12 @@ class SplineScaler(Calibrator):
         return mixed_logs(mapped.masked_fill(mask, -FARTHEST).log_softmax(-1), smoothing, possible).masked_fill(
             mask, -math.inf
         )
+
+
+def _by_kernel(logits: Tensor, parameters: Parameters) -> Tensor | None:
+    backend = mapping_backend(logits)
+    if backend is None or not logits.is_cpu:  # Only C has the kernel, and to pack its parameters would cost launches.
+        return None
+    numbers = torch.stack([parameters["scale"], parameters["smoothing"]])
+    packed = kernel_parameters(numbers, parameters["curve"], parameters["offset"], parameters["weight"])
+    return backend.spline_mapped(logits, packed)

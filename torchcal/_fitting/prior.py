@@ -63,12 +63,13 @@ def expectation(rows: Rows, old: Tensor, new: Tensor) -> Expectation:
 
     def tile_sums(tile: Block) -> Tensor:
         logits = to_float64(upcast(tile.scores))
-        logits = torch.stack([torch.zeros_like(logits), logits], 2) if tile.sigmoid else logits[:, None]
-        weights = to_float64(tile.all_weights()).reshape(len(tile), groups, 1)
-        joint = logits.log_softmax(2) + shift.to(logits.device)
-        likelihood = joint.logsumexp(2, keepdim=True)
+        logits = torch.stack([torch.zeros_like(logits.T), logits.T], 2) if tile.sigmoid else logits[None]
+        weights = to_float64(tile.all_weights()).reshape(len(tile), groups).T[:, None]
+        joint = logits.log_softmax(2).add_(shift.to(logits.device)[:, None])  # (G, n, K)
         posterior = joint.softmax(2)
-        return (torch.cat([likelihood, posterior, posterior.square()], 2) * weights).sum(0)
+        # Any class's joint over its posterior is the row's likelihood. The likeliest one's cannot underflow.
+        likelihood = joint.amax(2, keepdim=True) - posterior.amax(2, keepdim=True).log()
+        return torch.cat([weights @ likelihood, weights @ posterior, weights @ posterior.square_()], 2)[:, 0]
 
     sums = rows.sum(tile_sums, tiled=True)
     return Expectation(sums[:, 0], sums[:, 1 : 1 + width], sums[:, 1 + width :])

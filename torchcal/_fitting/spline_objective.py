@@ -37,6 +37,11 @@ def mixed_logs(logs: Tensor, smoothing: Tensor | float, n_classes: Tensor | int)
     return (logs.clamp(min=-60).exp() * (1 - smoothing) + smoothing / n_classes).log()
 
 
+def kernel_parameters(scale_and_smoothing: Tensor, curve: Tensor, offset: Tensor, weight: Tensor) -> Tensor:
+    """In the order of `native/spline.h`."""
+    return torch.cat([scale_and_smoothing, curve, offset, *weight.T])
+
+
 class SplineForm(NamedTuple):
     """Which features a spline has."""
 
@@ -52,6 +57,11 @@ class SplineForm(NamedTuple):
     def mixes(self) -> bool:
         """Whether a class's logit also depends on the u and p of every other class."""
         return not self.sigmoid and not self.keep_order and self.n_columns <= MOST_MIXED_CLASSES
+
+    @property
+    def has_kernel(self) -> bool:
+        """The kernel knows only a softmax in which each class has a bias and a slope."""
+        return not (self.sigmoid or self.keep_order or self.mixes)
 
     @property
     def n_shared(self) -> int:
@@ -331,10 +341,9 @@ class SplineObjective:
 
     def _fused_gradient_sums(self, block: Block, curve: Tensor, weight: Tensor, smoothing: float) -> Tensor | None:
         """As `_Tile.gradient_sums`, in one kernel of the back end. None if tiles are kept, or there is no kernel."""
-        # The kernel knows only a softmax in which each class has a bias and a slope.
-        if self._keeps_tiles or self.shape.n_own != 2 or block.sigmoid:
+        if self._keeps_tiles or not self.shape.has_kernel:
             return None
-        parameters = torch.cat([curve.new_tensor([self._scale, smoothing]), curve, self._offset, *weight.T])
+        parameters = kernel_parameters(curve.new_tensor([self._scale, smoothing]), curve, self._offset, weight)
         return backend_for(block).spline_sums(block, parameters)
 
     def _tiles(self, block: Block, place: int) -> Iterable[_Tile]:

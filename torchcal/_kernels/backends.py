@@ -191,6 +191,9 @@ class Backend(Protocol):
     def spline_sums(self, block: Block, parameters: Tensor) -> Tensor | None:
         """As `native/spline.h` says."""
 
+    def spline_mapped(self, logits: Tensor, parameters: Tensor) -> Tensor | None:
+        """`SplineScaler`'s map of float32 or float64 logits with their classes last, from the same parameters."""
+
     def forecast_sums(self, probability: Tensor, outcome: Tensor, weight: Tensor, edges: Tensor) -> Tensor | None:
         """`binned_sums`, of `_kernels/bins.py`."""
 

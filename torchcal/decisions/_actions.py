@@ -156,7 +156,7 @@ def _outcomes(
 
 def _cheapest_of_all(blocks: list[Block], table: Tensor) -> list[Tensor]:
     if len(table) == 1:
-        return [_cheapest(tile, table) for block in blocks for tile in block.tiles()]
+        return [_cheapest(tile, table) for block in blocks for tile in block.small_tiles()]
     # Each sample has its own costs, which all the rows of its image or text share.
     rows_per_sample = sum(map(len, blocks)) // max(len(table), 1)
     actions = []

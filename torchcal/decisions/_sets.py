@@ -54,7 +54,8 @@ def outcome_probabilities(block: Block, rounding: float = 0.0) -> Tensor:
     if rounding:
         error = rounding * (1 + logits.abs().nan_to_num(posinf=0))
         probs = probs * (error + (probs * error).sum(1, keepdim=True)).clamp(max=50).exp()
-    return probs if block.sigmoid else probs.masked_fill(is_masked(logits), -1)
+    may_have_masks = block.masked and not block.sigmoid
+    return probs.masked_fill_(is_masked(logits), -1) if may_have_masks else probs
 
 
 def _true_classes(block: Block, reader: Known) -> Sums:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchcal._core.bins import N_BIN_SUMS
 from torchcal._core.block import Block
-from torchcal._core.precision import HOST, constant, work_dtype
+from torchcal._core.precision import HOST, constant, records_gradient, work_dtype
 from torchcal._kernels.backends import N_RESIDUAL_SUMS, N_SQUARES, ProbabilityDoubts, RowScores, sums_per_scale
 from torchcal._kernels.native.call import Kernel, call, can_read
 from torchcal._kernels.native.columns import against_rest as against_rest
@@ -27,6 +27,11 @@ from torchcal._kernels.torch_ops.backend import matrix_mapped as matrix_mapped
 from torchcal._kernels.torch_ops.backend import matrix_sums as matrix_sums
 from torchcal._kernels.torch_ops.backend import raw_sums as raw_sums
 from torchcal._kernels.torch_ops.backend import sum_by_bin as sum_by_bin
+
+_ORDINARY = 1e15
+"""Below this size a logit is no mask, and cannot overflow when it is scaled."""
+_LEAST_SMOOTHING = 1e-15
+"""Above it, the probabilities that underflow in C make no difference."""
 
 
 def reads_probabilities(block: Block) -> bool:
@@ -70,6 +75,19 @@ def spline_sums(block: Block, parameters: Tensor) -> Tensor | None:
         return None
     parameters = parameters.to(HOST, torch.float64).contiguous().view(13 + 3 * block.width)
     return call(Kernel.SPLINE_SUMS, (13 + 2 * block.width,), block.scores, block, parameters=parameters)
+
+
+def spline_mapped(logits: Tensor, parameters: Tensor) -> Tensor | None:
+    if not (can_read(logits) and can_read(parameters)) or records_gradient(logits, parameters):
+        return None
+    lowest, highest = map(float, logits.aminmax())
+    if not (lowest > -_ORDINARY and highest < _ORDINARY and parameters[1] > _LEAST_SMOOTHING):  # Nor is a NaN ordinary.
+        return None
+    rows = logits.reshape(-1, logits.shape[-1])
+    out = torch.empty(logits.shape, dtype=work_dtype(logits.dtype), device=HOST)
+    parameters = parameters.double().contiguous().view(13 + 3 * rows.shape[1])
+    call(Kernel.SPLINE_SUMS, (13 + 2 * rows.shape[1],), rows, parameters=parameters, out=out)
+    return out
 
 
 def sigmoid_sums(block: Block, parameters: Tensor, beta: bool, slopes: Tensor | None = None) -> Tensor:

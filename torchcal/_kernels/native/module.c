@@ -184,7 +184,7 @@ static PyObject *list_instruction_sets(PyObject *module, PyObject *unused) {
 }
 
 static PyMethodDef methods[] = {
-    {"call", call, METH_VARARGS, "Run a kernel. backend.py lists the arguments."},
+    {"call", call, METH_VARARGS, "Run a kernel. call.py lists the arguments."},
     {"map", (PyCFunction)(void (*)(void))map, METH_FASTCALL, "Run a kernel of forward, and say whether its result will do."},
     {"instruction_sets", list_instruction_sets, METH_NOARGS, "Those that this processor has, the fastest last."},
     {NULL, NULL, 0, NULL},

@@ -1,7 +1,8 @@
 /* A spline's NLL and gradient on many classes, a row at a time. _fitting/spline_features.py has the formulas.
 
    parameters: scale, smoothing, the curve's 1 + N_BUMPS coefficients, and k offsets, k biases and k slopes.
-   sums: the NLL, the same after smoothing, the gradient in the curve, and in each class's bias and slope. */
+   sums: the NLL, the same after smoothing, the gradient in the curve, and in each class's bias and slope.
+   With `out` there are no labels and no sums: it gets the n x k calibrated logits of rows that have no mask. */
 #define N_BUMPS 10
 #define REACH ((real)3.2)
 #define SPACING (2 * REACH / (N_BUMPS - 1))
@@ -23,6 +24,16 @@ INLINE void first_bump(vf odds, vf *bump, vf *ratio) {
     vf t = REACH + choose(odds < 0, -asinh, asinh), powers[] = {-LOG2_E * t * t, 2 * SPACING * LOG2_E * t};
     powers_of_two(powers, 2);
     *bump = (real)0.753 * powers[0], *ratio = powers[1];
+}
+
+/* Turns a row's logits into the logarithms of their softmax, mixed with the uniform distribution. */
+INLINE void store_smoothed(const Job *job, int64_t row, vf *logits, vf top) {
+    const int64_t k = job->k, length = (k + W - 1) / W;
+    const double smoothing = job->parameters[1];
+    const vf total = sum_of_lanes(exponentiate(logits, length, top, LOG2_E, ahead_of(job, row), logits));
+    const vf share = (real)(1 - smoothing) / total;
+    for (int64_t i = 0; i < length; i++) logits[i] = logarithm(logits[i] * share + (real)(smoothing / k));
+    memcpy((real *)job->out + row * k, logits, k * sizeof(real));
 }
 
 static void spline_sums(const Job *job, int64_t first, int64_t last, void *scratch, double *sums) {
@@ -68,6 +79,10 @@ static void spline_sums(const Job *job, int64_t first, int64_t last, void *scrat
                 top = larger(top, v[i] = choose(possible, logit, masked));
             }
             top = max_of_lanes(top);
+            if (job->out) {
+                store_smoothed(job, row, v, top);
+                continue;
+            }
             real *truth = (real *)v + label_of(job, row), gap = top[0] - *truth;
             total = sum_of_lanes(exponentiate(v, length, top, LOG2_E, ahead_of(job, row), v));
             const double nll = logarithm(total)[0] + gap;

@@ -105,6 +105,10 @@ def spline_sums(block: Block, parameters: Tensor) -> None:
     return None
 
 
+def spline_mapped(logits: Tensor, parameters: Tensor) -> None:
+    return None
+
+
 def forecast_sums(probability: Tensor, outcome: Tensor, weight: Tensor, edges: Tensor) -> None:
     return None
 

@@ -25,6 +25,7 @@ from torchcal._kernels.torch_ops.backend import knot_masses as knot_masses
 from torchcal._kernels.torch_ops.backend import probability_doubts as probability_doubts
 from torchcal._kernels.torch_ops.backend import reads_probabilities as reads_probabilities
 from torchcal._kernels.torch_ops.backend import ready_map as ready_map
+from torchcal._kernels.torch_ops.backend import spline_mapped as spline_mapped
 from torchcal._kernels.torch_ops.backend import spline_sums as spline_sums
 from torchcal._kernels.torch_ops.backend import true_probabilities as true_probabilities
 from torchcal._kernels.triton import launches, maps, probes
