@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -83,8 +83,9 @@ def find_start(text: Text, head: Head, wanted: Sequence[str]) -> Start:
     if wanted:
         n_searched = 3 + _CHARACTERS_SEARCHED // len(later_text)
     starts = itertools.starmap(Start, itertools.product(candidates[:n_searched], separators))
+    merit = _merit_for(wanted)
     # Of equals, max takes the first: the earliest line, and the safest separator.
-    start = max(starts, key=lambda start: _merit(head.cells(*start), wanted))
+    start = max(starts, key=lambda start: merit(head.cells(*start)))
     if len(head.cells(*start)) == 1:
         return Start(start.line, _separator_of_one_column(text, start.line))
     return start
@@ -103,15 +104,21 @@ def _require_delimited(path: Path, head: Head) -> None:
     check_limit(path, max(map(first_line.count, _SEPARATORS + " ")), MOST_COLUMNS, "columns")
 
 
-def _merit(cells: list[str], wanted: Sequence[str]) -> tuple[int, bool]:
-    """How many of the wanted columns these cells would name, and whether they are several."""
-    names = [cell.strip().removeprefix("# ") for cell in cells]
-    n_found = sum(any(matching(pattern, names)) for pattern in wanted)
-    found = set(map(name_key, wanted)) & set(map(name_key, names))
-    # A row whose label is 1 is not a header that has the column 1.
-    if found and (_are_named_by_flags(names, wanted) or not _is_row_of_numbers(names)):
-        n_found += len(found)
-    return n_found, sum(map(bool, names)) > 1
+def _merit_for(wanted: Sequence[str]) -> Callable[[list[str]], tuple[int, bool]]:
+    """Rates cells by how many of the wanted columns they would name, and then by whether they are several."""
+    patterns = [name for name in wanted if "*" in name]
+    keys = set(map(name_key, wanted))
+
+    def merit(cells: list[str]) -> tuple[int, bool]:
+        names = [cell.strip().removeprefix("# ") for cell in cells]
+        n_found = sum(any(matching(pattern, names)) for pattern in patterns)
+        found = keys.intersection(map(name_key, names))
+        # A row whose label is 1 is not a header that has the column 1.
+        if found and (_are_named_by_flags(names, wanted) or not _is_row_of_numbers(names)):
+            n_found += len(found)
+        return n_found, sum(map(bool, names)) > 1
+
+    return merit
 
 
 def _separator_of_one_column(text: Text, first_line: int) -> str:
