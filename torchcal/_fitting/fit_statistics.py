@@ -1,5 +1,6 @@
 """What a map does to rows: their NLL, and their predictions."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from torchcal._core.log_odds import FARTHEST
 from torchcal._core.precision import is_free_to_read, to_float64, upcast
 from torchcal._data.rows import Rows
 from torchcal._kernels.backends import correctness
+from torchcal._kernels.sigmoid import summed_losses
 
 
 class RowResults(NamedTuple):
@@ -26,6 +28,7 @@ class FitStatistics(NamedTuple):
     nll_after: float
     accuracy_before: float
     accuracy_after: float
+    """The accuracies are NaN for yes-or-no outputs, where they are not asked for."""
     changed: int
 
 
@@ -51,13 +54,31 @@ def fit_statistics(rows: Rows, calibrate: Callable[[Block], Tensor]) -> FitStati
 
     def tile_sums(tile: Block) -> Tensor:
         logits = rows.spec.logits(tile.scores, tile.sigmoid) if tile.probs else tile.scores
-        before, after = score_rows(tile, logits), score_rows(tile, calibrate(tile))
-        changed = before.prediction != after.prediction
-        terms = to_float64(torch.stack([before.nll, after.nll, before.correct, after.correct]).flatten(1))
-        if tile.weights is not None:
-            terms, changed = terms * to_float64(tile.weights).flatten(), changed & (tile.weights > 0)
-        return torch.cat([terms.sum(1), to_float64(changed.count_nonzero())[None]])
+        compared = _compared_log_odds if tile.sigmoid else _compared_logits
+        return compared(tile, logits, calibrate(tile))
 
     *sums, changed = rows.sum(tile_sums, tiled=True).tolist()
     nll_before, nll_after, accuracy_before, accuracy_after = (value / rows.counts.weight for value in sums)
     return FitStatistics(nll_before, nll_after, accuracy_before, accuracy_after, int(changed))
+
+
+def _compared_logits(tile: Block, logits: Tensor, calibrated: Tensor) -> Tensor:
+    """The sums behind `FitStatistics`."""
+    before, after = score_rows(tile, logits), score_rows(tile, calibrated)
+    terms = to_float64(torch.stack([before.nll, after.nll, before.correct, after.correct]))
+    if tile.weights is not None:
+        terms = terms * to_float64(tile.weights)
+    return torch.cat([terms.sum(1), _n_changed(tile, before.prediction != after.prediction)[None]])
+
+
+def _compared_log_odds(tile: Block, odds: Tensor, calibrated: Tensor) -> Tensor:
+    """The same from a kernel, and with no accuracies."""
+    before, after = (summed_losses(tile.with_logits(scores)).sum() for scores in (odds, calibrated))
+    unknown = torch.full_like(before, math.nan)
+    return torch.stack([before, after, unknown, unknown, _n_changed(tile, (odds > 0) != (calibrated > 0))])
+
+
+def _n_changed(tile: Block, is_changed: Tensor) -> Tensor:
+    if tile.weights is not None:
+        is_changed = is_changed & (tile.weights > 0)
+    return to_float64(is_changed.count_nonzero())

@@ -23,6 +23,7 @@ from torch import Tensor
 from torchcal._core.block import Block
 from torchcal._core.log_odds import FARTHEST
 from torchcal._core.precision import to_float64, upcast
+from torchcal._core.sums import Sums
 from torchcal._data.rows import Rows
 
 _TOLERANCE = 1e-8
@@ -57,22 +58,60 @@ class Expectation(NamedTuple):
         return (1 - prior) * rise.clamp(max=1) / 2
 
 
-def expectation(rows: Rows, old: Tensor, new: Tensor) -> Expectation:
-    shift = (new / old).log().clamp(min=-FARTHEST)
-    groups, width = old.shape
+class _Posteriors(NamedTuple):
+    """Of a tile's rows. Each is its share over the row's total, and that division is left to the sums."""
 
-    def tile_sums(tile: Block) -> Tensor:
-        logits = to_float64(upcast(tile.scores))
-        logits = torch.stack([torch.zeros_like(logits.T), logits.T], 2) if tile.sigmoid else logits[None]
-        weights = to_float64(tile.all_weights()).reshape(len(tile), groups).T[:, None]
-        joint = logits.log_softmax(2).add_(shift.to(logits.device)[:, None])  # (G, n, K)
-        posterior = joint.softmax(2)
-        # Any class's joint over its posterior is the row's likelihood. The likeliest one's cannot underflow.
-        likelihood = joint.amax(2, keepdim=True) - posterior.amax(2, keepdim=True).log()
-        return torch.cat([weights @ likelihood, weights @ posterior, weights @ posterior.square_()], 2)[:, 0]
+    shares: Tensor
+    """(G, K, n) the exponentials of the shifted logits, less the top one."""
+    totals: Tensor
+    top: Tensor
+    weights: Tensor
+    """These three are (G, 1, n)."""
+
+    def likelihood(self) -> Tensor:
+        return (self.weights * (self.top + self.totals.log())).sum((1, 2))
+
+    def counts(self) -> Tensor:
+        return ((self.weights / self.totals) @ self.shares.mT)[:, 0]
+
+
+def expectation(rows: Rows, old: Tensor, new: Tensor) -> Expectation:
+    shift = _shift(old, new)
+
+    def tile_sums(tile: Block) -> Sums:
+        found = _posteriors(tile, shift)
+        unshifted = _posteriors(tile, torch.zeros_like(shift))
+        squares = (found.weights / found.totals**2) @ found.shares.square().mT
+        return {"gain": found.likelihood() - unshifted.likelihood(), "counts": found.counts(), "squares": squares[:, 0]}
+
+    return Expectation(**rows.sum(tile_sums, tiled=True))
+
+
+def _likelihood_and_counts(rows: Rows, old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
+    """All that a step needs of the `expectation`, at half of its cost. The likelihood is its gain plus a constant."""
+    shift = _shift(old, new)
+
+    def tile_sums(tile: Block) -> Sums:
+        found = _posteriors(tile, shift)
+        return {"likelihood": found.likelihood(), "counts": found.counts()}
 
     sums = rows.sum(tile_sums, tiled=True)
-    return Expectation(sums[:, 0], sums[:, 1 : 1 + width], sums[:, 1 + width :])
+    return sums["likelihood"], sums["counts"]
+
+
+def _shift(old: Tensor, new: Tensor) -> Tensor:
+    return (new / old).log().clamp(min=-FARTHEST)
+
+
+def _posteriors(tile: Block, shift: Tensor) -> _Posteriors:
+    scores = to_float64(upcast(tile.scores)).T
+    logits = torch.stack([torch.zeros_like(scores), scores], 1) if tile.sigmoid else scores[None]
+    weights = to_float64(tile.all_weights()).reshape(len(tile), len(shift)).T[:, None]
+    # The top logit is taken off first, since a vast one would swallow the shift's digits.
+    joint = (logits - logits.amax(1, keepdim=True)).add_(shift.to(logits.device)[:, :, None])
+    top = joint.amax(1, keepdim=True)
+    shares = joint.sub_(top).exp_()
+    return _Posteriors(shares, shares.sum(1, keepdim=True), top, weights)
 
 
 def estimate_prior(rows: Rows, old: Tensor) -> tuple[Tensor, bool]:
@@ -80,8 +119,8 @@ def estimate_prior(rows: Rows, old: Tensor) -> tuple[Tensor, bool]:
     pseudo = old * _PSEUDO_ROWS * min(1.0, rows.counts.weight / rows.counts.n_samples)
 
     def step(log_prior: Tensor) -> tuple[Tensor, Tensor]:
-        found = expectation(rows, old, log_prior.exp())
-        return (found.counts + pseudo).log().log_softmax(1), found.gain + (pseudo * log_prior).sum(1)
+        likelihood, counts = _likelihood_and_counts(rows, old, log_prior.exp())
+        return (counts + pseudo).log().log_softmax(1), likelihood + (pseudo * log_prior).sum(1)
 
     return _fixed_point(step, old.log(), rows.counts.weight)
 
@@ -92,11 +131,11 @@ def estimate_bias(rows: Rows, new: Tensor) -> tuple[Tensor, bool]:
 
     def step(log_prior: Tensor) -> tuple[Tensor, Tensor]:
         old = log_prior.exp()
-        found = expectation(rows, old, new)
-        weight = found.counts.sum(1, keepdim=True)
-        excess = torch.where(is_present, found.counts / (weight * new), 1).clamp(min=_LEAST_RATIO)
+        likelihood, counts = _likelihood_and_counts(rows, old, new)
+        weight = counts.sum(1, keepdim=True)
+        excess = torch.where(is_present, counts / (weight * new), 1).clamp(min=_LEAST_RATIO)
         # Each step raises this concave function of the shift, whose gradient is `new` less the mean posterior.
-        value = (weight * torch.xlogy(new, new / old)).sum(1) - found.gain
+        value = (weight * torch.xlogy(new, new / old)).sum(1) - likelihood
         return (log_prior + excess.log()).log_softmax(1).clamp(min=_LEAST_LOG_PRIOR), value
 
     return _fixed_point(step, torch.zeros_like(new).log_softmax(1), rows.counts.weight)
