@@ -66,6 +66,12 @@ def fit(name, n_rows, n_classes, confusion=0.0, **faults):
     return after_a_first_call(lambda: getattr(torchcal, name)().fit(logits, labels), logits)
 
 
+def fit_on_probabilities(n_rows, n_classes):
+    logits, labels = on_gpu(n_rows, n_classes)
+    probs = logits.softmax(1)
+    return after_a_first_call(lambda: torchcal.TemperatureScaler(inputs="probs").fit(probs, labels), probs)
+
+
 def fit_on_images():
     logits, labels = on_gpu(8 * 256 * 256, 19)
     logits, labels = logits.view(8, -1, 16, 19).movedim(3, 1).contiguous(), labels.view(8, -1, 16)
@@ -125,6 +131,7 @@ def cases(sizes):
     of_a_batch = {"launches": 3, "waits": 0}
     return {
         "a temperature fit": (partial(fit, "TemperatureScaler", n, k), {"launches": 35, "traffic": 1.4}),
+        "the same on probabilities": (partial(fit_on_probabilities, n, k), {"launches": 50, "traffic": 4}),
         "the same on 8 x 19 x 256 x 256": (fit_on_images, {}),
         "each batch of a loader": (partial(for_each_batch, sizes, fit_on_batches), of_a_batch),
         "each batch of the callback in validation": (partial(callback_batches, sizes, "validate"), of_a_batch),

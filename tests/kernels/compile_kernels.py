@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -25,6 +26,7 @@ from torchcal._kernels.triton import launches, maps
 CALLS = {
     "temperature": lambda block: launches.softmax_sums(block, (0.5,), 1, 0),
     "with the unscaled NLL": lambda block: launches.softmax_sums(block, (0.5, 1.0), 1, 0),
+    "probabilities": lambda block: launches.softmax_sums(replace(block, probs=True), (0.5, 1.0), 1, 0),
     "bins": lambda block: launches.softmax_sums(block, (1.0,), 0, 15),
     "one pass": lambda block: launches.softmax_sums(block, BIN_SCALES, len(BIN_SCALES), 15),
     "vector": lambda block: launches.vector_sums(block, torch.ones(block.width), torch.ones(block.width), True),

@@ -488,6 +488,22 @@ def checking_samples(sample):
     return checked
 
 
+@pytest.mark.parametrize("measure", [functional.calibration_error, functional.brier_score, functional.roc_auc])
+def test_swapped_probabilities_are_refused(measure):
+    scores, labels = simulated_binary(500)
+    with refused("swapped"):
+        measure(labels.float().cuda(), scores.sigmoid().cuda(), inputs="probs")
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_probabilities_give_the_temperature_of_their_logarithms(is_stored):
+    probs, labels = LOGITS.softmax(1).cuda(), LABELS.cuda()
+    rows = (probs, labels) if is_stored else (batches(probs, labels),)
+    found = TemperatureScaler(inputs="probs").fit(*rows).temperature
+    assert found == pytest.approx(reference_temperature(LOGITS, LABELS), rel=1e-5)
+
+
 @stand_in
 @quiet_lightning
 @pytest.mark.filterwarnings("ignore::torchcal.CalibrationWarning")

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import cross_entropy, logsigmoid
 
 from tests.kernels.cases import CASES, DEVICE, block_of, confident, plain, row_losses
 from tests.support import reference_temperature, simulated
@@ -27,6 +27,29 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def assert_sums_close(actual, expected, block, per_row):
     slack = 1e-6 if block.scores.dtype == torch.float64 and not block.soft else 1
     torch.testing.assert_close(actual.cpu(), expected.detach(), rtol=2e-5 * slack, atol=per_row * len(block) * slack)
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype", "is_class_major"),
+    [(3, torch.float32, False), (19, torch.float16, True), (131, torch.float32, False), (67, torch.bfloat16, False)],
+)
+def test_positive_probabilities_are_read_where_they_lie(backend, width, dtype, is_class_major):
+    logits, labels = simulated(21, width)
+    probs = (logits / 2).softmax(1).clamp(min=1e-4).to(dtype)
+    probs = probs.T.contiguous().T if is_class_major else probs
+    weights = (torch.arange(21) % 3).double()
+    block = Block(probs.to(DEVICE), labels.to(DEVICE), weights.to(DEVICE), False, True, False, has_zeros=False)
+    assert backend is blocked or backend.reads_probabilities(block)
+
+    step = torch.zeros((), dtype=torch.float64, requires_grad=True)
+    nll, unscaled_nll = (
+        weights @ cross_entropy(probs.double().log() * scale, labels, reduction="none")
+        for scale in (0.6 * (1 + step), 1)
+    )
+    (slope,) = torch.autograd.grad(nll, step)
+    sums = backend.softmax_sums(block, (0.6, 1.0), 1, 0)
+    found = torch.stack([sums[0, 0], sums[0, 1], sums[1, 0]])
+    assert_sums_close(found, torch.stack([nll, slope, unscaled_nll]), block, 1e-6)
 
 
 @pytest.mark.parametrize("case", CASES, indirect=True)

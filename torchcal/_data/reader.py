@@ -102,7 +102,7 @@ class Reader:
         any_width: Multiclass batches may differ in their number of classes. The layout has the most.
         grouping: It gives the blocks their columns.
         defers_checks: Logits with class labels are not read: see `Block.checked`.
-        counts_all_batches: An error counts the bad rows of later batches too.
+        is_stored: The rows are no stream, so an error counts the bad rows of later batches too.
         max_memory: It bounds the rows that are held back.
     """
 
@@ -114,7 +114,7 @@ class Reader:
         any_width: bool = False,
         grouping: Grouping | None = None,
         defers_checks: bool = False,
-        counts_all_batches: bool = False,
+        is_stored: bool = False,
         max_memory: int | None = None,
     ) -> None:
         self.spec = spec
@@ -130,7 +130,7 @@ class Reader:
         self._needs_labels = needs_labels
         self._any_width = any_width
         self._max_memory = max_memory
-        self._counts_all_batches = counts_all_batches
+        self._is_stored = is_stored
         self._is_numbered = grouping is not None
         self._has_read_logits = spec.layout is not None
 
@@ -224,7 +224,7 @@ class Reader:
         """Read the GPU's findings. The sums `alongside` come to the host in the same copy, and are returned."""
         pending = self._pending
         self._pending = []
-        if not pending and not alongside:
+        if not (pending or alongside or self.signs.unread):
             return {}
         tables = [findings for _, _, findings in pending]
         found = on_host(dict[str, Any](findings=tables, signs=self.signs.unread, sums=alongside or {}))
@@ -360,7 +360,7 @@ class Reader:
             spec = self.spec
             if rows.ignore_index != spec.ignore_index:
                 spec = replace(spec, ignore_index=rows.ignore_index)
-            block = self._check_on_gpu(rows, spec) if rows.scores.is_cuda else self._check_now(rows, spec)
+            block = self._check_on_gpu(rows, spec) if self._avoids_waiting(rows) else self._check_now(rows, spec)
             if block is None:
                 continue
             self.signs.look_at(block)
@@ -371,6 +371,10 @@ class Reader:
             if len(block):
                 found.append(Checked(block, rows.memory, rows.from_file))
         return found
+
+    def _avoids_waiting(self, rows: _Unchecked) -> bool:
+        """Stored probabilities are worth a wait: unseen, all must pass the costly tests for rounding and for zeros."""
+        return rows.scores.is_cuda and not (self._is_stored and self.spec.inputs == "probs")
 
     def _check_on_gpu(self, rows: _Unchecked, spec: Spec) -> Block:
         """The findings stay on the device until the next `wait`."""
@@ -408,7 +412,7 @@ class Reader:
             fault.place = f" of {place.name}" if place.name else ""
             self.fault = fault
             self._faulty_batch = place.batch
-        elif fault.rule == self.fault.rule and (self._counts_all_batches or place.batch == self._faulty_batch):
+        elif fault.rule == self.fault.rule and (self._is_stored or place.batch == self._faulty_batch):
             self.fault.count += fault.count
 
 

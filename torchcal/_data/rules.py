@@ -244,6 +244,7 @@ def _probabilities(checks: Checks, probs: Tensor, labels: Tensor, weights: Tenso
         return Block(probs, labels, weights, sigmoid, probs=True, masked=False, has_zeros=doubts.hold_zeros)
 
     low, high = checks.range(probs)
+    are_positive = low > 0 and high <= 1
     if not (low >= 0 and high <= 1):
         if weights is not None:
             probs = probs.masked_fill(_uncounted(weights), 0)
@@ -255,7 +256,7 @@ def _probabilities(checks: Checks, probs: Tensor, labels: Tensor, weights: Tenso
         probs = probs.clamp(0, 1)
     if not sigmoid:
         _check_sums(checks, probs, weights)
-    return Block(probs, labels, weights, sigmoid, probs=True, masked=False)
+    return Block(probs, labels, weights, sigmoid, probs=True, masked=False, has_zeros=sigmoid or not are_positive)
 
 
 def _check_sums(checks: Checks, probs: Tensor, weights: Tensor | None) -> None:

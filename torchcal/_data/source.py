@@ -82,7 +82,7 @@ class BatchSource:
             any_width=self.reading.any_width,
             grouping=self.grouping,
             defers_checks=defers_checks,
-            counts_all_batches=self.is_stored,
+            is_stored=self.is_stored,
             max_memory=self.max_memory,
         )
 

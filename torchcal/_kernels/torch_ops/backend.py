@@ -49,7 +49,7 @@ def softmax_sums(
     block: Block, scales: tuple[float, ...], n_derived: int, n_bins: int, slopes: Tensor | None = None
 ) -> Tensor:
     sums, squares, start = None, None, 0
-    for found in _softmaxes(block, scales):
+    for found in _softmaxes(block.as_logits(), scales):
         tile = found.tile
         bins = [_bin_sums(found, n_bins)] if n_bins else []
         per_row = _per_row(found, n_derived)

@@ -2,7 +2,7 @@
 
 The kernels read float32, bfloat16 and float16 logits in their stored dtype and strides. Each compiles on its first
 use, for the dtype and the rough number of classes, and Triton keeps the binary on disk. Each that sums or checks
-rows is then compared with torch.
+rows is then compared with torch. The one of a temperature also reads probabilities.
 """
 
 import os
@@ -23,7 +23,6 @@ from torchcal._kernels.torch_ops.backend import forecast_sums as forecast_sums
 from torchcal._kernels.torch_ops.backend import interpolated_odds as interpolated_odds
 from torchcal._kernels.torch_ops.backend import knot_masses as knot_masses
 from torchcal._kernels.torch_ops.backend import probability_doubts as probability_doubts
-from torchcal._kernels.torch_ops.backend import reads_probabilities as reads_probabilities
 from torchcal._kernels.torch_ops.backend import ready_map as ready_map
 from torchcal._kernels.torch_ops.backend import spline_mapped as spline_mapped
 from torchcal._kernels.torch_ops.backend import spline_sums as spline_sums
@@ -43,11 +42,16 @@ failures: list[str] = []
 """Once there is one, torch does all the work."""
 
 
+def reads_probabilities(block: Block) -> bool:
+    """A 0 would need its row's least positive value, and so a second read."""
+    return _reads(block.scores) and not (block.soft or block.has_zeros)
+
+
 def softmax_sums(
     block: Block, scales: tuple[float, ...], n_derived: int, n_bins: int, slopes: Tensor | None = None
 ) -> Tensor:
     fits = _reads(block.scores) and n_bins <= _MOST_BINS and not (block.soft and n_bins)
-    variant = (len(scales), n_derived, n_bins > 0, scales[-1] == 1)
+    variant = (len(scales), n_derived, n_bins > 0, scales[-1] == 1, block.probs)
     return _run(launches.softmax_sums, fits, block, scales, n_derived, n_bins, slopes, variant=variant)
 
 

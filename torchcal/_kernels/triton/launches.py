@@ -83,13 +83,15 @@ class Variant(NamedTuple):
     DERIVED: bool
     UNSCALED: bool
     PREDICTS: bool
+    PROBS: bool
 
 
-def variant_of(scores: Tensor, scales: tuple[float, ...], n_derived: int, predicts: bool) -> Variant:
+def variant_of(block: Block, scales: tuple[float, ...], n_derived: int, predicts: bool) -> Variant:
+    scores = block.scores
     unscaled = n_derived == 1 and scales[1:] == (1.0,) and not predicts
     n_scales = 1 if unscaled else power_of_two(len(scales))
     width = power_of_two(scores.shape[1])
-    flags = (n_derived > 0, unscaled, predicts)
+    flags = (n_derived > 0, unscaled, predicts, block.probs)
     if scores.stride(1) != 1 or width <= _ELEMENTS_AT_ONCE:  # Neighbouring threads take neighbouring rows.
         return Variant(THREADS, n_scales, 1, min(width, _ELEMENTS_AT_ONCE // 2), 1, *flags)
     vector = 16 // scores.element_size()
@@ -101,7 +103,7 @@ def softmax_sums(
     block: Block, scales: tuple[float, ...], n_derived: int, n_bins: int, slopes: Tensor | None = None
 ) -> Tensor:
     wants_squares = slopes is not None and slopes.ndim == 2
-    variant = variant_of(block.scores, scales, n_derived, n_bins > 0)
+    variant = variant_of(block, scales, n_derived, n_bins > 0)
     line = _softmax(block, variant, scales, n_bins, None if wants_squares else slopes)
     end = len(scales) * sums_per_scale(n_bins)
     if slopes is not None and wants_squares:
@@ -117,14 +119,14 @@ def raw_sums(
     n_bins: int,
     findings: Tensor | None,
 ) -> RawSums:
-    variant = variant_of(block.scores, scales, n_derived, n_bins > 0)
+    variant = variant_of(block, scales, n_derived, n_bins > 0)
     line = _softmax(block, variant, scales, n_bins, None, ignore_index, findings)
     return RawSums(line[: len(scales) * sums_per_scale(n_bins)].view(len(scales), -1), line[-3:])
 
 
 def row_scores(block: Block, scale: float) -> RowScores:
     rows = block.scores.new_empty((3, len(block)), dtype=torch.float32)
-    _softmax(block, variant_of(block.scores, (scale,), 0, True), (scale,), 0, rows)
+    _softmax(block, variant_of(block, (scale,), 0, True), (scale,), 0, rows)
     return RowScores(*rows)
 
 

@@ -109,6 +109,8 @@ def _rows_like(block: Block) -> Block:
     if block.scores.stride(1) != 1:
         scores = scores.T.contiguous().T
     rows = Block(scores, labels, ((numbers + 1) % 3).double(), sigmoid=False, probs=False, masked=True, padded=True)
+    if block.probs:  # They need not sum to 1, and the masks become the least of them.
+        return replace(rows, scores=scores.clamp(min=-5).sigmoid(), probs=True, masked=False, padded=False)
     if block.soft:
         return replace(rows, labels=rows.targets(), true_scores=true_scores_of(scores, rows.targets()))
     return rows

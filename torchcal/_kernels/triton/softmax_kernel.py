@@ -12,6 +12,7 @@ from torchcal._kernels.triton.tiles import INFINITY, LOG2_E, add_to_bin, clear, 
 
 LOWEST_EXPONENT = tl.constexpr(-120.0)
 LN_2 = tl.constexpr(0.6931471805599453)
+TINY = tl.constexpr(2.0**-126)
 N_SUMS = tl.constexpr(7)
 N_SQUARES = tl.constexpr(4)
 N_TOTALS = tl.constexpr(3)
@@ -24,9 +25,17 @@ def _exponent(logits: tl.tensor, top: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def _logarithm(probs: tl.tensor) -> tl.tensor:
+    """As `Floor.logits`, of probabilities that hold no 0."""
+    return tl.log(tl.maximum(probs, TINY, propagate_nan=tl.PropagateNan.ALL))
+
+
+@triton.jit
+def _load(pointers: tl.tensor, mask: tl.tensor, PROBS: tl.constexpr) -> tl.tensor:
     logits = tl.load(pointers, mask=mask, other=-INFINITY).to(tl.float32)
-    if pointers.dtype.element_ty == tl.float16:  # The others' minimum is low enough as it is.
+    if PROBS:
+        logits = tl.where(mask, _logarithm(logits), -INFINITY)
+    elif pointers.dtype.element_ty == tl.float16:  # The others' minimum is low enough as it is.
         logits = tl.where(logits == -65504.0, -INFINITY, logits)
     return logits
 
@@ -105,7 +114,7 @@ def _with_tile(state: tl.tuple, logits: tl.tensor, before_label: tl.tensor, scal
 def _read_row(
     start: tl.tensor, skew: tl.tensor, n_classes: tl.tensor, class_stride: tl.tensor, live: tl.tensor,
     label: tl.tensor, scale: tl.tensor,
-    LANES: tl.constexpr, VECTORS: tl.constexpr, VECTOR: tl.constexpr,
+    LANES: tl.constexpr, VECTORS: tl.constexpr, VECTOR: tl.constexpr, PROBS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Each thread's state after its share of the row. `skew` is how far `start` lies past a 16-byte boundary."""
     zero = tl.zeros(scale.shape, tl.float32)
@@ -117,7 +126,7 @@ def _read_row(
         EDGES: tl.constexpr = (2 * VECTOR + LANES - 1) // LANES
         edge = _places(EDGES, scale.shape[0], LANES)
         column = tl.where(edge < _repeated(head, EDGES), edge, edge + _repeated(n_vectors * VECTOR, EDGES))
-        edges = _load(_repeated(start, EDGES) + column, _repeated(live, EDGES) & (column < n_classes))
+        edges = _load(_repeated(start, EDGES) + column, _repeated(live, EDGES) & (column < n_classes), PROBS)
         state = _with_tile(state, edges, column < _repeated(label, EDGES), scale)
     vectors = _places(VECTORS, scale.shape[0], LANES)
     done = 0
@@ -128,10 +137,10 @@ def _read_row(
             columns = vectors[:, None] * VECTOR + tl.arange(0, VECTOR)[None, :]
             pointers = _repeated(start + head + done * VECTOR, VECTORS)[:, None] + columns
             pointers = tl.max_contiguous(tl.multiple_of(pointers, [1, 16]), [1, VECTOR])
-            logits, before_label = _load(pointers, inside[:, None]), columns < to_label[:, None]
+            logits, before_label = _load(pointers, inside[:, None], PROBS), columns < to_label[:, None]
         else:
             pointers = _repeated(start, VECTORS) + (vectors + done).to(tl.int64) * class_stride
-            logits, before_label = _load(pointers, inside), vectors < to_label
+            logits, before_label = _load(pointers, inside, PROBS), vectors < to_label
         state = _with_tile(state, logits, before_label, scale)
         done += VECTORS * LANES
     return state
@@ -163,13 +172,13 @@ def softmax_kernel(
     partials: tl.tensor, n_lines: tl.tensor, by_row: tl.tensor, n_kept: tl.tensor,
     findings: tl.tensor, notes_faults: tl.tensor,
     THREADS: tl.constexpr, SCALES: tl.constexpr, LANES: tl.constexpr, VECTORS: tl.constexpr, VECTOR: tl.constexpr,
-    DERIVED: tl.constexpr, UNSCALED: tl.constexpr, PREDICTS: tl.constexpr,
+    DERIVED: tl.constexpr, UNSCALED: tl.constexpr, PREDICTS: tl.constexpr, PROBS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program adds up every so-manyth group of rows, into `n_lines` lines of `partials`.
 
     A line holds a row of `Backend.softmax_sums` for each scale, then the N_SQUARES sums of squared slopes for each,
     and then the N_TOTALS of `RawSums`. With bins, each row of a group has its own line. With UNSCALED, the threads of
-    the first scale also find the NLL of the second, which is 1.
+    the first scale also find the NLL of the second, which is 1. With PROBS, the logits are the scores' logarithms.
 
     `by_row` takes (n_kept, 2, n) slopes and curvatures if DERIVED, and otherwise the (3, n) `RowScores`.
     """
@@ -208,11 +217,13 @@ def softmax_kernel(
         offset = row * row_stride
         true = tl.load(scores + offset + label * class_stride, mask=live & is_known & ~is_soft, other=0.0)
         true = tl.where(is_soft, tl.load(true_scores + row, mask=live & is_soft, other=0.0), true.to(tl.float32))
+        if PROBS:
+            true = _logarithm(true)
 
         row_skew = (offset + skew).to(tl.int32) & (VECTOR - 1)
         state = _read_row(
             scores + offset, row_skew, n_classes, class_stride, live, label.to(tl.int32), scale,
-            LANES, VECTORS, VECTOR,
+            LANES, VECTORS, VECTOR, PROBS,
         )  # fmt: skip
         top, s0, s1, s2, s3, s4, unscaled, rival, squares = _raised(state, _of_row(state[0], LANES, True), scale)
         s0, s1, s2 = _of_row(s0, LANES, False), _of_row(s1, LANES, False), _of_row(s2, LANES, False)
