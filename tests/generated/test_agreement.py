@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import torchcal
 from tests.generated import containers, reference
-from tests.generated.draws import CONTAINERS, READ_ONCE, cases
+from tests.generated.draws import CONTAINERS, READ_ONCE, Case, cases
 from tests.generated.running import generated
 from tests.generated.thresholds import thresholds
 from tests.generated.training import STREAMS, evaluate, run_of
@@ -311,3 +311,13 @@ def test_the_callback_logs_the_float64_figures(case, calls_loss):
         assert_logged_before(logged, rows)
         assert logged["nll_after"] == close_to(reference.nll(rows.at(temperature)))
         assert logged["ece_after"] == close_to(*reference.ece(rows.at(temperature)))
+
+
+def test_rounded_probabilities_are_scored_as_served_after_a_temperature_of_exactly_one():
+    case = Case(seed=6, batch_sizes=(64,), temperature=1.0, inputs="probs", dtype="float16", ignored="scattered")
+    values, rows = prepared(case)
+    batches = containers.batches_of(case, containers.tensors_of(case, values))
+    logged = evaluate(run_of(replace(case, container="loader"), calls_loss=False), "validate", batches)
+    assert logged["temperature"] == 1
+    assert logged["ece_after"] == close_to(*reference.ece(rows.at(1.0)))
+    assert logged["ece_after"] != close_to(logged["ece_before"])

@@ -104,6 +104,8 @@ def before_and_after(block: Block, kind: Kind, n_bins: int, scale: float, unstat
         read = filled(block, unstated)
     elif unstated is not None and block.probs:
         read = block.with_logits(unstated.logits(block.scores, block.sigmoid))
+    elif block.probs and scale == 1:  # Even a T of 1 makes rounded rows sum to 1.
+        read = block.as_logits()
     else:
         return scorecard_sums(block, kind, n_bins, (1.0, scale))
     return torch.cat([scorecard_sums(block, kind, n_bins, (1.0,)), scorecard_sums(read, kind, n_bins, (scale,))])
