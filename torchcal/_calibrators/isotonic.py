@@ -14,12 +14,12 @@ from torchcal._core.bins import bin_indices
 from torchcal._core.block import Block
 from torchcal._core.isotonic import Pools, pool_adjacent_violators
 from torchcal._core.pickles import public
-from torchcal._core.precision import HOST, Floats, cast_like, to_float64
+from torchcal._core.precision import HOST, Floats, cast_like
 from torchcal._core.sums import summed
 from torchcal._data.rows import Rows
 from torchcal._data.spec import Layout
 from torchcal._fitting.columns import as_questions, each_column, is_one_vs_rest, learnt_columns
-from torchcal._fitting.fit_statistics import FitStatistics
+from torchcal._fitting.fit_statistics import FitStatistics, count_changed
 from torchcal._kernels.backends import mapping_backend
 from torchcal._kernels.columns import column_scores
 from torchcal._kernels.sigmoid import summed_losses
@@ -134,10 +134,8 @@ def _effect(rows: Rows, columns: list[Pools], doubt: float) -> FitStatistics | N
         if tile.probs:
             odds = column_scores(rows.spec.logits(tile.scores, tile.sigmoid), tile.sigmoid, False)
         is_changed = (odds > 0) != (questions.scores >= cast_like(cuts, questions.labels))
-        if questions.weights is not None:
-            is_changed &= questions.weights > 0
         nll = summed_losses(replace(questions, scores=odds)).sum()
-        return torch.stack([nll, to_float64(is_changed.count_nonzero())])
+        return torch.stack([nll, count_changed(questions, is_changed)])
 
     nll_before, n_changed = rows.sum(lambda block: summed(tile_sums, block.tiles())).tolist()
     likelihood = sum(xlogy(_counts(pools, doubt), [pools.value, 1 - pools.value]).sum() for pools in columns)

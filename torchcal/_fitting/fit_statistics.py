@@ -68,17 +68,18 @@ def _compared_logits(tile: Block, logits: Tensor, calibrated: Tensor) -> Tensor:
     terms = to_float64(torch.stack([before.nll, after.nll, before.correct, after.correct]))
     if tile.weights is not None:
         terms = terms * to_float64(tile.weights)
-    return torch.cat([terms.sum(1), _n_changed(tile, before.prediction != after.prediction)[None]])
+    return torch.cat([terms.sum(1), count_changed(tile, before.prediction != after.prediction)[None]])
 
 
 def _compared_log_odds(tile: Block, odds: Tensor, calibrated: Tensor) -> Tensor:
     """The same from a kernel, and with no accuracies."""
     before, after = (summed_losses(tile.with_logits(scores)).sum() for scores in (odds, calibrated))
     unknown = torch.full_like(before, math.nan)
-    return torch.stack([before, after, unknown, unknown, _n_changed(tile, (odds > 0) != (calibrated > 0))])
+    return torch.stack([before, after, unknown, unknown, count_changed(tile, (odds > 0) != (calibrated > 0))])
 
 
-def _n_changed(tile: Block, is_changed: Tensor) -> Tensor:
+def count_changed(tile: Block, is_changed: Tensor) -> Tensor:
+    """Among the predictions that have some weight."""
     if tile.weights is not None:
         is_changed = is_changed & (tile.weights > 0)
     return to_float64(is_changed.count_nonzero())
